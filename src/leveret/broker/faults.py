@@ -61,6 +61,7 @@ _CHECKING_BY_MODULE: Final = {
     "broker.inspection.delayed": "*",
     "broker.inspection.diagnosis": "*",
     "broker.inspection.explain": "*",
+    "broker.named_properties": "*",
     "broker.patterns": "*",
     "broker.queue.*": "is_enabled",
     "broker.queue.backoff": "*",

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+from leveret.broker.named_properties import decode_properties
 from leveret.message import message as stored
-from leveret.protocols.common.named_properties import decode_properties
 
 
 class Message:

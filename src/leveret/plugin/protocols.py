@@ -3,9 +3,9 @@
 from dataclasses import astuple, dataclass
 from typing import Protocol
 
+from leveret.broker.link import Link
 from leveret.plugin.channels import Channel
 from leveret.plugin.runtime import Runtime
-from leveret.protocols.common.link import Link
 
 __all__ = ["Connection", "Link", "Peer", "Ports"]
 

@@ -6,11 +6,11 @@ import socket
 import threading
 import time
 
+from leveret.broker.named_properties import encode_properties
 from leveret.client.errors import ClientError
 from leveret.client.events import Cancelled, Confirm, Delivery, Opened
 from leveret.client.protocol import ClientProtocol
 from leveret.protocols.amqp091 import methods
-from leveret.protocols.common.named_properties import encode_properties
 from tests.cluster.faults.history import body_of
 
 _PERSISTENT = encode_properties({"delivery_mode": 2})

@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from leveret.protocols.common.named_properties import encode_properties
+from leveret.broker.named_properties import encode_properties
 from tests.support.messaging import numbered, publish
 from tests.support.waiting import wait_until
 

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leveret.broker.errors import RefusalError, not_found
+from leveret.broker.named_properties import join_within_limits
 from leveret.message.properties import CORRELATION_ID, HEADERS
 from leveret.message.table import encode_table
 from leveret.protocols.common.input_buffer import InputBuffer
-from leveret.protocols.common.properties import join_within_limits
 from leveret.protocols.stomp.codec.escaping import V1_0, V1_1, V1_2
 from leveret.protocols.stomp.codec.properties import header_lines
 from leveret.protocols.stomp.codec.reader import FrameReader

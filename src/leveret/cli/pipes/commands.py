@@ -108,9 +108,9 @@ def publish(
 
     The status is 0 only if the broker has confirmed every message, and each reached a queue.
     """
+    from leveret.broker.named_properties import encode_properties
     from leveret.cli.pipes import publish as publishing
     from leveret.cli.pipes.session import connect
-    from leveret.protocols.common.named_properties import encode_properties
 
     if sys.stdin is None:  # The socket would be given that descriptor number.
         raise click.ClickException("standard input is closed")

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal
 
+from leveret.broker.named_properties import decode_properties
 from leveret.cli.errors import CommandError
 from leveret.cli.pipes.output import STDOUT, Output
 from leveret.cli.pipes.session import Session
@@ -19,7 +20,6 @@ from leveret.client.events import Cancelled, Delivery
 from leveret.client.sockets import NO_DEADLINE_NS
 from leveret.message.table import MalformedError, Timestamp, to_text
 from leveret.protocols.amqp091 import methods
-from leveret.protocols.common.named_properties import decode_properties
 
 Format = Literal["lines", "raw", "json"]
 

@@ -5,6 +5,7 @@ import struct
 from dataclasses import dataclass
 from functools import lru_cache
 
+from leveret.broker.named_properties import encode_properties
 from leveret.client.perf.publisher import KEY, NUMBER, PRIORITY, QUEUE, Template
 from leveret.client.perf.topology import Topology, digits
 from leveret.client.perf.tracker import STAMP_BYTES
@@ -18,7 +19,6 @@ from leveret.protocols.amqp091.frames import (
     PREFIX_BYTES,
 )
 from leveret.protocols.amqp091.methods import Method
-from leveret.protocols.common.named_properties import encode_properties
 
 # Each placeholder is as long as the digits that replace it. Its NUL cannot occur in an option.
 _PLACEHOLDERS = {QUEUE: "{queue}\0", KEY: "{key}\0\0\0", NUMBER: "{number}\0\0\0\0"}

@@ -10,6 +10,7 @@ from typing import Final, final
 
 from leveret.broker.broker import Broker
 from leveret.broker.definitions.registry import QueuePlacement
+from leveret.broker.link import Link
 from leveret.broker.queue.local.local_queue import LocalQueue
 from leveret.broker.queue.queue import Queue
 from leveret.broker.session.subscription import Subscription
@@ -23,7 +24,6 @@ from leveret.cluster.forwarding.delivered_positions import DeliveredPositions, d
 from leveret.cluster.forwarding.link import ForwardingLink
 from leveret.cluster.forwarding.server.consumer_proxy import LinkSink
 from leveret.cluster.forwarding.server.served_queues import ServedQueues
-from leveret.protocols.common.link import Link
 from leveret.runtime.future import Future
 from leveret.storage.replica.delivery_counts import cap_delivery_counts
 

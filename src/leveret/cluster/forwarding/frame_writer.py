@@ -6,10 +6,10 @@ from librt.strings import BytesWriter
 from mypy_extensions import i64
 
 from leveret.broker.broker import Broker
+from leveret.broker.link import Link
 from leveret.broker.queue.consumers import Throttle
 from leveret.cluster.forwarding import frames
 from leveret.message.message import Message
-from leveret.protocols.common.link import Link
 from leveret.protocols.common.output_buffer import OutputBuffer
 from leveret.runtime.scheduler import STORE, PhaseTask
 from leveret.storage.queue.backlog import Backlog

@@ -10,6 +10,7 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from leveret.broker.broker import Broker
+from leveret.broker.link import Link
 from leveret.cluster.forwarding import frames
 from leveret.cluster.forwarding.client.peer_client import PeerClient
 from leveret.cluster.forwarding.delivered_positions import DeliveredPositions
@@ -21,7 +22,6 @@ from leveret.cluster.forwarding.server.served_queues import ServedQueues
 from leveret.message.table import MalformedError
 from leveret.protocols.common.connection import WORK_PER_TURN
 from leveret.protocols.common.input_buffer import InputBuffer
-from leveret.protocols.common.link import Link
 from leveret.runtime.scheduler import WORK, PhaseTask
 
 _WORK_PER_REQUEST: Final = 16

@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from leveret.broker.link import Link
 from leveret.cluster.errors import LinkError
 from leveret.cluster.links.connection import PeerConnection, Receiver
 from leveret.cluster.links.control import ControlLink, Topic
@@ -22,7 +23,6 @@ from leveret.cluster.membership.peer import Heartbeat, Peer
 from leveret.cluster.membership.routing_lease import RoutingLease
 from leveret.cluster.metadata.mirror import MetadataMirror
 from leveret.cluster.tasks import Tasks
-from leveret.protocols.common.link import Link
 
 INITIAL_STATE_SENT = "members.introduced"  # The topic that follows all that `on_up` sends.
 

@@ -7,6 +7,7 @@ a turn. The receiver keeps them until it is told to release them.
 from collections.abc import Callable
 
 from leveret.broker.broker import Broker
+from leveret.broker.link import Link
 from leveret.cluster.replication import frames
 from leveret.cluster.replication.protocol.messages import (
     AppendEntry,
@@ -18,7 +19,6 @@ from leveret.cluster.replication.protocol.messages import (
 from leveret.cluster.replication.receive_buffer import Receive, ReceiveBuffer
 from leveret.message.message import Message as BodyCarrier
 from leveret.protocols.common.input_buffer import InputBuffer
-from leveret.protocols.common.link import Link
 from leveret.protocols.common.output_buffer import OutputBuffer
 from leveret.runtime.future import do_nothing
 from leveret.runtime.scheduler import WORK, PhaseTask

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
+from leveret.broker.link import Link
 from leveret.broker.queue.queue import Queue
 from leveret.cluster.definitions import keys
 from leveret.cluster.definitions.registry import ClusterRegistry
@@ -25,7 +26,6 @@ from leveret.cluster.replication.replica_host import HostContext, ReplicaHost
 from leveret.cluster.replication.stored_replica import StoredReplica
 from leveret.cluster.replication_policy import replication_policy_of
 from leveret.cluster.restore.orphans import OrphanedQueues
-from leveret.protocols.common.link import Link
 from leveret.runtime.future import next_turn
 from leveret.runtime.scheduler import Timer
 

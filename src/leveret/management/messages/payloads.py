@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import asdict
 
+from leveret.broker import named_properties
 from leveret.broker.errors import precondition_failed
 from leveret.management.handling.call import Call
 from leveret.management.json_codec import (
@@ -19,7 +20,6 @@ from leveret.management.json_codec import (
     to_table,
 )
 from leveret.message.message import Message, make_address
-from leveret.protocols.common import named_properties
 
 PIECE_BYTES = 256 << 10
 

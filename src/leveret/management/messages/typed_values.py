@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from leveret.broker.named_properties import decode_properties
 from leveret.message.table import Timestamp, to_bytes
-from leveret.protocols.common.named_properties import decode_properties
 
 Kind = Literal[
     "string", "binary", "integer", "float", "decimal", "boolean", "timestamp", "void", "array",

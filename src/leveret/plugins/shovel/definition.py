@@ -7,12 +7,12 @@ import msgspec
 from msgspec import Meta, Struct
 
 from leveret.broker.errors import precondition_failed
+from leveret.broker.named_properties import encode_properties
 from leveret.client.uri import MalformedUriError, Uri, UriError, parse_uri
 from leveret.management.errors import in_field
 from leveret.management.json_codec import from_json, require_short, to_table
 from leveret.management.json_errors import invalid_value
 from leveret.message.properties import PropertyValues, split_properties
-from leveret.protocols.common.named_properties import encode_properties
 
 PREFETCH_MAX = 65535
 

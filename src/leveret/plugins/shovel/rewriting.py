@@ -2,6 +2,7 @@
 
 import time
 
+from leveret.broker.named_properties import join_within_limits
 from leveret.client.events import Delivery
 from leveret.message.message import make_address
 from leveret.message.properties import HEADERS, split_properties
@@ -14,7 +15,6 @@ from leveret.message.table import (
     split_table,
 )
 from leveret.plugins.shovel.definition import Definition
-from leveret.protocols.common.properties import join_within_limits
 
 _CC_HEADER_START = b"\x02CCA"  # The encoded name and type of the `CC` header.
 

@@ -17,6 +17,7 @@ from mypy_extensions import i64
 
 from leveret.broker.broker import Broker
 from leveret.broker.errors import RefusalError, ReplyCode, as_refusal, precondition_failed
+from leveret.broker.link import Link
 from leveret.broker.session.client import Client
 from leveret.broker.session.session import Session
 from leveret.broker.session.subscription import ACK
@@ -41,7 +42,6 @@ from leveret.protocols.amqp091.sink import ChannelSink
 from leveret.protocols.amqp091.topology import TOPOLOGY_HANDLERS
 from leveret.protocols.common.body_assembler import BodyAssembler
 from leveret.protocols.common.connection import WORK_PER_REQUEST, BaseConnection
-from leveret.protocols.common.link import Link
 from leveret.runtime.future import Future
 
 # A channel's state is the type of frame that it expects: METHOD, HEADER, BODY, or this one.

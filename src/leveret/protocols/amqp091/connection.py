@@ -8,6 +8,7 @@ from mypy_extensions import i64
 from leveret.broker.access.logins import Login
 from leveret.broker.broker import Broker
 from leveret.broker.errors import RefusalError, ReplyCode
+from leveret.broker.link import Link
 from leveret.broker.session.client import Client
 from leveret.protocols.amqp091 import methods
 from leveret.protocols.amqp091.channel import Channel, ChannelOwner
@@ -35,7 +36,6 @@ from leveret.protocols.common.connection import (
     WORK_PER_TURN,
     DisconnectError,
 )
-from leveret.protocols.common.link import Link
 
 _SILENT_HALF_INTERVALS_MAX: Final = 5
 _HELD_BYTES_MAX: Final = 256 << 10

@@ -12,10 +12,10 @@ from mypy_extensions import i64
 from leveret.broker.access.logins import Login
 from leveret.broker.broker import Broker
 from leveret.broker.errors import RefusalError, ReplyCode
+from leveret.broker.link import Link
 from leveret.broker.session.client import Client
 from leveret.protocols.common.heartbeats import Heartbeats
 from leveret.protocols.common.input_buffer import InputBuffer
-from leveret.protocols.common.link import Link
 from leveret.protocols.common.output_buffer import OutputBuffer
 from leveret.runtime.future import Future
 from leveret.runtime.scheduler import WORK, PhaseTask, Timer

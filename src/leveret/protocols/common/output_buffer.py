@@ -14,8 +14,8 @@ from librt.strings import BytesWriter
 from mypy_extensions import i64
 
 from leveret.broker.context import BrokerContext
+from leveret.broker.link import Link
 from leveret.message.message import BodyFile, Message
-from leveret.protocols.common.link import Link
 from leveret.runtime.future import Future, do_nothing
 from leveret.runtime.scheduler import OUTPUT, PhaseTask
 from leveret.storage.bodies import BodyReader

@@ -6,11 +6,11 @@ from typing import Any
 
 from leveret.broker.broker import Broker
 from leveret.broker.errors import RefusalError, as_refusal
+from leveret.broker.link import Link
 from leveret.broker.queue.publishing import PublishOutcome
 from leveret.broker.session.session import Session
 from leveret.message.message import Message
 from leveret.protocols.common.connection import CLOSED, OPEN, WORK_PER_TURN, BaseConnection
-from leveret.protocols.common.link import Link
 from leveret.protocols.common.reply_queue import ReplyQueue
 from leveret.runtime.future import Future
 

@@ -9,10 +9,10 @@ from mypy_extensions import i64, mypyc_attr
 from leveret.broker.access.logins import Login
 from leveret.broker.access.users import User
 from leveret.broker.errors import RefusalError, ReplyCode, access_refused
+from leveret.broker.link import Link
 from leveret.broker.session.client import Client
 from leveret.message.table import encode_table
 from leveret.protocols.common.connection import CLOSED, WORK_PER_REQUEST
-from leveret.protocols.common.link import Link
 from leveret.protocols.common.serial_connection import SerialConnection
 from leveret.protocols.mqtt.codec import codes
 from leveret.protocols.mqtt.codec.codes import (

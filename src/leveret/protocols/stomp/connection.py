@@ -7,8 +7,8 @@ from mypy_extensions import i64
 from leveret.broker.access.logins import Login
 from leveret.broker.broker import Broker
 from leveret.broker.errors import RefusalError
+from leveret.broker.link import Link
 from leveret.message.table import to_bytes
-from leveret.protocols.common.link import Link
 from leveret.protocols.common.serial_connection import SerialConnection
 from leveret.protocols.stomp.codec.client_frame import ClientFrame
 from leveret.protocols.stomp.codec.errors import StompError, quoted

@@ -11,6 +11,7 @@ from leveret import plugin
 from leveret.broker.errors import RefusalError, precondition_failed
 from leveret.broker.faults import call_guarded
 from leveret.broker.inspection.bodies import BodyChunks
+from leveret.broker.named_properties import PROPERTY_BYTES_MAX, encode_properties
 from leveret.broker.session import exchange_operations, queue_operations
 from leveret.broker.session.client import Client
 from leveret.broker.session.session import Session
@@ -26,8 +27,6 @@ from leveret.management.json_codec import require_short
 from leveret.message.message import BodyFile, Message, make_address
 from leveret.message.table import encode_table
 from leveret.protocols.common.body_assembler import PIECE_BYTES_MAX, BodyAssembler
-from leveret.protocols.common.named_properties import encode_properties
-from leveret.protocols.common.properties import PROPERTY_BYTES_MAX
 from leveret.runtime.future import Future
 from leveret.runtime.scheduler import Scheduler
 from leveret.storage.store import Store

@@ -5,6 +5,7 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from leveret.broker.errors import RefusalError
+from leveret.broker.named_properties import join_within_limits, scalar_text
 from leveret.message import properties as amqp
 from leveret.message.message import TTL_MS_MAX, Message
 from leveret.message.properties import (
@@ -25,7 +26,6 @@ from leveret.message.table import (
     split_table,
     to_bytes,
 )
-from leveret.protocols.common.properties import join_within_limits, scalar_text
 from leveret.protocols.mqtt.codec.codes import DUP, RETAIN
 from leveret.protocols.mqtt.codec.fields import STRING_BYTES_MAX, VARINT_MAX, is_text
 from leveret.protocols.mqtt.codec.properties import (

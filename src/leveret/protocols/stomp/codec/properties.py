@@ -5,6 +5,7 @@ from typing import Final
 from librt.strings import BytesWriter, write_u32_be
 from mypy_extensions import i64, u8, u32
 
+from leveret.broker.named_properties import join_within_limits, scalar_text
 from leveret.message.properties import (
     APP_ID,
     CONTENT_ENCODING,
@@ -25,7 +26,6 @@ from leveret.message.properties import (
     split_properties,
 )
 from leveret.message.table import skip_value
-from leveret.protocols.common.properties import join_within_limits, scalar_text
 from leveret.protocols.stomp.codec.client_frame import ClientFrame, parse_number, short_value
 from leveret.protocols.stomp.codec.destinations import REPLY_QUEUE
 from leveret.protocols.stomp.codec.errors import invalid_header

@@ -1,24 +1,55 @@
-"""Converting a message's properties to and from Python values, under AMQP's names."""
+"""Converts a message's properties to and from Python values, under AMQP's names.
+
+MQTT, STOMP, plugins and shovels put properties together this way, within the limits set here.
+"""
 
 from collections.abc import Mapping
 from typing import Any, Final
 
+from leveret.broker.errors import precondition_failed
 from leveret.message.properties import (
     DELIVERY_MODE,
     HEADERS,
     PRIORITY,
     TIMESTAMP,
     PropertyValues,
+    join_properties,
     split_properties,
 )
-from leveret.message.table import decode_table, encode_table, to_bytes, to_text
-from leveret.protocols.common.properties import join_within_limits
+from leveret.message.table import (
+    MalformedError,
+    Timestamp,
+    decode_table,
+    decode_value,
+    encode_table,
+    to_bytes,
+    to_text,
+)
 
+# Properties must fit in one AMQP frame, even after dead-lettering has added to them.
+PROPERTY_BYTES_MAX: Final = 96 << 10
 PROPERTY_NAMES: Final = [
     "content_type", "content_encoding", "headers", "delivery_mode", "priority", "correlation_id",
     "reply_to", "expiration", "message_id", "timestamp", "type", "user_id", "app_id", "cluster_id",
 ]  # fmt: skip
 _NUMBER_BYTES: Final = {DELIVERY_MODE: 1, PRIORITY: 1, TIMESTAMP: 8}
+
+
+def join_within_limits(values: PropertyValues, bytes_max: int = PROPERTY_BYTES_MAX) -> bytes:
+    """Encode properties, and refuse them if they are malformed or too large."""
+    try:
+        encoded = join_properties(values)
+    except MalformedError as error:
+        raise precondition_failed(str(error)) from None
+    if len(encoded) > bytes_max:
+        raise precondition_failed(f"a message's properties may have {bytes_max} bytes")
+    return encoded
+
+
+def scalar_text(field: bytes) -> bytes:
+    """Return an encoded number, boolean or timestamp as text."""
+    value = decode_value(field)
+    return str(value.seconds if isinstance(value, Timestamp) else value).lower().encode()
 
 
 def encode_properties(named: Mapping[str, Any], bytes_max: int = 1 << 32) -> bytes:
