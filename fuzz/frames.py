@@ -107,8 +107,8 @@ def _pause(host, socket, random):
 
 def require_nothing_left(broker):
     assert not broker.clients, "a client outlives its socket"
-    for budget in ("unacked", "transactions", "half_sent", "unsent"):
-        assert getattr(broker, budget).used == 0, f"the {budget} budget leaks"
+    for budget in ("unacked", "transaction", "partial_body", "output"):
+        assert getattr(broker, f"{budget}_budget").used == 0, f"the {budget} budget leaks"
     vhost = broker.vhosts["/"]
     assert not vhost.reply_queues, "a reply queue outlives its consumer"
     for queue in vhost.queues.values():
