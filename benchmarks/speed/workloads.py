@@ -170,7 +170,7 @@ FEATURES = Group("features", 1, [
 CLUSTER = Group("cluster", 1, nodes=3, workloads=[
     Perf("same-node", "A classic queue on the clients' node", _RELIABLE),
     Perf("other-node", "A classic queue on another node", _RELIABLE, through_another_node=True),
-    Perf("three-copies", "A quorum queue with three copies", f"{_RELIABLE} --quorum"),
+    Perf("three-copies", "A quorum queue with three replicas", f"{_RELIABLE} --quorum"),
 ])
 
 _stomp, _mqtt = partial(partial, stomp_flows.flow), partial(partial, mqtt_flows.flow)
@@ -191,7 +191,7 @@ PROTOCOLS = Group("protocols", 1, protocols=("stomp", "mqtt"), workloads=[
     Flow("mqtt-to-10", "QoS 0 to 10 subscribers, counting publishes",
          _mqtt(subscribers=10, window=2000)),
     Flow("mqtt-qos-1", "QoS 1", _qos_1()),
-    Flow("mqtt-lasting", "QoS 1 to a lasting session", _qos_1(clean=False)),
+    Flow("mqtt-lasting", "QoS 1 to a persistent session", _qos_1(clean=False)),
     Flow("mqtt-one-by-one", "The same, waiting for each PUBACK",
          _qos_1(clean=False, batch=1, window=1)),
 ])
