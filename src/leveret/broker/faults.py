@@ -105,12 +105,13 @@ _CHANGING: Final = _any_of(CHANGING)
 _CHECKING: Final = _any_of(CHECKING)
 
 
-def stop_if_fatal(scheduler: Scheduler, error: BaseException) -> bool:
+def stop_if_fatal(scheduler: Scheduler, error: BaseException, *, is_spawned: bool = False) -> bool:
     """Stop the broker if `error` has cut a change short. Return whether it has stopped.
 
-    Whoever catches an unexpected exception around a call into the broker must call this.
+    Whoever catches an unexpected exception around a call into the broker must call this. Pass
+    `is_spawned` if it was caught within a coroutine that the scheduler runs.
     """
-    if isinstance(error, StorageError) or _interrupted_a_change(error):
+    if isinstance(error, StorageError) or _interrupted_a_change(error, is_spawned=is_spawned):
         scheduler.fail(error)
     return scheduler.failure is not None
 
@@ -126,12 +127,11 @@ def call_guarded(scheduler: Scheduler, call: Callable[[], _T]) -> _T:
         raise
 
 
-def _interrupted_a_change(error: BaseException) -> bool:
+def _interrupted_a_change(error: BaseException, *, is_spawned: bool) -> bool:
     if isinstance(error, OperationError):  # Such an error is raised before any change.
         return False
     # The first entry is the function that has caught the error, and that one was not cut short.
     entry = None if error.__traceback__ is None else error.__traceback__.tb_next
-    is_spawned = False
     while entry is not None:
         code = entry.tb_frame.f_code
         name = f"{entry.tb_frame.f_globals.get('__name__')}:{code.co_name}"

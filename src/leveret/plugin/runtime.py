@@ -23,7 +23,10 @@ class _BrokerAccess(Protocol):
         """Wait for a future that a broker call has returned, such as the sync of a declare."""
 
     async def attempt(self, action: Callable[[], Any]) -> Any:
-        """Make a broker call and return its result. A coroutine is run to its end."""
+        """Make a broker call and return its result.
+
+        A coroutine is run to its end by the broker's scheduler, so it cannot await asyncio.
+        """
 
 
 class Runtime(_BrokerAccess, Protocol):

@@ -6,9 +6,11 @@ the middle of a change.
 """
 
 from collections.abc import Callable, Coroutine
-from typing import Any, final
+from typing import Any, Final, final
 
 from leveret.runtime.future import Future, OperationCancelledError, OperationError, Suspension
+
+_NOT_A_FUTURE: Final = "a coroutine that the scheduler runs can await only the broker's own futures"
 
 
 @final
@@ -34,7 +36,10 @@ class Runner:
         error: OperationError | None = None
         has_ended = self._is_stepping = True
         try:
-            suspension = self._coroutine.send(None)
+            yielded = self._coroutine.send(None)
+            if yielded is not None and not isinstance(yielded, Suspension):
+                yielded = self._coroutine.throw(TypeError(_NOT_A_FUTURE))
+            suspension = yielded
             has_ended = False
         except StopIteration as stop:
             value = stop.value

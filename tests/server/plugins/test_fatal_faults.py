@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 import socket
+import sys
 from collections import deque
 from contextlib import ExitStack, closing, suppress
 from fnmatch import fnmatchcase
@@ -245,6 +246,57 @@ def test_a_fault_in_a_check_ends_only_its_request(start):
 
     assert api.status("GET", "misuse/%2F") == 500
     prepare(api)
+
+
+async def divide_by_zero():
+    return 1 / 0
+
+
+async def exit_the_process():
+    sys.exit()
+
+
+async def await_asyncio():
+    await asyncio.sleep(0.001)
+
+
+def attempting_after_a_wait(action):
+    """Return a plugin's setup, whose route has the scheduler resume `action` in a later turn."""
+
+    async def wait_and_act(broker):
+        await broker.scheduler.sleep(1)
+        await action()
+
+    async def attempt(request):
+        await request.attempt(lambda: wait_and_act(request.broker))
+
+    return lambda registry: registry.add_route("GET /api/attempt", attempt)
+
+
+@pytest.mark.parametrize("action", [divide_by_zero, exit_the_process, await_asyncio])
+def test_a_harmless_fault_after_a_wait_ends_only_its_request(start, action):
+    api = Api.of(start(attempting_after_a_wait(action)))
+
+    assert api.status("GET", "attempt") == 500
+    assert api.get("plugins")[0]["faults"] == 1
+    prepare(api)
+
+
+def test_a_fault_in_a_change_after_a_wait_stops_the_broker(install, tmp_path):
+    async def purge():
+        purge_first(broker._instance.node())
+
+    install("trial", attempting_after_a_wait(purge))
+    settings = {"data_dir": str(tmp_path / "data"), "plugins": ["trial"]}
+
+    with pytest.raises(MemoryError), Broker(**settings) as broker:  # noqa: PT012
+        prepare(Api.of(broker))
+        on_its_loop(broker, set_trap)
+        with suppress(AssertionError, OSError):
+            Api.of(broker).status("GET", "attempt")
+        wait_until(lambda: has_stopped(broker))
+
+    assert contents(tmp_path / "data") == [[b"before"], [b"before"]]
 
 
 def test_each_pattern_names_a_function():

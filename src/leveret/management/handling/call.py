@@ -12,7 +12,7 @@ from aiohttp import web
 
 from leveret.broker.access.users import ADMINISTRATOR, MONITORING, User
 from leveret.broker.definitions.vhost import VirtualHost
-from leveret.broker.faults import call_guarded
+from leveret.broker.faults import call_guarded, stop_if_fatal
 from leveret.broker.session.client import Client
 from leveret.broker.session.subscription import Subscription
 from leveret.management.context import Context
@@ -23,12 +23,20 @@ from leveret.management.http.tokens import Tokens
 from leveret.management.pacing import Pacer
 from leveret.management.statistics.history import TOTAL_HISTORY_SECONDS, SampleRange
 from leveret.management.statistics.sampler import Sampler
-from leveret.runtime.future import Future
+from leveret.runtime.future import Future, OperationError
 
 _SAMPLES_MAX = 720
 _LARGE_BODIES_AT_ONCE = 2
 
 _T = TypeVar("_T")
+
+
+class _ContainedFaultError(OperationError):
+    """Carries an unexpected exception from a spawned coroutine to the task that waits for it."""
+
+    def __init__(self, fault: BaseException) -> None:
+        super().__init__()
+        self.fault = fault
 
 
 class PeerNodes:
@@ -96,15 +104,20 @@ class SharedState:
         return call_guarded(self.broker.scheduler, action)
 
     async def run(self, operation: Coroutine[Any, Any, _T]) -> _T:
-        """Run a coroutine of the broker's core. It is cancelled if the calling task is."""
+        """Run a coroutine of the broker's core. It is cancelled if the calling task is.
+
+        Its exception is raised in the calling task, and stops the broker only if it is fatal.
+        """
         scheduler = self.broker.scheduler
         future: Future[_T] | None = None
         try:
-            future = self.perform(lambda: scheduler.spawn(operation))
+            future = self.perform(lambda: scheduler.spawn(self._contain_faults(operation)))
             if not future.done:
                 await self.context.wait(future)
                 scheduler.read_clock()
             return future.result()
+        except _ContainedFaultError as contained:
+            raise contained.fault from None
         finally:
             if future is None:
                 operation.close()
@@ -115,6 +128,17 @@ class SharedState:
         """Make a plugin's call into the broker, which may or may not be a coroutine."""
         result = self.perform(action)
         return await self.run(result) if isinstance(result, Coroutine) else result
+
+    async def _contain_faults(self, operation: Coroutine[Any, Any, _T]) -> _T:
+        """Keep a harmless exception out of the scheduler's turn, where it would stop the broker."""
+        try:
+            return await operation
+        except (OperationError, GeneratorExit):
+            raise
+        except BaseException as error:
+            if stop_if_fatal(self.broker.scheduler, error, is_spawned=True):
+                raise
+            raise _ContainedFaultError(error) from None
 
 
 @dataclass(frozen=True)
