@@ -8,7 +8,7 @@ import contextlib
 from functools import partial
 
 from leveret.broker.definitions.vhost import VirtualHost
-from leveret.broker.errors import RefusalError, ReplyCode, not_found
+from leveret.broker.errors import RefusalError, ReplyCode, not_found, precondition_failed
 from leveret.broker.queue.queue import Queue
 from leveret.broker.routing.exchange import Exchange, delayed_exchange_of
 from leveret.cluster.definitions.barrier import ChangeBarrier
@@ -23,6 +23,8 @@ from leveret.cluster.membership.peer import Peer
 
 _DELETE = "exchange.delete"
 _DELETE_IF_UNUSED = "exchange.delete_unused"
+# A node of b2f73c3 knows neither of those. It asks for a count, and proposes the deletion itself.
+_COUNT_DELAYED = "exchange.waiting"
 _RETRY_SECONDS = 1.0
 _LEADER_POLL_SECONDS = 0.02
 
@@ -50,6 +52,7 @@ class ExchangeDeletions:
         for topic, if_unused in ((_DELETE, False), (_DELETE_IF_UNUSED, True)):
             handler = partial(self._on_peer_request, if_unused=if_unused)
             members.handle(topic, int, handler, in_step=True)
+        members.handle(_COUNT_DELAYED, int, self._on_count_request, in_step=True)
 
     async def delete(self, exchange: Exchange, *, if_unused: bool) -> None:
         """Delete an exchange on every node.
@@ -83,7 +86,14 @@ class ExchangeDeletions:
         elif queue.is_local():
             await self._delete_as_owner(queue, if_unused=if_unused)
         elif if_unused:  # Only the owner knows whether messages wait.
-            await self._ask_owner(queue, _DELETE_IF_UNUSED)
+            try:
+                return await self._ask_owner(queue, _DELETE_IF_UNUSED)
+            except RefusalError as refusal:
+                if refusal.code != ReplyCode.NOT_IMPLEMENTED:
+                    raise
+            if await self._members.call(queue.owner_node, _COUNT_DELAYED, queue.id, int):
+                raise precondition_failed(f"{exchange.description} in use").because("in_use")
+            await self._propose(exchange, plan)
         else:
             # The owner would first send on the messages that are due, but it is not required.
             with contextlib.suppress(RefusalError, PeerDownError):
@@ -103,10 +113,22 @@ class ExchangeDeletions:
         """Delete a delayed exchange, and return a revision of etcd in which it is gone."""
         queue = self._queues_by_id.get(queue_id)
         if queue is not None:
-            if not queue.is_local():
-                raise not_found(f"{queue.description()} has changed its leader")
+            _require_local(queue)
             await self._delete_as_owner(queue, if_unused=if_unused)
         return self._members.mirror.revision
+
+    async def _on_count_request(self, peer: Peer, queue_id: int) -> int:
+        """Count a delayed exchange's messages for a node of b2f73c3.
+
+        That node does not ask again, so this waits for a change of leader to end.
+        """
+        deadline = self._members.now() + self._members.timing.request_timeout
+        while (queue := self._queues_by_id.get(queue_id)) is not None and not queue.deleted:
+            if queue.is_local() or self._members.now() >= deadline:
+                _require_local(queue)
+                return queue.unreleased()
+            await asyncio.sleep(_LEADER_POLL_SECONDS)
+        return 0
 
     async def _delete_as_owner(self, delay_queue: Queue, *, if_unused: bool) -> None:
         """Delete a delayed exchange. With `if_unused`, it takes no message meanwhile."""
@@ -152,6 +174,11 @@ class ExchangeDeletions:
             await self._auto_delete(vhost, exchange)
         else:
             self._auto_deleting.remove(exchange)
+
+
+def _require_local(delay_queue: Queue) -> None:
+    if not delay_queue.is_local():
+        raise not_found(f"{delay_queue.description()} has changed its leader")
 
 
 def _is_unused(vhost: VirtualHost, exchange: Exchange) -> bool:

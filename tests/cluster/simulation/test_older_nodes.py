@@ -1,0 +1,36 @@
+"""Requests that only pass between this release and b2f73c3, while a cluster is being upgraded."""
+
+import pytest
+from pika import spec
+
+from tests.cluster.simulation.connection import ClosedError, Connection
+from tests.cluster.simulation.test_found_failures import Script, play
+
+pytestmark = pytest.mark.leveret_only
+
+
+def test_an_unused_delayed_exchange_is_deleted_by_asking_its_owner_for_a_count():
+    """b2f73c3 asks for a count and can give one, but cannot be asked to delete the exchange."""
+
+    class OlderOwner(Script):
+        async def run(self):
+            owner, other = self.world.nodes["a"], self.world.nodes["b"]
+            del owner._process.cluster.members._link_context.topics["exchange.delete_unused"]
+            options = {"durable": True, "arguments": {"x-delayed-type": "direct"}}
+            with Connection(self.world, owner, "script", lambda *_: None) as connection:
+                for name in ("unused", "used"):
+                    declare = spec.Exchange.Declare(0, name, "x-delayed-message", **options)
+                    await connection.call(declare)
+                await connection.call(spec.Tx.Select())
+                delayed = spec.BasicProperties(headers={"x-delay": 600_000})
+                connection.publish("used", "", delayed, b"body")
+                await connection.call(spec.Tx.Commit())
+
+            with Connection(self.world, other, "script") as connection:
+                await connection.call(spec.Exchange.Delete(0, "unused", if_unused=True))
+                with pytest.raises(ClosedError, match=r"406 .* in use"):
+                    await connection.call(spec.Exchange.Delete(0, "used", if_unused=True))
+            exchanges = owner._process.broker.vhosts["/"].exchanges
+            assert exchanges.keys() & {"unused", "used"} == {"used"}
+
+    play(OlderOwner)
