@@ -1,5 +1,8 @@
 """A virtual host that is protected from deletion."""
 
+import msgspec
+
+from leveret.management.views.definitions import Vhost
 from tests.cli.commands import Ctl
 from tests.management.client import Api
 from tests.support.process import BrokerProcess
@@ -23,6 +26,13 @@ def test_the_routes_protect_and_other_changes_keep_it(api, vhost, new_user):
     api.delete(path)
     api.delete(f"vhosts/{vhost}")
     assert api.status("POST", path) == api.status("DELETE", path) == 404
+
+
+def test_the_figures_of_a_node_that_runs_b2f73c3_can_be_read(api, vhost):
+    """Its answer lacks the fields that were added later. Listing vhosts once failed on that."""
+    answer = api.get(f"vhosts/{vhost}")
+    del answer["protected_from_deletion"], answer["queues_unknown"]
+    assert msgspec.convert(answer, Vhost).name == vhost
 
 
 def test_it_is_imported_and_exported_and_lasts(tmp_path):
