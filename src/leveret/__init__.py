@@ -1,11 +1,16 @@
-"""Leveret, a message broker that replaces RabbitMQ."""
+"""Leveret, a message broker that replaces RabbitMQ.
+
+`server` runs a node. There, `protocols` turns clients' bytes into calls on `broker`, which keeps
+its messages in `storage`. `cluster` joins nodes, and `runtime` schedules the work. Comments name
+the previous release by its commit, b2f73c3. Its data must open, and its nodes may be peers.
+"""
 
 __version__ = "0.1.0"
 RABBITMQ_LEVEL = "3.13.0"  # The version that clients are told. Some refuse a lower one.
 
 
 def __getattr__(name: str) -> object:
-    """Only those who ask for `Broker` pay for importing it."""
+    """Import `Broker` on first use, so that `import leveret` stays fast."""
     if name != "Broker":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from importlib import import_module

@@ -6,7 +6,7 @@ from leveret.broker.endpoint import Endpoint
 
 
 class Link(Protocol):
-    """A client's socket: plain TCP, TLS or a WebSocket."""
+    """The socket to a client or to another node: plain TCP, TLS or a WebSocket."""
 
     endpoint: Endpoint
 

@@ -81,7 +81,7 @@ class ClusterNode:
         broker.parameters.default_cluster_name = self._cluster_name
         await self._reconciler.catch_up(is_etcd_restored=self._is_etcd_restored)
         members.on_review.append(self._record_encryption)
-        self.replication.catch_up(is_backup=self._backups.is_backup())
+        self.replication.open_replicas(is_backup=self._backups.is_backup())
         await members.enter()
         self.replication.start()
         await self._reconciler.remove_leftovers()

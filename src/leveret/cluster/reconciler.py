@@ -152,7 +152,7 @@ class Reconciler:
                     entry is not None
                     and entry.create_revision <= self._broker.node_record.joined_at
                 )
-                if is_older and keys.state_key(vhost.name, queue.id) not in entries:
+                if is_older and keys.group_key(vhost.name, queue.id) not in entries:
                     queue.mark_down(
                         f"its messages were on an earlier disk of node '{queue.owner_node}';"
                         " delete it, or bring that disk back"

@@ -24,14 +24,13 @@ class PeerClocks:
     def __init__(self, wall_clock: WallClock) -> None:
         self._wall_clock = wall_clock
         self._ahead_ms: dict[str, int] = {}
-        # Whether a member may still run b2f73c3.
+        # Whether a member may still run the previous release, b2f73c3.
         self.may_be_outdated: Callable[[], bool] = _never
 
     def record_reading(self, node: str, reading_ms: int, from_ms: int, to_ms: int) -> None:
         """Record what a node's clock read, at some moment between two readings of this one's.
 
-        The estimate errs towards later deadlines, and is kept for as long as readings agree with
-        it.
+        The estimate errs towards later deadlines, and is kept while readings agree with it.
         """
         least, most = reading_ms - to_ms, reading_ms - from_ms
         known = self._ahead_ms.get(node, 0)

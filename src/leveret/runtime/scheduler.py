@@ -254,9 +254,7 @@ class Timer:
         self._scheduler = scheduler
         self._action = action
         self.when_ms: i64 = NEVER
-        self.entry_number = (
-            0  # Identifies this timer's current entry in the heap. 0 if it has none.
-        )
+        self.entry_number = 0  # Identifies its current entry in the heap. 0 if it has none.
 
     def set(self, when_ms: i64) -> None:
         """Fire at `when_ms`, in place of any earlier setting. `NEVER` only cancels."""

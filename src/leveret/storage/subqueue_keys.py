@@ -5,7 +5,7 @@ from typing import Final
 from mypy_extensions import i64
 
 MAIN_SUBQUEUE: Final = 0  # Keys 0 to 255 are priorities.
-OUTBOX_SUBQUEUE: Final = 256  # Dead letters that wait to be forwarded.
+OUTBOX_SUBQUEUE: Final = 256  # Dead letters that have yet to be routed.
 
 # In these three, an entry's deadline is when it is due.
 DELAY_SUBQUEUE: Final = 1 << 32

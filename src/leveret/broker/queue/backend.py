@@ -49,7 +49,7 @@ class QueueBackend(Dispatchable):
     def publish(
         self, message: Message, options: PublishOptions, outcome: PublishOutcome
     ) -> str | None:
-        """Take a message, or return the obstacle and leave the message to the caller.
+        """Take a message, or return why not, such as TARGET_FULL, and leave it to the caller.
 
         Another node answers later, so its refusal is a failure of `outcome.commit`.
         """
@@ -85,11 +85,11 @@ class QueueBackend(Dispatchable):
         """Deliver one message, and return whether there was one."""
 
     def settle(self, entry: QueueEntry) -> None:
-        """Remove a delivered message for good."""
+        """Remove a delivered message for good, as an ack does."""
         entry.subqueue.settle(entry)
 
     def reject(self, entry: QueueEntry) -> None:
-        """Dead-letter a delivered message, or discard it if there is no dead-letter exchange."""
+        """Take a rejected message. A local queue dead-letters or discards it."""
         self.put_back(entry)
 
     def requeue(self, entry: QueueEntry, cause: RequeueCause) -> None:

@@ -55,11 +55,11 @@ class Dispatcher:
         self._task.schedule()
 
     def run(self, caused: i64 = _WORK_PER_RUN_MAX) -> None:
-        """Update queues, once in each turn and before a client looks at one.
+        """Update the changed queues, which makes them deliver. This runs once in each turn.
 
-        The latter keeps batching from showing. A client passes the work that it has `caused` since
-        it last called, and pays for about that much. So neither its own flood nor the backlog of
-        another client holds it up.
+        A connection also calls it before a request, which must see the effects of earlier frames.
+        The call does about as much work as the connection has `caused` since its last one: enough
+        to keep up with its own publishes, but not to work off another client's backlog.
         """
         if not self._has_changes or self.halted:
             return

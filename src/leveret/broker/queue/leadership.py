@@ -13,13 +13,13 @@ def delivers_after_commit(backlog: Backlog) -> bool:
 
 
 def holds_lease(backlog: Backlog) -> bool:
-    """Return whether no other replica can be serving the queue. If not, a commit will wake it."""
+    """Return whether this node is sure to be the only leader. A commit renews an expired lease."""
     replicator = backlog.replicator
     return replicator is None or replicator.holds_lease()
 
 
 def barrier(backlog: Backlog) -> Future:
-    """Return the commit that an answer must wait for, even if nothing has changed."""
+    """Return a commit of all changes so far. On a leader, it also proves that it still leads."""
     replicator = backlog.replicator
     return backlog.committed() if replicator is None else replicator.barrier()
 

@@ -31,7 +31,7 @@ class PublishOptions:
         refuse_if_full: bool = False,
         ignore_limits: bool = False,
     ) -> None:
-        # Whether the sender will wait for `PublishOutcome.commit`. Asking hastens the sync.
+        # Whether the sender will wait for `PublishOutcome.commit`. If not, the sync is put off.
         self.wants_commit = wants_commit
         # The broker is moving the message from another queue, so it is never a duplicate.
         self.is_move = is_move
@@ -76,7 +76,7 @@ class PublishOutcome:
 
     @property
     def commit(self) -> Future | None:
-        """What a confirm must wait for. It may fail."""
+        """What a confirm must wait for, if anything. If it fails, the publish is nacked."""
         return self._commit
 
     @property

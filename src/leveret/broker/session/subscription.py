@@ -33,7 +33,7 @@ ACK: Final = 0
 REJECT: Final = 1
 REQUEUE: Final = 2
 REQUEUE_ON_CLOSE: Final = 3  # The session has ended.
-REQUEUE_FAILED: Final = 4  # By `basic.reject`, which RabbitMQ counts as a failure.
+REQUEUE_AS_FAILURE: Final = 4  # By `basic.reject`, which RabbitMQ counts as a failed delivery.
 
 _CHECKS_PER_TIMEOUT: Final = 16
 _RESUMES_PER_TURN: Final = 8192

@@ -115,7 +115,7 @@ class Batcher:
 
     def _change_markers(self, batch: Batch) -> list[Put]:
         """Return the writes by which a node can tell later that etcd has lost this batch."""
-        kinds = (*keys.DEFINITIONS, keys.STATES)
+        kinds = (*keys.DEFINITIONS, keys.REPLICA_GROUPS)
         if not any(change.key.startswith(kinds) for change in batch.changes):
             return [keys.MARK_CHANGED]
         return [keys.MARK_CHANGED, Put(keys.changed_by_key(self._members.local_name), b"")]

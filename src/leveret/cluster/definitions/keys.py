@@ -23,7 +23,7 @@ from leveret.message.table import comparable, split_table
 IN_VHOST = ("perm/", "topicperm/", "policy/", "param/", "q/", "ex/", "bind/")
 DEFINITIONS = ("vhost/", "user/", *IN_VHOST)
 NAMES = "name/"  # A leased claim on the name of a queue that is not stored.
-STATES = "state/"  # Which node leads a replicated queue, and which replicas are in sync.
+REPLICA_GROUPS = "state/"  # The leader and the in-sync replicas of a replicated queue.
 DROPS = "drop/"  # An order to a node to delete the messages of a queue or a virtual host.
 CHANGED = "changed"  # Written by every change, so that a node can tell if etcd has lost some.
 CHANGED_BY = "changed/"  # The same for each node. It stays when the node is forgotten.
@@ -60,12 +60,12 @@ def name_key(vhost: str, name: str) -> str:
     return _path(NAMES, vhost, name)
 
 
-def state_key(vhost: str, queue_id: int) -> str:
-    return _path(STATES, vhost, f"{queue_id:x}")
+def group_key(vhost: str, queue_id: int) -> str:
+    return _path(REPLICA_GROUPS, vhost, f"{queue_id:x}")
 
 
-def queue_id_of_state_key(state: str) -> int:
-    return int(state.rpartition("/")[2], 16)
+def queue_id_of_group_key(group_key: str) -> int:
+    return int(group_key.rpartition("/")[2], 16)
 
 
 def starts_key(node: str) -> str:

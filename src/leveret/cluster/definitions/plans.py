@@ -88,7 +88,7 @@ class Plans:
             if vhost.protected_from_deletion:
                 refusal = precondition_failed(f"vhost '{record.name}' is protected from deletion")
                 raise refusal.because("protected")
-            kinds = (*keys.IN_VHOST, keys.NAMES, keys.STATES)
+            kinds = (*keys.IN_VHOST, keys.NAMES, keys.REPLICA_GROUPS)
             changes += [Delete(keys.vhost_prefix(kind, record.name), prefix=True) for kind in kinds]
             changes += [Put(keys.drop_key(node, vhost.id), b"") for node in self._all_nodes()]
         elif isinstance(record, UserRecord):
@@ -238,13 +238,13 @@ class Plans:
         return Proposal([*compares, Unchanged(key, 0)], [Put(key, value)])
 
     def _same_group(self, queue: Queue) -> Unchanged:
-        return self._unchanged(keys.state_key(queue.vhost.name, queue.id))
+        return self._unchanged(keys.group_key(queue.vhost.name, queue.id))
 
     def _still_leads(self, queue: Queue, epoch: int) -> bool:
-        state = self._mirror.entries.get(keys.state_key(queue.vhost.name, queue.id))
-        if state is None:
+        group_entry = self._mirror.entries.get(keys.group_key(queue.vhost.name, queue.id))
+        if group_entry is None:
             return queue.is_local()
-        group = msgspec.json.decode(state.value, type=ReplicaGroup)
+        group = msgspec.json.decode(group_entry.value, type=ReplicaGroup)
         expected = epoch, self._members.local_name, self._members.boot_id
         return (group.epoch, group.leader, group.boot_id) == expected
 
@@ -256,7 +256,7 @@ class Plans:
         # Any node may have a replica of a replicated queue, or be about to get one.
         nodes = self._all_nodes() if queue.is_replicated else [queue.owner_node]
         orders = [Put(keys.drop_key(node, queue.id), b"") for node in nodes]
-        return [Delete(keys.state_key(queue.vhost.name, queue.id)), *orders]
+        return [Delete(keys.group_key(queue.vhost.name, queue.id)), *orders]
 
     def _free_name(self, vhost: VirtualHost, name: str, for_id: int = 0) -> Proposal | None:
         """Return compares that hold while a name is free. None if a queue but `for_id` has it."""

@@ -12,8 +12,8 @@ A publish to another node:
 3. The owner's `PublishReceiver` enqueues the message, waits for its commit, and sends CONFIRM.
 4. `PeerClient` completes the batch, which confirms the publish and returns its credit.
 
-A dead letter to another node takes the same path with `sender_keeps_copy` set: its source queue
-keeps it until step 4, and sends it again after a refusal or a lost link.
+A dead letter to another node takes the same path with `sender_keeps_copy` set: the `Forwarder` of
+its source queue keeps it until step 4, and sends it again after a lost link.
 
 A delivery goes the other way: a `ConsumerProxy` consumes on the owner and writes DELIVER frames,
 and a `PeerConsumer` passes them to the client and sends its acks back as SETTLE frames.

@@ -98,7 +98,7 @@ class GroupCreation:
             minimum=minimum,
             floor=EPOCH_GAP,
         )
-        return Put(keys.state_key(vhost.name, declared.id), msgspec.json.encode(group))
+        return Put(keys.group_key(vhost.name, declared.id), msgspec.json.encode(group))
 
     async def _create_on(self, node: str, queue_id: int, vhost_id: int) -> int | None:
         """Have a node create an empty replica. Return its id, or None if the node is silent."""
@@ -161,7 +161,7 @@ class GroupCreation:
     def _plan_conversion(self, queue: Queue, replica: StoredReplica) -> Proposal | None:
         """Return the write of a group with this node alone, which its leader then grows."""
         members, vhost, exchange = self._members, queue.vhost.name, queue.delayed_exchange
-        group_key = keys.state_key(vhost, queue.id)
+        group_key = keys.group_key(vhost, queue.id)
         if exchange is None:
             definition_key = keys.queue_key(vhost, queue.name)
         else:

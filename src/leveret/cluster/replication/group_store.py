@@ -22,7 +22,7 @@ _log = logging.getLogger("leveret.replication")
 
 
 class GroupStore:
-    """The `state/` keys. A write's outcome is learned only from the watch, like anyone else's."""
+    """Reads and writes `ReplicaGroup`s. Even the writer learns the outcome only from the watch."""
 
     def __init__(self, broker: Broker, members: Members, proposer: Proposer) -> None:
         self._broker = broker
@@ -48,7 +48,7 @@ class GroupStore:
         self, queue: Queue, group: ReplicaGroup, revision: int, on_ended: Callable[[], None]
     ) -> None:
         """Write a group if its key is at that revision. `on_ended` says nothing of the outcome."""
-        key = keys.state_key(queue.vhost.name, queue.id)
+        key = keys.group_key(queue.vhost.name, queue.id)
         self._members.spawn(self._swap(key, revision, msgspec.json.encode(group), on_ended))
 
     async def _swap(

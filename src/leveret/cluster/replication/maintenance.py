@@ -15,7 +15,7 @@ from leveret.broker.errors import RefusalError, not_found, precondition_failed
 from leveret.broker.queue.local.local_queue import feature_of
 from leveret.broker.queue.moves.mover import Mover
 from leveret.broker.queue.queue import Queue
-from leveret.cluster.definitions.keys import state_key
+from leveret.cluster.definitions.keys import group_key
 from leveret.cluster.errors import PeerDownError
 from leveret.cluster.membership.peer import Peer
 from leveret.cluster.replica_group import EPOCH_GAP, ReplicaGroup, TargetPlacement
@@ -316,7 +316,7 @@ class Maintenance:
             raise not_found("the queue was deleted")
         group = self.group_of(queue)
         if own not in group.nodes:
-            entry = self._members.mirror.entries[state_key(queue.vhost.name, queue_id)]
+            entry = self._members.mirror.entries[group_key(queue.vhost.name, queue_id)]
             joined = replace(group, nodes=(*group.nodes, own))
             store = self._replication.group_store
             store.compare_and_swap(queue, joined, entry.mod_revision, do_nothing)

@@ -16,14 +16,14 @@ from leveret.cluster.replication.placement import choose_placement
 from leveret.cluster.replication.protocol.interfaces import Replica
 from leveret.cluster.replication.protocol.member import GroupMember
 from leveret.cluster.replication.protocol.messages import Message
-from leveret.cluster.replication.protocol.state import Timing
+from leveret.cluster.replication.protocol.state import GroupTiming
 from leveret.cluster.replication.protocol.throttle import CatchUpThrottle
 from leveret.cluster.replication.serving import Serving
 from leveret.cluster.replication.stored_replica import StoredReplica
 from leveret.cluster.replication_policy import replication_policy_of
 
 _LINK_UNSENT_BYTES_MAX = 64 << 20
-# A heartbeat's echo takes up to two intervals, and a follower is dropped after four.
+# More than the two intervals that an echo may take, and less than the four that drop a follower.
 _HEARTBEATS_UNTIL_UNHEARD = 3.5
 
 _log = logging.getLogger("leveret.replication")
@@ -40,7 +40,7 @@ class HostContext:
     links: dict[str, ReplicationLink]
     draining: set[str]  # The nodes that should lead nothing.
     throttle: CatchUpThrottle
-    timing: Timing
+    timing: GroupTiming
     request_ticks: Callable[["ReplicaHost"], None]
 
 
@@ -137,15 +137,15 @@ class ReplicaHost:
         self.requested_placement = None
         self._serving.end()
 
-    def alarm(self, problem: str) -> None:
+    def warn_operator(self, problem: str) -> None:
         self._broker.hint_log.warning("%r: %s.", self.queue.description(), problem)
 
     def _should_hold_back(self, proposed: ReplicaGroup, revision: int) -> bool:
         """Return whether to delay a proposal that has this node lead, so that others act first.
 
         A paused node serves nobody, so it always holds back. A node that reaches etcd but not most
-        other nodes does so for one lease. A mirrored queue needs only one replica, and would
-        otherwise stay where few clients can reach it.
+        other nodes does so for one lease. Otherwise it could keep leading a mirrored queue, which
+        commits with one replica, where few clients can reach it.
         """
         group = self.member.group
         if proposed.leader != self.node or proposed.forced_epoch != group.forced_epoch:

@@ -20,7 +20,7 @@ from leveret.cluster.replication.group_creation import GroupCreation
 from leveret.cluster.replication.group_store import GroupStore
 from leveret.cluster.replication.link import ReplicationLink
 from leveret.cluster.replication.protocol.messages import Message
-from leveret.cluster.replication.protocol.state import Timing
+from leveret.cluster.replication.protocol.state import GroupTiming
 from leveret.cluster.replication.protocol.throttle import CatchUpThrottle
 from leveret.cluster.replication.replica_host import HostContext, ReplicaHost
 from leveret.cluster.replication.stored_replica import StoredReplica
@@ -64,7 +64,7 @@ class Replication:
             links=self._links,
             draining=self.draining,
             throttle=CatchUpThrottle(),
-            timing=Timing(follower_timeout=lease / 5, resign_timeout=lease),
+            timing=GroupTiming(follower_timeout=lease / 5, resign_timeout=lease),
             request_ticks=self._request_ticks,
         )
         self._awaiting_tick: dict[ReplicaHost, None] = {}
@@ -75,7 +75,7 @@ class Replication:
         members.on_up.append(self._on_peer_up)
         members.handle(_DRAINING_TOPIC, bool, self._on_peer_draining)
 
-    def catch_up(self, *, is_backup: bool) -> None:
+    def open_replicas(self, *, is_backup: bool) -> None:
         """Open the replicas on disk, and match them with etcd's groups. Elections wait for `start`.
 
         Call it once this node's definitions are up to date.
@@ -88,7 +88,7 @@ class Replication:
                 if is_backup:
                     replica.set_restored(is_restored=True)
                 self._creation.add_unattached(replica)
-        for entry in self.members.mirror.with_prefix(keys.STATES):
+        for entry in self.members.mirror.with_prefix(keys.REPLICA_GROUPS):
             self._on_group_written(entry)
         self._creation.review_unattached()
         self.members.mirror.subscribe(self._on_revision)
@@ -112,17 +112,17 @@ class Replication:
 
     def _on_revision(self, revision: int, changes: list[Change]) -> None:
         for change in changes:
-            if not change.key.startswith(keys.STATES):
+            if not change.key.startswith(keys.REPLICA_GROUPS):
                 continue
             if change.new is not None:
                 self._on_group_written(change.new)
             else:
-                self._on_group_deleted(keys.queue_id_of_state_key(change.key))
+                self._on_group_deleted(keys.queue_id_of_group_key(change.key))
         if any(change.key.startswith(("node/", "live/")) for change in changes):
             self._review_all()  # A node has joined, left, or gained or lost its lease.
 
     def _on_group_written(self, entry: Entry) -> None:
-        queue_id, revision = keys.queue_id_of_state_key(entry.key), entry.mod_revision
+        queue_id, revision = keys.queue_id_of_group_key(entry.key), entry.mod_revision
         queue = self.forwarding.all_queues.get(queue_id)
         if queue is None or queue.deleted:
             return

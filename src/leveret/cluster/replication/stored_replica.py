@@ -36,9 +36,7 @@ class StoredReplica:
         self.on_retired: Callable[[], None] = do_nothing
         self._deferred_chunks: list[Operations] = []
         self._syncs: deque[tuple[Future, Callable[[], None]]] = deque()  # Reported in order.
-        self._converted = Future(
-            done=True
-        )  # Done once the messages that it began with are durable.
+        self._converted = Future(done=True)  # Done once the messages it began with are durable.
         self.backlog.is_replica = True
         self.backlog.on_damage = self._retire
         if self.backlog.damage is not None:

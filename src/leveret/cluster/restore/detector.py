@@ -152,7 +152,7 @@ class RestoreDetector:
         if not await self._is_compacted_beyond(known):
             return False
         _, entries = await self._metadata.load()  # b2f73c3 changes keys without writing `changed`.
-        prefixes = (*keys.DEFINITIONS, keys.STATES)
+        prefixes = (*keys.DEFINITIONS, keys.REPLICA_GROUPS)
         written = [entry.mod_revision for key, entry in entries.items() if key.startswith(prefixes)]
         if not await self._is_compacted_beyond(max([known, *written])):
             return False

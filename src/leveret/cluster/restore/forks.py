@@ -32,8 +32,8 @@ def forked_queues(broker: Broker, entries: Mapping[str, Entry], nodes: set[str])
     """Return the queues with messages here that one of those nodes could have led alone."""
 
     def is_forked(queue: Queue) -> bool:
-        state = entries.get(keys.state_key(queue.vhost.name, queue.id))
-        group = None if state is None else msgspec.json.decode(state.value, type=ReplicaGroup)
+        stored = entries.get(keys.group_key(queue.vhost.name, queue.id))
+        group = None if stored is None else msgspec.json.decode(stored.value, type=ReplicaGroup)
         if group is None or group.minimum > 1 or nodes.isdisjoint(group.nodes):
             return False
         return has_replica_with_messages(broker, queue.id)

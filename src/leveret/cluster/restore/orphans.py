@@ -163,14 +163,14 @@ class OrphanedQueues:
             isinstance(record, BindingRecord) and _has_other_source(entry, record)
         ):
             proposal.changes.append(Put(key, value))
-        state = keys.state_key(queue.vhost.name, queue.id)
-        if is_own and queue.is_replicated and (entry is None or state not in self._entries):
+        group_key = keys.group_key(queue.vhost.name, queue.id)
+        if is_own and queue.is_replicated and (entry is None or group_key not in self._entries):
             known = self._registry.groups.get(queue.id)
             group = known or assumed_group(queue, len(self._members.peers) + 1)
-            proposal.changes.append(Put(state, msgspec.json.encode(group.reset_for_recovery())))
+            proposal.changes.append(Put(group_key, msgspec.json.encode(group.reset_for_recovery())))
         if not proposal.changes:
             return None
-        compared = dict.fromkeys([key, state, keys.vhost_key(queue.vhost.name)])
+        compared = dict.fromkeys([key, group_key, keys.vhost_key(queue.vhost.name)])
         proposal.compares.extend(map(unchanged, compared))
         return proposal
 

@@ -30,7 +30,7 @@ from leveret.cluster.replica_group import EPOCHS_SKIPPED, ReplicaGroup
 from leveret.cluster.replication_policy import replication_policy_of
 
 _DEFINITION_PREFIXES = (*keys.DEFINITIONS, NODE_PREFIX)
-_REPAIRED_PREFIXES = (*_DEFINITION_PREFIXES, keys.STATES, keys.DROPS)
+_REPAIRED_PREFIXES = (*_DEFINITION_PREFIXES, keys.REPLICA_GROUPS, keys.DROPS)
 _ACCESS_PREFIXES = ("user/", "perm/", "topicperm/")
 
 
@@ -56,7 +56,7 @@ def copy_from_disk(broker: Broker) -> NodeCopy:
         for queue in queues_and_delay_queues(vhost):
             if queue.id in broker.replica_records or replication_policy_of(queue) is not None:
                 group = assumed_group(queue, cluster_size=len(node_keys))
-                values[keys.state_key(vhost.name, queue.id)] = msgspec.json.encode(group)
+                values[keys.group_key(vhost.name, queue.id)] = msgspec.json.encode(group)
     return NodeCopy(values | node_keys, is_complete=False)
 
 
@@ -129,17 +129,17 @@ class RepairPlan:
         the values that are not authentic.
         """
         writes, key_groups = self._writes, []
-        definitions = [key for key in writes if not key.startswith(keys.STATES)]
+        definitions = [key for key in writes if not key.startswith(keys.REPLICA_GROUPS)]
         for key in sorted(definitions, key=self._write_order):
             record = _record_of(key, writes[key] or self._stored_value(key))
-            key_groups.append([key, *[state for state in _state_keys(record) if state in writes]])
+            key_groups.append([key, *[other for other in _group_keys(record) if other in writes]])
         grouped = {key for key_group in key_groups for key in key_group}
         key_groups += [[key] for key in writes if key not in grouped]
         return [self._proposal(key_group, raw) for key_group in key_groups]
 
     def _restore_definitions(self, newer: NodeCopy) -> None:
         deleted_ids = {
-            keys.queue_id_of_state_key(key)
+            keys.queue_id_of_group_key(key)
             for key, entry in self._entries.items()
             if key.startswith(keys.DROPS) and not self._predates_restore(entry)
         }
@@ -167,7 +167,7 @@ class RepairPlan:
         old, new = _record_of(entry.key, entry.value), _record_of(entry.key, value)
         if isinstance(old, QueueRecord | ExchangeRecord) and new is not None and old.id == new.id:
             # Only the owner node can differ, and a replicated queue's record does not decide that.
-            return not any(key in self._entries for key in _state_keys(old))
+            return not any(key in self._entries for key in _group_keys(old))
         return not isinstance(old, BindingRecord)
 
     def _restore_drop_orders(self, newer: NodeCopy) -> None:
@@ -178,20 +178,20 @@ class RepairPlan:
         existing_ids = {record.id for record in self._records_that_hold_messages()}
         for key, entry in self._entries.items():
             is_old_order = key.startswith(keys.DROPS) and self._predates_restore(entry)
-            if is_old_order and keys.queue_id_of_state_key(key) in existing_ids:
+            if is_old_order and keys.queue_id_of_group_key(key) in existing_ids:
                 self._writes[key] = None
         for key, value in newer.values.items():
             is_lost_order = key.startswith(keys.DROPS) and key not in self._entries
-            if is_lost_order and keys.queue_id_of_state_key(key) not in existing_ids:
+            if is_lost_order and keys.queue_id_of_group_key(key) not in existing_ids:
                 self._writes[key] = value
 
     def _reset_groups(self, newer: NodeCopy) -> None:
         """Empty each in-sync set from before the restore, and delete the groups of no queue."""
         needed = {
-            key for record in self._records_that_hold_messages() for key in _state_keys(record)
+            key for record in self._records_that_hold_messages() for key in _group_keys(record)
         }
         for key in dict.fromkeys([*self._entries, *newer.values]):
-            if not key.startswith(keys.STATES):
+            if not key.startswith(keys.REPLICA_GROUPS):
                 continue
             entry = self._entries.get(key)
             if key not in needed:
@@ -246,8 +246,8 @@ def _record_of(key: str, value: bytes) -> Record | None:
     return decode_record(value) if key.startswith(keys.DEFINITIONS) else None
 
 
-def _state_keys(record: Record | None) -> list[str]:
+def _group_keys(record: Record | None) -> list[str]:
     """Return the key of the record's replica group, if it is of a kind that can have one."""
     if isinstance(record, QueueRecord | ExchangeRecord):
-        return [keys.state_key(record.vhost, record.id)]
+        return [keys.group_key(record.vhost, record.id)]
     return []

@@ -47,18 +47,13 @@ class Listing(Generic[_V]):
     cheap_fields: Mapping[str, Callable[[Any], object]] = field(default_factory=dict)
     columns: list[str] | None = None  # The default for the parameter `columns`.
     predicate: Callable[[Any], bool] | None = None  # A filter that is specific to the route.
-    search_text: Callable[[Any], str] | None = (
-        None  # What `search` reads; by default the view's texts.
-    )
+    search_text: Callable[[Any], str] | None = None  # For `search`; by default the view's texts.
     # In a cluster, one of the next three says how to merge the nodes' lists. Each needs `order`.
     is_per_node: bool = False  # Each node has different items.
-    owner_node: Callable[[Any], str] | None = (
-        None  # All nodes know every item, but only its owner node has its figures.
-    )
+    # All nodes know every item, but only its owner node has its figures.
+    owner_node: Callable[[Any], str] | None = None
     summed_fields: tuple[str, ...] = ()  # All nodes have every item, and these fields are added up.
-    is_zero: Callable[[Any], bool] | None = (
-        None  # Whether this node adds nothing to an item's `summed_fields`.
-    )
+    is_zero: Callable[[Any], bool] | None = None  # Whether this node adds nothing to those sums.
 
     def spans_nodes(self) -> bool:
         return self.is_per_node or self.owner_node is not None or bool(self.summed_fields)

@@ -35,7 +35,7 @@ from leveret.protocols.amqp091.frames import (
     PREFIX_BYTES,
     malformed,
 )
-from leveret.protocols.amqp091.handshake import Peer
+from leveret.protocols.amqp091.handshake import ClientInfo
 from leveret.protocols.amqp091.messaging import MESSAGING_HANDLERS
 from leveret.protocols.amqp091.methods import ACK_ID, PUBLISH_ID, Method, close_frame, undecodable
 from leveret.protocols.amqp091.sink import ChannelSink
@@ -66,7 +66,7 @@ class ChannelOwner(BaseConnection):
 
     def __init__(self, broker: Broker, link: Link) -> None:
         super().__init__(broker, link)
-        self.peer = Peer()
+        self.client_info = ClientInfo()
         self.incomplete_content = IncompleteContent()
         self.waiting: dict[Channel, None] = {}  # The channels that wait, or still hold frames.
         self.held_bytes: i64 = 0
@@ -88,24 +88,24 @@ class Channel:
         self.number = number
         self._connection = connection
         self._vhost = client.vhost
-        self._sink = ChannelSink(connection.output, connection.peer, number)
+        self._sink = ChannelSink(connection.output, connection.client_info, number)
         self._session = Session(client, self._sink, number)
-        self._sink.listen(self._notify, self._fail_unprompted)
-        self._context = ChannelContext(connection, connection.peer, self._session)
+        self._sink.listen(self._notify, self._fail_without_method)
+        self._context = ChannelContext(connection, connection.client_info, self._session)
         self._expects: i64 = METHOD
         self._has_ended = False
         # Waiting.
         self.awaited: Future[object] | None = None
-        self.holds_frames = False
+        self.holds_frames = False  # If so, the connection passes new frames to `hold`.
         self.held: deque[bytes] | None = None
         # The request in progress.
         self._method_id: i64 = 0
         self._is_answering = False
         self._request: Future[Reply | None] | None = None  # Its handler, if that is waiting.
         self._reply: Reply | None = None  # Its reply, if that is waiting.
-        self._notices = b""  # Frames that must follow its reply.
+        self._notices = b""  # Consumer cancellations, which must follow its reply.
         # The publish in progress.
-        self._address = _NO_ADDRESS
+        self._address = _NO_ADDRESS  # Its exchange and routing key, still encoded.
         self._scan_cache = ScanCache()
         self._flags: i64 = 0
         self._message: Message | None = None
@@ -178,7 +178,7 @@ class Channel:
             self._expects = _CLOSE_OK
             self._connection.output.send(close_frame(self.number, refusal, method_id))
 
-    def _fail_unprompted(self, refusal: RefusalError) -> None:
+    def _fail_without_method(self, refusal: RefusalError) -> None:
         self._fail(refusal, 0)
 
     def _on_unexpected(self, kind: i64, data: bytes, at: i64) -> None:
@@ -283,7 +283,7 @@ class Channel:
 
     def _on_publish(self, data: bytes, at: i64, end: i64) -> None:
         blocked = self._connection.admit_publish()
-        if blocked is not None and not self._needs_no_binding(data[at + 6 : end - 1]):
+        if blocked is not None and not self._may_route_while_paused(data[at + 6 : end - 1]):
             self._postpone(blocked, data, at, end)
             return
         if not slice_equals(data, at + 6, end - 1, self._address):
@@ -297,7 +297,7 @@ class Channel:
             raise RefusalError(ReplyCode.NOT_IMPLEMENTED, "immediate=true")
         self._expects = HEADER
 
-    def _needs_no_binding(self, address: bytes) -> bool:
+    def _may_route_while_paused(self, address: bytes) -> bool:
         """Return whether a publish names a known queue, and may pass while routing is paused."""
         return (
             self._connection.broker.flow_control.allows_routing_by_queue_name()
@@ -374,7 +374,7 @@ class Channel:
         if confirms is not None:
             confirms.add(outcome)
             if outcome.commit is not None:
-                # Ending the turn sooner lets one batch be synced while the next is read.
+                # Extra work ends the turn sooner, so this batch is synced while the next is read.
                 connection.work += len(message.body) >> 7
         if outcome.pause is not None:
             self._wait_for(outcome.pause)

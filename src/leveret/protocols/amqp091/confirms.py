@@ -1,4 +1,4 @@
-"""Publisher confirms. All take this one path, so they leave in order, batched per turn."""
+"""Sends a channel's publisher confirms, in the order of its publishes and batched per turn."""
 
 from collections import deque
 from typing import final

@@ -53,7 +53,9 @@ class Connection(ChannelOwner):
         self.channels: dict[int, Channel] = {}
         self._last_channel: Channel | None = None
         self._failed_method_id: i64 = 0
-        self._handshake: Handshake | None = Handshake(broker, link.endpoint, self.output, self.peer)
+        self._handshake: Handshake | None = Handshake(
+            broker, link.endpoint, self.output, self.client_info
+        )
 
     # Called by its channels
 
@@ -93,8 +95,8 @@ class Connection(ChannelOwner):
                 kind: i64 = data[at]
                 size = i64(read_u32_be(data, at + 3))
                 # Like RabbitMQ, this forgives a client that does not count the framing's 8 bytes.
-                if size > self.peer.frame_bytes_max:
-                    allowed = self.peer.frame_bytes_max - OVERHEAD_BYTES
+                if size > self.client_info.frame_bytes_max:
+                    allowed = self.client_info.frame_bytes_max - OVERHEAD_BYTES
                     raise frame_error(kind, b"", f"{{frame_too_large,{size},{allowed}}}")
                 stop = at + PREFIX_BYTES + size
                 if stop >= end:
@@ -236,7 +238,7 @@ class Connection(ChannelOwner):
         self.output.send(methods.CHANNEL_OPEN_OK.frame(number, b""))
 
     def send_blocked(self, alarm: str | None) -> None:
-        if self.peer.has_capability("connection.blocked"):
+        if self.client_info.has_capability("connection.blocked"):
             self.output.send(
                 methods.CONNECTION_UNBLOCKED.frame(0)
                 if alarm is None

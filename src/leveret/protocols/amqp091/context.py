@@ -8,7 +8,7 @@ from mypy_extensions import i64
 from leveret.broker.errors import not_found
 from leveret.broker.session.session import Session
 from leveret.protocols.amqp091.confirms import Confirms
-from leveret.protocols.amqp091.handshake import Peer
+from leveret.protocols.amqp091.handshake import ClientInfo
 from leveret.protocols.common.connection import BaseConnection
 from leveret.runtime.future import Future
 
@@ -33,9 +33,11 @@ Handler = Callable[..., Reply | Coroutine[Any, Any, Reply | None] | None]
 class ChannelContext:
     """The state of a channel that its methods read and change."""
 
-    def __init__(self, connection: BaseConnection, peer: Peer, session: Session) -> None:
+    def __init__(
+        self, connection: BaseConnection, client_info: ClientInfo, session: Session
+    ) -> None:
         self.connection = connection
-        self.peer = peer
+        self.client_info = client_info
         self.session = session
         self.client = session.client
         self.number = session.number

@@ -49,7 +49,7 @@ _SERVER_PROPERTIES: Final = encode_table(
 
 
 @final
-class Peer:
+class ClientInfo:
     """What the client has said about itself, and the frame size agreed with it."""
 
     def __init__(self) -> None:
@@ -73,12 +73,12 @@ class Handshake:
     """Takes a client through the login, the tuning and the choice of a virtual host."""
 
     def __init__(
-        self, broker: Broker, endpoint: Endpoint, output: OutputBuffer, peer: Peer
+        self, broker: Broker, endpoint: Endpoint, output: OutputBuffer, client_info: ClientInfo
     ) -> None:
         self._broker = broker
         self._endpoint = endpoint
         self._output = output
-        self._peer = peer
+        self._client_info = client_info
         self.expected: Method | None = None  # None until the protocol header has come.
         self.login: Login | None = None  # Set while a login is being checked.
         self._user: User | None = None
@@ -111,7 +111,7 @@ class Handshake:
         """Send `connection.tune`, or refuse the connection if the login has failed."""
         self.login, self._user = None, login.user
         if login.user is None:
-            if not self._peer.has_capability("authentication_failure_close"):
+            if not self._client_info.has_capability("authentication_failure_close"):
                 raise DisconnectError("its login was refused")
             raise access_refused(
                 f"Login was refused using authentication mechanism {self._endpoint.mechanism}."
@@ -125,7 +125,7 @@ class Handshake:
     def _begin_login(self, payload: bytes) -> None:
         properties, mechanism, response, _ = methods.CONNECTION_START_OK.decode(payload)
         endpoint, logins = self._endpoint, self._broker.logins
-        self._peer.read_properties(properties)
+        self._client_info.read_properties(properties)
         endpoint.protocol = "AMQP 0-9-1"
         endpoint.client_properties, endpoint.mechanism = properties, mechanism
         if mechanism == "EXTERNAL" and endpoint.certificate_name is not None:
@@ -141,7 +141,7 @@ class Handshake:
             raise DisconnectError(
                 f"frame_max is {frame_bytes_max}, not from {FRAME_BYTES_MIN} to {FRAME_BYTES_MAX}"
             )
-        self._peer.frame_bytes_max = self._endpoint.frame_bytes_max = frame_bytes_max
+        self._client_info.frame_bytes_max = self._endpoint.frame_bytes_max = frame_bytes_max
         self._endpoint.channels_max = channels_max
         self._endpoint.heartbeat_seconds = heartbeat_seconds
         self.expected = methods.CONNECTION_OPEN

@@ -3,7 +3,7 @@
 from typing import Final
 
 from leveret.broker.errors import RefusalError, ReplyCode, precondition_failed
-from leveret.broker.session.subscription import REJECT, REQUEUE, REQUEUE_FAILED
+from leveret.broker.session.subscription import REJECT, REQUEUE, REQUEUE_AS_FAILURE
 from leveret.broker.session.transaction import Transaction
 from leveret.message.table import short_string
 from leveret.protocols.amqp091 import methods
@@ -31,7 +31,9 @@ def _qos(channel: ChannelContext, prefetch_size: int, count: int, is_global: boo
     else:
         # Celery raises its prefetch this way for each ETA task that it holds, unless the broker
         # is named RabbitMQ.
-        channel.session.set_prefetch(count, for_live_consumers=channel.peer.product == "py-amqp")
+        channel.session.set_prefetch(
+            count, for_live_consumers=channel.client_info.product == "py-amqp"
+        )
     return Reply(methods.BASIC_QOS_OK.frame(channel.number))
 
 
@@ -71,7 +73,7 @@ async def _get(channel: ChannelContext, name: str, no_ack: bool) -> Reply | None
 
 
 def _reject(channel: ChannelContext, tag: int, requeue: bool) -> None:
-    channel.settle(tag, REQUEUE_FAILED if requeue else REJECT, multiple=False)
+    channel.settle(tag, REQUEUE_AS_FAILURE if requeue else REJECT, multiple=False)
 
 
 def _nack(channel: ChannelContext, tag: int, multiple: bool, requeue: bool) -> Reply | None:

@@ -21,7 +21,7 @@ from leveret.protocols.amqp091.frames import (
     end_frame,
     next_frame,
 )
-from leveret.protocols.amqp091.handshake import Peer
+from leveret.protocols.amqp091.handshake import ClientInfo
 from leveret.protocols.amqp091.methods import BASIC_CANCEL, DELIVER_ID, GET_OK_ID, RETURN_ID
 from leveret.protocols.common.output_buffer import COPIED_BODY_BYTES_MAX, OutputBuffer
 from leveret.storage.queue.backlog import Backlog
@@ -33,13 +33,13 @@ _NO_ROUTE: Final = b"\x01\x38\x08NO_ROUTE"  # Reply code 312, and its text.
 class ChannelSink(DeliverySink):
     """Writes what one channel's session sends as AMQP frames."""
 
-    def __init__(self, output: OutputBuffer, peer: Peer, number: i64) -> None:
+    def __init__(self, output: OutputBuffer, client_info: ClientInfo, number: i64) -> None:
         self._output = output
-        self._peer = peer
+        self._client_info = client_info
         self._number = number
         self._notify: Callable[[bytes], None] | None = None
         self._fail: Callable[[RefusalError], None] | None = None
-        self._frame_bytes = peer.frame_bytes_max - OVERHEAD_BYTES
+        self._frame_bytes = client_info.frame_bytes_max - OVERHEAD_BYTES
         self._copied_bytes_max = min(self._frame_bytes, i64(COPIED_BODY_BYTES_MAX))
 
     def listen(self, notify: Callable[[bytes], None], fail: Callable[[RefusalError], None]) -> None:
@@ -83,7 +83,7 @@ class ChannelSink(DeliverySink):
         self._send_content(out, message, None)
 
     def on_consumer_cancelled(self, subscription: Subscription) -> None:
-        if self._notify is not None and self._peer.has_capability("consumer_cancel_notify"):
+        if self._notify is not None and self._client_info.has_capability("consumer_cancel_notify"):
             self._notify(BASIC_CANCEL.frame(self._number, subscription.tag, True))
 
     def fail(self, refusal: RefusalError) -> None:

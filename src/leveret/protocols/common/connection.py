@@ -48,7 +48,7 @@ class BaseConnection(ABC):
         self.client: Client | None = None
         self.login: Login | None = None  # No input is taken while a login is being checked.
         self.input = InputBuffer()
-        self.work: i64 = 0  # Counts toward `WORK_PER_TURN`.
+        self.work: i64 = 0  # What its input has cost in this turn. See `WORK_PER_TURN`.
         self.body_bytes_max: i64 = broker.limits.body_bytes_max
         self.inline_bytes_max: i64 = broker.store.limits.inline_body_bytes_max
         self.link_lost = False
@@ -90,7 +90,7 @@ class BaseConnection(ABC):
         """Handle bytes that arrive in the state `CLOSING`."""
 
     def send_blocked(self, alarm: str | None) -> None:  # noqa: B027
-        """Tell a publisher that an alarm has begun to block it, or with None has ceased to."""
+        """Tell a publisher that an alarm has begun to block it, or with None that it is over."""
 
     # Called by the socket
 
@@ -149,7 +149,7 @@ class BaseConnection(ABC):
         return flow_control.next_change() if flow_control.blocks_publishers() else None
 
     def dispatch(self) -> None:
-        """Dispatch changed queues, for about as much work as this connection has caused."""
+        """Let changed queues deliver, for about as much work as this connection has caused."""
         if self.work > self._work_dispatched:
             self.broker.dispatcher.run(self.work - self._work_dispatched)
             self._work_dispatched = self.work

@@ -29,9 +29,7 @@ _SMALL_BURST_BYTES: Final = 16 << 10
 # Past this much unsent output, the broker stops reading from the client.
 _UNSENT_BYTES_MAX: Final = 4 << 20
 
-_PIECE_BYTES: Final = (
-    48 << 10
-)  # Past this the writer is reused, so that it stays in the CPU's cache.
+_PIECE_BYTES: Final = 48 << 10  # The writer is emptied at this size, to stay in the CPU's cache.
 _SPARE_BYTES_MAX: Final = 16 << 20
 # How many bytes a queued body file and a queued future count as.
 _FILE_BODY_WEIGHT: Final = 64 << 10

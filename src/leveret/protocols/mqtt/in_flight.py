@@ -137,9 +137,7 @@ class InFlightWindow:
     def release(self, packet_id: i64) -> None:
         """Send PUBREL, and record that only PUBCOMP is outstanding."""
         self._session.add_sent(packet_id, RELEASED, is_stored=True)
-        self._broker_session.consumer_unacked += (
-            1  # It counts against Receive Maximum until PUBCOMP.
-        )
+        self._broker_session.consumer_unacked += 1  # Receive Maximum counts it until PUBCOMP.
         self._send_pubrel(packet_id, SUCCESS)
 
     def _send_pubrel(self, packet_id: i64, reason: i64) -> None:

@@ -92,5 +92,5 @@ class JournalWriter:
         return True
 
     def freeze(self) -> None:
-        """Neither extend nor refer to what is already written, as a checkpoint may contain it."""
+        """Stop merging with or reusing what is already written, as a checkpoint may contain it."""
         self._settled_subqueue = self._message = None

@@ -8,7 +8,7 @@ from mypy_extensions import i64
 from leveret.runtime.scheduler import Scheduler, Timer
 
 _LEASE_MS: Final = 200
-_HANDOFF_MS: Final = 250
+_OLD_LEASE_WAIT_MS: Final = 250  # From the last entry that this replica took from the old leader.
 
 
 @final
@@ -16,15 +16,15 @@ class LeaderLease:
     """The time during which a leader may deliver without asking its followers.
 
     The lease runs for a short time from the sending of the last entry that every in-sync replica
-    has accepted. A newly elected leader accepts no entry of the earlier epoch, and first waits out
-    the lease that it may have granted as a follower. So two leaders never deliver at once.
+    has acked. A new leader acks no more of the old one's entries, and first waits out the lease
+    that its last ack may have renewed. So two leaders never deliver at once.
     """
 
     def __init__(
         self, scheduler: Scheduler, last_followed_ms: i64, on_begun: Callable[[], None]
     ) -> None:
         self._scheduler = scheduler
-        self._from_ms = last_followed_ms + _HANDOFF_MS
+        self._from_ms = last_followed_ms + _OLD_LEASE_WAIT_MS
         self._until_ms: i64 = 0
         self.commit_ms: i64 = 0  # How long the last commit took.
         self._timer = Timer(scheduler, on_begun, steady=True)

@@ -40,14 +40,14 @@ class _LogEntry:
         self.index: i64 = 0
         self.size: i64 = 0
         self.sent_ms: i64 = 0
-        self.expected_ms: i64 = 0  # How long the last commit before this one took.
+        self.expected_ms: i64 = 0  # How long its commit should take, judging by the last one.
         self.ends: dict[SubqueueBase, int] = {}  # The next position of each changed subqueue.
         self.committed = Future()
 
 
 @final
 class LogReplicator(Replicator):
-    """Makes a backlog the leader, and passes each sealed entry with its index to `send`."""
+    """Gathers a leader's operations into log entries, and passes each sealed one to `send`."""
 
     def __init__(
         self,

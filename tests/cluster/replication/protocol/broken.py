@@ -5,12 +5,12 @@ from msgspec.structs import replace
 from leveret.cluster.replication.protocol.follower import Follower
 from leveret.cluster.replication.protocol.leader import Leader
 from leveret.cluster.replication.protocol.member import GroupMember
-from leveret.cluster.replication.protocol.recovery import Recovery
+from leveret.cluster.replication.protocol.recovery import GroupRecovery
 from tests.cluster.replication.protocol.storage import ModelReplica
 from tests.cluster.replication.protocol.world import Build
 
 
-def _with(leader=Leader, follower=Follower, recovery=Recovery):
+def _with(leader=Leader, follower=Follower, recovery=GroupRecovery):
     class BrokenMember(GroupMember):
         def new_leader(self, replica):
             return leader(self, replica)
@@ -54,7 +54,7 @@ class IgnoresFence(Follower):
 class SpeaksBeforeSync(Leader):
     """Begins sessions before its fence and its marker are durable."""
 
-    def may_send(self):
+    def has_synced_marker(self):
         return self._appended_index >= self._floor
 
     def _on_appended(self, index, operations):
@@ -111,14 +111,14 @@ class ListsWithoutMarker(Leader):
         return session.acked_index >= self.commit_index
 
 
-class TrustsWhoeverAnswers(Recovery):
+class TrustsWhoeverAnswers(GroupRecovery):
     """Claims without waiting for the nodes that have not answered."""
 
     def has_heard_enough(self, statuses):
         return True
 
 
-class TrustsAnyList(Recovery):
+class TrustsAnyList(GroupRecovery):
     """Trusts an in-sync set even if one of its nodes has restarted and forgotten a later one."""
 
     def has_heard_enough(self, statuses):
@@ -126,7 +126,7 @@ class TrustsAnyList(Recovery):
         return super().has_heard_enough(statuses) or any(map(set(statuses).issuperset, lists))
 
 
-class ReusesEpochs(Recovery):
+class ReusesEpochs(GroupRecovery):
     """Ignores the fences when it chooses the new epoch."""
 
     def _claim(self, replica, statuses):

@@ -6,13 +6,15 @@ and often just after etcd has changed, since that is where the races are.
 
 from random import Random
 
-from leveret.cluster.replication.protocol.state import Timing
+from leveret.cluster.replication.protocol.state import GroupTiming
 from tests.cluster.replication.protocol.oracle import require
 from tests.cluster.replication.protocol.storage import SUBQUEUES
 from tests.cluster.replication.protocol.world import World
 
 # Short, so that a seed spends few ticks.
-TIMING = Timing(follower_timeout=0.3, resign_timeout=1.2, poll_interval=0.1, resend_interval=0.1)
+TIMING = GroupTiming(
+    follower_timeout=0.3, resign_timeout=1.2, poll_interval=0.1, resend_interval=0.1
+)
 SECONDS = 2.0
 
 

@@ -133,7 +133,7 @@ class Process:
     def stop_serving(self):
         self.served = None
 
-    def alarm(self, problem):
+    def warn_operator(self, problem):
         if self.world.alarms is None:
             raise Violation(f"a false alarm: {problem}")
         self.world.alarms.append(problem)

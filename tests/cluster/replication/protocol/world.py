@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from leveret.cluster.replica_group import EPOCH_GAP, ReplicaGroup, TargetPlacement
 from leveret.cluster.replication.protocol.member import GroupMember
-from leveret.cluster.replication.protocol.state import Timing
+from leveret.cluster.replication.protocol.state import GroupTiming
 from tests.cluster.replication.protocol.clock import Clock
 from tests.cluster.replication.protocol.etcd import Etcd
 from tests.cluster.replication.protocol.network import Network
@@ -31,7 +31,7 @@ class World:
         self, seed=0, build=None, names="abc", replicas=3, by_majority=True, timing=None, trace=None
     ):
         self.seed, self.names, self.trace = seed, names, trace
-        self.build, self.timing = build or Build(), timing or Timing()
+        self.build, self.timing = build or Build(), timing or GroupTiming()
         self.clock = Clock(seed)
         self.ids = count(1)
         self.reached = Counter()

@@ -27,7 +27,7 @@ from leveret.runtime.future import Future
 from leveret.runtime.scheduler import Timer
 from leveret.storage.bodies import BodyFiles
 
-_GRACE_MS: Final = 200  # For a leader that has handed over to confirm what it has committed.
+_GRACE_MS: Final = 200  # How long a resend waits for the old leader's last confirms.
 _RETRY_MS_MIN: Final = 5
 _RETRY_MS_MAX: Final = 250
 _HELD_BATCH_PUBLISHES_MAX: Final = 4096
@@ -80,14 +80,13 @@ class Failover:
         on_leader_lost: Callable[[], None],
         on_leader_found: Callable[[PeerClient], None],
     ) -> None:
-        """`on_leader_lost` must call `forget_leader`."""
         self._address = address
         self._queue = address.queue
         self._publishes = publishes
         self._limits = limits
         self._bodies = bodies
         self._scheduler = address.queue.scheduler
-        self._on_leader_lost = on_leader_lost
+        self._on_leader_lost = on_leader_lost  # This must call `forget_leader`.
         self._on_leader_found = on_leader_found
         self._leader = leader  # Set once the node has said that it serves the queue.
         self._leader_check: Future[Reply] | None = None
@@ -142,7 +141,7 @@ class Failover:
                 held.committed.follow(commit)
 
     def close(self) -> None:
-        """Stop for good. A publish that is still held counts as made just before a deletion."""
+        """Stop for good. Confirm held publishes as if they preceded a deletion, but fail moves."""
         self._retry.close()
         self._timeout.close()
         self._leader_check = None
@@ -161,7 +160,7 @@ class Failover:
         return self._leader
 
     def wait_for_leader(self) -> Future | None:
-        """Return what a request must wait for. None if there is a leader, or no more hope of one.
+        """Return what a request must wait for, or None if there is a leader or the wait is over.
 
         A request waits half as long as a publish does.
         """

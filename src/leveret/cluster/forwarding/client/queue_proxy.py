@@ -48,7 +48,7 @@ class QueueProxy(QueueBackend):
     ) -> None:
         super().__init__(queue.vhost.dispatcher)
         self._queue = queue
-        # This stays empty. Its generation tells the deliveries of one leader from the next's.
+        # This holds no message. Its `generation` rises at a failover, to make older acks stale.
         self._subqueue = backlog.subqueue(MAIN_SUBQUEUE)
         self._limits = limits
         self._bodies = bodies
@@ -93,7 +93,7 @@ class QueueProxy(QueueBackend):
                 on_leader_found=self._resubscribe,
             )
         address.has_successor = has_successor
-        queue_key = self._queue.id + epoch
+        queue_key = self._queue.id + epoch  # No other epoch's leader accepts this key.
         if queue_key != address.queue_key or route is not address.route:
             address.queue_key, address.route = queue_key, route
             self.on_leader_lost()
@@ -167,7 +167,7 @@ class QueueProxy(QueueBackend):
         write = partial(
             frames.write_delete, if_unused=if_unused, if_empty=if_empty, is_replicated=is_replicated
         )
-        # Even with no successor it is worth repeating, since it can then do without a leader.
+        # Retry even if no other replica can lead, since a deletion can do without a leader.
         reply = await self._reply_to(self._send(write), retry_if_replicated=True)
         return None if reply is None else (reply.value, None)
 
@@ -205,7 +205,7 @@ class QueueProxy(QueueBackend):
             if is_gone:
                 return None
             if self.address.can_fail_over() or (retry_if_replicated and queue.is_replicated):
-                if generation == self._subqueue.generation:  # Otherwise the loss is old news.
+                if generation == self._subqueue.generation:  # Otherwise it is handled already.
                     self.on_leader_lost()
                 await queue.scheduler.sleep(1)
                 return None

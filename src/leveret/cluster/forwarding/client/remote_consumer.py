@@ -137,9 +137,7 @@ class PeerConsumer(DeliveryReceiver):
         elif not inbox.deliveries and subscription.credit():
             self._deliver(subscription, message, deadline_ms, redelivered)
         elif 0 < self.session.shared_prefetch <= self.session.consumer_unacked:
-            self._pause_until(
-                Future(done=True)
-            )  # The channel's other consumers have used its prefetch.
+            self._pause_until(Future(done=True))  # Other consumers have used the shared prefetch.
         elif inbox.is_over_limit():
             self._window.shrink()
             self._pause_until(self._scheduler.sleep(_OVERFLOW_PAUSE_MS))

@@ -1,8 +1,8 @@
 """Chooses which member claims the lead of a queue that has no leader.
 
 Any in-sync replica may safely claim at any moment, and nobody votes: etcd's compare-and-swap picks
-one winner. Polling the others first only makes the best one claim, since a longer replica forces no
-other to be rebuilt. It also stops a replica whose disk has gone back in time.
+one winner. Members poll each other first so that the longest replica claims, and no other has to be
+rebuilt. The poll also keeps a replica that was restored from a backup from losing later commits.
 """
 
 from leveret.cluster.replication.protocol.interfaces import Replica
@@ -17,7 +17,7 @@ class Election:
         self._member = member
         self._env = member.env
         self._began_at = self._polled_at = self._env.now()
-        self._eligible_since: float | None = None  # While only better replicas keep it back.
+        self._eligible_since: float | None = None  # Since when it only waits for better candidates.
         self._polled: list[str] = []
         self._statuses: dict[str, Status] = {}
         self._poll_all()

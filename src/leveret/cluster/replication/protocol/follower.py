@@ -39,7 +39,7 @@ class Follower:
         # A leader and its request, from an epoch that this node's watch has not shown yet.
         self._early_request: tuple[str, BeginSession] | None = None
         self._diverged_ids: set[int] = set()
-        self._alarmed_epoch = -1
+        self._warned_epoch = -1
 
     def receive(self, node: str, message: FromLeader) -> None:
         replica = self.replica
@@ -106,10 +106,10 @@ class Follower:
         if _session_of(request) <= self._session:
             return
         if request.inherited_index < member.commit_index < group.floor:
-            # The leader's disk has gone back in time. To follow it would erase committed entries.
-            if self._alarmed_epoch < request.epoch:
-                self._alarmed_epoch = request.epoch
-                self._env.alarm(f"node '{node}' leads without entries that were committed")
+            # The leader runs on an old copy of its disk. Following it would erase commits.
+            if self._warned_epoch < request.epoch:
+                self._warned_epoch = request.epoch
+                self._env.warn_operator(f"node '{node}' leads without entries that were committed")
             return
         self.end_session()
         self._leader, self._session = node, _session_of(request)

@@ -1,4 +1,4 @@
-"""A leader's attempt to bring one follower level with itself, and to keep it so.
+"""A leader's attempt to bring one follower up to date, and to keep it so.
 
 The follower says how far its subqueues reach. It is sent a snapshot of the live messages beyond
 that, then the set of live positions, and from then on every entry. So catch-up needs no log, and
@@ -44,8 +44,8 @@ class FollowerSession:
         self.replica_id: int | None = None  # The follower's. None until it has accepted.
         self.sent_index: int | None = None  # None until the snapshot has ended.
         self.acked_index = -1
-        self.defers_chunks = False
-        self.keeps_pace = False  # The follower has once acked an entry promptly.
+        self.defers_chunks = False  # The follower is in sync, so it applies its snapshot whole.
+        self.keeps_pace = False  # Set by a prompt ack. From then on, commits wait for it.
         self.progress_at = self._env.now()
         self._cursors: Cursors = {}
         # These two count against the throttle until they are acked.

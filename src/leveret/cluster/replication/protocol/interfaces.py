@@ -143,5 +143,5 @@ class Environment(Protocol):
     def stop_serving(self) -> None:
         """Take the queue off its replica, if it is being served."""
 
-    def alarm(self, problem: str) -> None:
+    def warn_operator(self, problem: str) -> None:
         """Tell the operator of a problem that the protocol cannot solve."""

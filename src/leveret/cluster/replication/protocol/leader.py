@@ -60,7 +60,7 @@ class Leader:
 
     def review(self) -> None:
         """Do whatever the group, the links and the time call for."""
-        if self.may_send() and not self._has_ended:
+        if self.has_synced_marker() and not self._has_ended:
             self._review_sessions()
             self._advance_commit_index()
         if self._member.proposal is None and not self._has_ended:
@@ -75,11 +75,11 @@ class Leader:
             and not any(session.owes_progress() for session in self._sessions.values())
         )
 
-    def may_send(self) -> bool:
+    def has_synced_marker(self) -> bool:
         """Return whether the fence and the marker are durable, so that sessions may begin.
 
-        Otherwise this node could crash, follow the old leader again, and have its own delayed
-        messages erase what that leader has confirmed since.
+        If they began sooner, this node could crash and follow the old leader again, while a
+        snapshot that it had sent arrives late and erases what that leader has confirmed since.
         """
         return self._synced_index >= self._floor
 
@@ -113,7 +113,7 @@ class Leader:
     def _on_synced(self, index: int) -> None:
         if self._has_ended:
             return
-        is_marker = not self.may_send()
+        is_marker = not self.has_synced_marker()
         self._synced_index = max(self._synced_index, index)
         self._advance_commit_index()
         if is_marker or self._successor is not None:
@@ -194,7 +194,7 @@ class Leader:
                 )
 
     def _could_pile_up(self, session: FollowerSession) -> bool:
-        """Return whether a session could use memory without end if no commit waits for it."""
+        """Return whether unacked data could fill memory, as no commit waits for this follower."""
         if session.sent_index is None:
             return session.defers_chunks
         return self._is_stalled(session) or self._env.is_overloaded(session.node)
@@ -222,7 +222,7 @@ class Leader:
     def _review_group(self) -> None:
         member, env = self._member, self._env
         target = env.target_placement(member.group)
-        group = self._next_group(target) if self.may_send() else member.group
+        group = self._next_group(target) if self.has_synced_marker() else member.group
         if group != member.group:
             member.propose(group)
         elif self._is_stuck():
@@ -294,7 +294,7 @@ class Leader:
         self.review()
 
     def _try_to_hand_over(self, successor: str) -> None:
-        """Propose the next epoch once all is committed. If that takes long, lead it oneself."""
+        """Propose the next epoch once all is committed. If that takes long, keep the lead."""
         is_committed = self._has_last_entry and self.commit_index >= self.replica.index
         if self._env.now() - self._hand_over_began_at > self._member.timing.follower_timeout:
             successor = self._env.node

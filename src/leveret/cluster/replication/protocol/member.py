@@ -17,8 +17,8 @@ from leveret.cluster.replication.protocol.messages import (
     Status,
     StatusRequest,
 )
-from leveret.cluster.replication.protocol.recovery import Recovery
-from leveret.cluster.replication.protocol.state import MemberState, Timing
+from leveret.cluster.replication.protocol.recovery import GroupRecovery
+from leveret.cluster.replication.protocol.state import GroupTiming, MemberState
 from leveret.cluster.replication.protocol.throttle import CatchUpThrottle
 
 
@@ -32,18 +32,18 @@ class GroupMember(MemberState):
         group: ReplicaGroup,
         revision: int,
         throttle: CatchUpThrottle,
-        timing: Timing,
+        timing: GroupTiming,
         seed: int,
     ) -> None:
         super().__init__(env, replicas, group, revision, throttle, timing, seed)
-        self.leader: Leader | None = None
+        self.leader: Leader | None = None  # Set while this node leads.
         self.follower = self.new_follower()
         self._election: Election | None = None
         self._recovery = self.new_recovery(None) if group.needs_recovery else None
         self._last_led_epoch = -1
         self._poll_leader_at = 0.0
 
-    # The simulation overrides these, to show that it notices a broken rule.
+    # The simulation overrides these with faulty roles, to show that its checks catch them.
 
     def new_leader(self, replica: Replica) -> Leader:
         return Leader(self, replica)
@@ -51,8 +51,8 @@ class GroupMember(MemberState):
     def new_follower(self) -> Follower:
         return Follower(self)
 
-    def new_recovery(self, last_in_sync: LastInSync | None) -> Recovery:
-        return Recovery(self, last_in_sync)
+    def new_recovery(self, last_in_sync: LastInSync | None) -> GroupRecovery:
+        return GroupRecovery(self, last_in_sync)
 
     # Events
 
@@ -221,8 +221,8 @@ class GroupMember(MemberState):
     def _poll_leader(self) -> None:
         """Prompt a leader that has not been heard in this epoch.
 
-        Its `BeginSession` may have come before this member existed. If it owes none, its status
-        still shows whether this node was removed.
+        Its `BeginSession` may have come before this member existed, and is then sent again. If
+        this node was removed from the group instead, the leader's `Status` shows that.
         """
         if self._awaits_leader() and self.env.now() >= self._poll_leader_at:
             self._poll_leader_at = self.env.now() + self.timing.follower_timeout / 2

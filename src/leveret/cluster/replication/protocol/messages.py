@@ -4,7 +4,7 @@ A leader's session with one follower goes:
 
     BeginSession ->              <- SessionAccepted     what the follower has
     SnapshotChunk ... ->         <- ChunkAck ...        what it lacks, if that is much
-    SnapshotEnd ->               <- Ack                 it is level with the leader
+    SnapshotEnd ->               <- Ack                 it is up to date
     AppendEntry ... ->           <- Ack ...
 
 The tags and the order of the fields are on the wire, and never change.
@@ -39,7 +39,7 @@ class _Message(Struct, array_like=True):
 
 
 class _SessionMessage(_Message):
-    session: int  # A leader numbers its attempts to bring a follower level.
+    session: int  # A leader numbers its attempts to bring a follower up to date.
 
 
 # From a leader

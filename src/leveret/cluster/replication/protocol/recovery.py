@@ -23,14 +23,13 @@ from leveret.cluster.replication.protocol.state import MemberState
 _FLOORS_SKIPPED = 1024  # A node that has left the cluster may have begun later epochs.
 
 
-class Recovery:
+class GroupRecovery:
     """Polls every node for its longest replica, and claims the lead if this node's is the best."""
 
     def __init__(self, member: MemberState, last_in_sync: LastInSync | None) -> None:
-        """`last_in_sync` is None unless this process knew the group just before the restore."""
         self._member = member
         self._env = member.env
-        self._last_in_sync = last_in_sync
+        self._last_in_sync = last_in_sync  # Known only to a process that outlived the restore.
         self._statuses: dict[str, RecoveryStatus] = {}
         self._polled_at: dict[str, float] = {}
         self._syncing: Replica | None = None

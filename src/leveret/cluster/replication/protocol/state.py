@@ -10,7 +10,7 @@ from leveret.cluster.replication.protocol.interfaces import Environment, Replica
 from leveret.cluster.replication.protocol.throttle import CatchUpThrottle
 
 
-class Timing(Struct, frozen=True):
+class GroupTiming(Struct, frozen=True):
     """Timeouts in seconds. They affect how soon service returns, and never what is safe."""
 
     follower_timeout: float = 2  # A follower that owes progress for this long is dropped.
@@ -29,7 +29,7 @@ class MemberState(ABC):
         group: ReplicaGroup,
         revision: int,
         throttle: CatchUpThrottle,
-        timing: Timing,
+        timing: GroupTiming,
         seed: int,
     ) -> None:
         self.env = env
@@ -44,7 +44,7 @@ class MemberState(ABC):
         self.proposal: ReplicaGroup | None = None
         self._resend_at: float | None = None
         self._proposed_nodes: set[str] = set()  # Those proposed as in sync at this revision.
-        self._latest_from_leader = (-1, -1)  # The highest epoch and revision that one has named.
+        self._latest_from_leader = (-1, -1)  # The highest epoch and revision that it has sent.
         self._is_disk_suspect = False
 
     @abstractmethod
