@@ -209,7 +209,9 @@ class World:
         if error.code:
             self.trace(connection.name, f"is closed by the broker: {error}")
             self.reached[f"closed with {error.code}"] += 1
-        if error.code not in _EXPECTED_CODES:
+        # A large body passes through a file on the client's node.
+        has_no_room = error.code == 506 and self.reached["fault: full_disk"]
+        if error.code not in _EXPECTED_CODES and not has_no_room:
             self.fail(ViolationError(f"{connection.name} was closed with {error}"))
 
     def on_queue_deleted(self, name):

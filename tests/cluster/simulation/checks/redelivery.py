@@ -9,6 +9,8 @@ _COUNTING_ARGUMENTS = {"x-queue-type", "x-delivery-limit", "x-delayed-retry-min"
 
 def check(history, queue):
     for copy in queue.delivered_copies():
+        # One turn can deliver to a channel, close that, and deliver again, in any order of sockets.
+        copy.deliveries.sort(key=lambda delivery: (delivery.at, delivery.subscription.closing_at))
         if not history.may_be_doubled(copy):
             _check_flags(history, copy)
             _check_repeats(history, copy)

@@ -50,6 +50,6 @@ class BackPressure(Feature):
                 await asyncio.sleep(0.3)
                 frozen.thaw()
             is_answered = any(message.answered_at < NEVER for message in messages)
-            taken = 0 if is_answered else connection.socket.bytes_read
+            taken = 0 if is_answered or connection.closed.done() else connection.socket.bytes_read
             require(taken < _UNANSWERED_BYTES_MAX, "a publisher got {} bytes ahead", taken)
             await publisher.answered()

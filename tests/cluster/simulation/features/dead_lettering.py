@@ -49,7 +49,11 @@ class DeadLettering(Feature):
             source is not None
             and "x-max-length" in copy.queue.arguments
             and "x-dead-letter-strategy" not in source.queue.arguments
-            and any(letter is not copy for letter in source.dead_letters)
+            and any(
+                self._may_have_arrived(target.copy_of(copy.message, source))
+                for target in self._targets
+                if target is not copy.queue
+            )
         )
 
     def check(self, queue):
@@ -62,6 +66,11 @@ class DeadLettering(Feature):
                 is_parked = letter.queue not in self._targets
                 is_promised = not copy.message.is_held_by_exchange
                 require(not (is_parked and is_promised), "{} should have waited", letter)
+
+    def _may_have_arrived(self, letter):
+        others = [feature for feature in letter.queue.features if feature is not self]
+        is_lost = any(feature.explains_absence(letter) for feature in others)
+        return letter.deliveries or is_lost or letter.queue.lost_all_replicas
 
     def _bindings(self):
         return [spec.Queue.Bind(0, target.name, _EXCHANGE, "") for target in self._targets]

@@ -34,8 +34,10 @@ class Groups(Feature):
 
     def _check_one_at_a_time(self, copy, later):
         history = self.history
+        # With auto-ack a group goes on at once, so the delivery may have been the first of the two.
+        left_at = history.left_queue_from(later) if later.subscription.auto_ack else later.at
         for held in copy.deliveries:
-            if held.at <= later.at < held.held_until:
+            if held.at <= left_at and later.at < held.held_until:
                 start = min(history.left_queue_from(held), history.left_queue_from(later))
                 is_disrupted = history.disruptions_of(copy.queue, start, later.at)
                 require(is_disrupted, "{} held its group during {}", copy, later)
