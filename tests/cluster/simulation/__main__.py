@@ -10,7 +10,7 @@ from functools import partial
 from tests.cluster.simulation.faults import FAULTS
 from tests.cluster.simulation.feature import all_features
 from tests.cluster.simulation.mutations import MUTATIONS
-from tests.cluster.simulation.world import Focus, simulate
+from tests.cluster.simulation.run import Focus, simulate
 
 
 def main():

@@ -5,10 +5,10 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from pika import spec
 
-from tests.cluster.simulation.clients import Publisher
-from tests.cluster.simulation.connection import ClosedError, Connection
+from tests.cluster.simulation.clients.connection import ClosedError, Connection
+from tests.cluster.simulation.clients.publisher import Publisher
 from tests.cluster.simulation.history import NEVER, SLACK, Period
-from tests.cluster.simulation.metadata import STORE
+from tests.cluster.simulation.machines.metadata import STORE
 
 FAULTS = {}  # By name: the coroutine function, and how often it is chosen.
 

@@ -4,12 +4,14 @@ Times are those of the simulation's clock, in seconds. What never happened has t
 client's action has the time at which it was sent, and a broker's the time at which it was written.
 """
 
+import re
 from dataclasses import dataclass, field
 from enum import Enum
 from math import inf
 
 NEVER = inf
 SLACK = 0.03  # The longest that a message takes through a healthy cluster, without a sync.
+LABEL = re.compile(rb"<message (\d+)>")  # Every body begins with one.
 PARKING_QUEUE = "leveret.parked"
 
 

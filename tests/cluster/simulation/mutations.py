@@ -10,7 +10,7 @@ import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tests.cluster.simulation.world import Focus, simulate
+from tests.cluster.simulation.run import Focus, simulate
 
 _SEEDS_MAX = 1500
 _NEVER_MS = 1 << 61

@@ -8,10 +8,11 @@ import asyncio
 import pytest
 from pika import spec
 
-from tests.cluster.simulation.clients import Consumer, Publisher
+from tests.cluster.simulation.clients.consumer import Consumer
+from tests.cluster.simulation.clients.publisher import Publisher
 from tests.cluster.simulation.faults import Fault
 from tests.cluster.simulation.feature import Feature
-from tests.cluster.simulation.world import Focus, simulate
+from tests.cluster.simulation.run import Focus, simulate
 
 pytestmark = pytest.mark.leveret_only
 

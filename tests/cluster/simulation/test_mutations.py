@@ -3,7 +3,7 @@
 import pytest
 
 from tests.cluster.simulation.mutations import MUTATIONS
-from tests.cluster.simulation.world import simulate
+from tests.cluster.simulation.run import simulate
 from tests.support.steps import run_interpreted
 
 # If the recorded seed no longer catches its mutation, the search for another can take minutes.

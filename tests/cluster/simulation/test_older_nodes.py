@@ -3,7 +3,7 @@
 import pytest
 from pika import spec
 
-from tests.cluster.simulation.connection import ClosedError, Connection
+from tests.cluster.simulation.clients.connection import ClosedError, Connection
 from tests.cluster.simulation.test_found_failures import Script, play
 
 pytestmark = pytest.mark.leveret_only

@@ -10,14 +10,14 @@ import pytest
 
 from tests.cluster.simulation.faults import FAULTS
 from tests.cluster.simulation.feature import all_features
-from tests.cluster.simulation.world import Focus, simulate
+from tests.cluster.simulation.run import Focus, simulate
 
 pytestmark = pytest.mark.leveret_only
 
 SEEDS_PER_TEST = 75
 ROOT = Path(__file__).parents[3]
 PRINT_FINGERPRINTS = """
-from tests.cluster.simulation.world import simulate
+from tests.cluster.simulation.run import simulate
 print([simulate(seed).fingerprint for seed in range(25)])
 """
 

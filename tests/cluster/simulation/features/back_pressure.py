@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from pika import spec
 
-from tests.cluster.simulation.clients import Publisher
-from tests.cluster.simulation.connection import ClosedError
+from tests.cluster.simulation.clients.connection import ClosedError
+from tests.cluster.simulation.clients.publisher import Publisher
 from tests.cluster.simulation.faults import Fault
 from tests.cluster.simulation.feature import Feature
 from tests.cluster.simulation.history import NEVER, require

@@ -3,8 +3,9 @@
 import asyncio
 from contextlib import suppress
 
-from tests.cluster.simulation.clients import Consumer, Publisher
-from tests.cluster.simulation.connection import ClosedError
+from tests.cluster.simulation.clients.connection import ClosedError
+from tests.cluster.simulation.clients.consumer import Consumer
+from tests.cluster.simulation.clients.publisher import Publisher
 from tests.cluster.simulation.faults import Fault
 from tests.cluster.simulation.feature import Feature
 from tests.cluster.simulation.history import require

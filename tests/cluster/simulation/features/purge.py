@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from pika import spec
 
-from tests.cluster.simulation.connection import ClosedError, Connection
+from tests.cluster.simulation.clients.connection import ClosedError, Connection
 from tests.cluster.simulation.feature import Feature
 from tests.cluster.simulation.history import NEVER, require
 

@@ -1,6 +1,6 @@
 """`x-expires` and auto-delete: a queue is deleted only while nobody uses it."""
 
-from tests.cluster.simulation.clients import Consumer
+from tests.cluster.simulation.clients.consumer import Consumer
 from tests.cluster.simulation.feature import Feature
 
 
