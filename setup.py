@@ -63,7 +63,7 @@ INLINED = (
     "broker/queue/lifecycle.py",
     "broker/queue/local/delivery.py",
     "broker/queue/local/local_queue.py",
-    "broker/queue/local/state.py",
+    "broker/queue/local/feature_host.py",
     "broker/queue/publishing.py",
     "broker/queue/queue.py",
     "broker/routing/router.py",

@@ -1,6 +1,5 @@
 """One broker: everything that its clients share."""
 
-from collections.abc import Callable
 from random import Random
 from typing import final
 
@@ -38,7 +37,7 @@ from leveret.broker.records import (
 from leveret.broker.routing.exchange import BUILT_IN_EXCHANGE_TYPES
 from leveret.broker.session.client import Client
 from leveret.broker.session.connections import Connections
-from leveret.broker.session.transaction import Transaction
+from leveret.broker.session.transaction import CommitCoordinator
 from leveret.broker.stored_clock import StoredClock
 from leveret.message.table import to_bytes
 from leveret.runtime.future import Future, wait_all
@@ -91,7 +90,7 @@ class Broker(BrokerContext):
             close_clients=self.connections.close_vhost,
         )
         # A node of a cluster replaces these two before `start`.
-        self.coordinate_commit: Callable[[Transaction], Future] = self._commit_locally
+        self.coordinate_commit: CommitCoordinator = lambda transaction: None
         self.registry: DefinitionRegistry = LocalRegistry(
             self.vhosts, self.admin_records, self.record_store
         )
@@ -136,9 +135,6 @@ class Broker(BrokerContext):
     def on_alarm_changed(self) -> None:
         for client in self.clients:
             client.call_protocol(client.on_alarm)
-
-    def _commit_locally(self, transaction: Transaction) -> Future:
-        return self.scheduler.spawn(transaction.commit_locally())
 
     def _make_vhost(self, record: VhostRecord) -> VirtualHost:
         return VirtualHost(

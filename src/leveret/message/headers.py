@@ -58,10 +58,15 @@ def without_headers(message: Message, names: list[str]) -> Message:
 def mark_as_republished(message: Message) -> None:
     """Leave a message's present `x-death` entries out of cycle detection.
 
-    The header does not change. The number of oldest entries to leave out follows the BCC array in
-    `hidden_headers`, and so is stored and sent to other nodes. Readers of the array pass over it.
+    The header does not change. The number of entries to leave out is stored with the message, and
+    sent with it to other nodes.
     """
-    message.hidden_headers = _encode_hidden(_bcc_array(message), _ALL_DEATHS)
+    _set_ignored_deaths(message, _ALL_DEATHS)
+
+
+def set_bcc_array(message: Message, bcc_array: bytes) -> None:
+    """Keep the value of a removed BCC header with a new message, so that routing still sees it."""
+    message.routing_metadata = bcc_array
 
 
 def last_death(message: Message) -> tuple[str | None, bytes]:
@@ -83,7 +88,7 @@ def last_death(message: Message) -> tuple[str | None, bytes]:
 def cc_routing_keys(message: Message) -> list[str]:
     """Return the routing keys in CC and BCC, each once."""
     visible = Properties(message.properties).headers().get("CC", b"")
-    return list(dict.fromkeys(_strings_in(visible) + _strings_in(message.hidden_headers)))
+    return list(dict.fromkeys(_strings_in(visible) + _strings_in(_bcc_array(message))))
 
 
 def make_dead_letter(
@@ -123,7 +128,9 @@ def make_dead_letter(
     properties.set_headers(headers)
     address = make_address(exchange, message.routing_key() if key is None else key)
     letter = message.copy_with(address, properties.encode())
-    letter.hidden_headers = _encode_hidden(_bcc_array(message) if key is None else b"", ignored)
+    if key is not None:
+        set_bcc_array(letter, b"")
+    _set_ignored_deaths(letter, ignored)
     letter.scan()
     return letter
 
@@ -150,19 +157,21 @@ def _deaths(headers: Fields) -> list[Fields]:
 
 
 def _bcc_array(message: Message) -> bytes:
-    hidden = message.hidden_headers
-    return hidden[: 5 + int(read_u32_be(hidden, 1))] if hidden.startswith(b"A") else b""
+    """Return the encoded value of a message's BCC header, or empty bytes if it had none."""
+    stored = message.routing_metadata
+    return stored[: 5 + int(read_u32_be(stored, 1))] if stored.startswith(b"A") else b""
 
 
 def _ignored_deaths(message: Message) -> int:
     """Return how many of the oldest `x-death` entries date from before the last publish."""
-    value = message.hidden_headers[len(_bcc_array(message)) :]
+    value = message.routing_metadata[len(_bcc_array(message)) :]
     count = decode_value(value) if len(value) else None
     return count if isinstance(count, int) else 0
 
 
-def _encode_hidden(bcc_array: bytes, count: int) -> bytes:
-    return bcc_array + encode_value(count) if count else bcc_array
+def _set_ignored_deaths(message: Message, count: int) -> None:
+    # The count follows the BCC array, where b2f73c3's reader of that array passes over it.
+    message.routing_metadata = _bcc_array(message) + (encode_value(count) if count else b"")
 
 
 def _index_of_same_cause(deaths: list[Fields], newest: Fields) -> int:

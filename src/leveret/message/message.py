@@ -62,10 +62,10 @@ class Message:
         "address",
         "body",
         "file",
-        "hidden_headers",
         "persistent",
         "priority",
         "properties",
+        "routing_metadata",
         "scan_flags",
         "ttl_ms",
     )
@@ -75,9 +75,9 @@ class Message:
         self.properties = properties  # The flags and the property list, as they arrived.
         self.body = body  # Empty if the body is in `file`.
         self.file: BodyFile | None = None
-        # Values that are stored with the message but never delivered: the array of a removed BCC
-        # header, then the count that `headers.mark_as_republished` adds. Either may be absent.
-        self.hidden_headers = b""
+        # Stored with the message but never delivered: its BCC keys, then how many `x-death` entries
+        # cycle detection ignores. Either may be absent. `headers` has an accessor for each.
+        self.routing_metadata = b""
         # `scan` sets the rest.
         self.persistent = False
         self.priority: i64 = 0
@@ -102,7 +102,7 @@ class Message:
     def copy_with(self, address: bytes, properties: bytes) -> "Message":
         """Return a message with the same body. The copy is not scanned."""
         copy = Message(address, properties, self.body)
-        copy.file, copy.hidden_headers = self.file, self.hidden_headers
+        copy.file, copy.routing_metadata = self.file, self.routing_metadata
         copy.persistent = self.persistent
         return copy
 
@@ -126,8 +126,8 @@ class Message:
             number += 1
         if at != end:
             raise MalformedError("a content header has bytes after its last property")
-        if len(self.hidden_headers):
-            self.scan_flags |= HAS_CC
+        if len(self.routing_metadata):
+            self.scan_flags |= HAS_CC  # It may have BCC keys.
 
     def _scan_property(self, number: i64, at: i64, stop: i64) -> None:
         encoded = self.properties

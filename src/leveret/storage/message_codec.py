@@ -28,14 +28,14 @@ def write_head(out: BytesWriter, message: Message) -> None:
     flags: i64 = _PERSISTENT if message.persistent else 0
     if file is not None:
         flags |= _BODY_FILE
-    if len(message.hidden_headers):
+    if len(message.routing_metadata):
         flags |= _HIDDEN_HEADERS
     out.append(u8(flags))
     write_u32_be(out, u32(message.size()))
     out.write(message.address)
     write_sized(out, message.properties)
     if flags & _HIDDEN_HEADERS:
-        write_sized(out, message.hidden_headers)
+        write_sized(out, message.routing_metadata)
     if file is not None:
         write_i64_be(out, file.id)
 
@@ -43,8 +43,8 @@ def write_head(out: BytesWriter, message: Message) -> None:
 def message_length(message: Message) -> i64:
     """Return how many bytes `write_message` writes."""
     length = i64(len(message.address)) + len(message.properties) + len(message.body) + 9
-    if len(message.hidden_headers):
-        length += 4 + len(message.hidden_headers)
+    if len(message.routing_metadata):
+        length += 4 + len(message.routing_metadata)
     return length if message.file is None else length + 8
 
 
@@ -67,8 +67,8 @@ def read_message(data: bytes, at: i64, bodies: BodyFiles) -> Message:
     message.persistent = flags & _PERSISTENT != 0
     at = address_end + 4 + len(properties)
     if flags & _HIDDEN_HEADERS:
-        message.hidden_headers = read_sized(data, at)
-        at += 4 + len(message.hidden_headers)
+        message.routing_metadata = read_sized(data, at)
+        at += 4 + len(message.routing_metadata)
     if flags & _BODY_FILE:
         message.file = bodies.find(read_i64_be(data, at), size)
     else:

@@ -135,7 +135,7 @@ def deletion_drops_dead_letters_under_way():
 
 @_mutation("ttl dead_lettering unused_queues", "crash", "was lost", seed=224)
 def expiry_of_a_queue_drops_dead_letters_under_way():
-    _return("broker.queue.local.state:LocalState.moving_count", 0)
+    _return("broker.queue.local.feature_host:FeatureHost.moving_count", 0)
 
 
 @_mutation("down_target", "", "was held up by a target that was down", seed=0)

@@ -59,7 +59,7 @@ class LocalRegistry(DefinitionRegistry):
             durable=declaration.durable,
             exclusive_owner=declaration.exclusive_owner,
         )
-        queue.committed = committed
+        queue.set_committed(committed)
         vhost.context.churn.queue_created += 1
         return Future(done=True)
 

@@ -87,8 +87,7 @@ class Policies:
     def apply_to_queue(self, queue: Queue) -> None:
         effective = self.effective_policy(queue)
         if effective is not queue.policy:
-            queue.policy = effective
-            queue.configure(options_under(effective, queue))
+            queue.configure(effective, options_under(effective, queue))
 
     def apply_to_exchange(self, exchange: Exchange) -> None:
         exchange.policy = effective = self.effective_policy(exchange)

@@ -22,8 +22,15 @@ class QueuePlacement:
     On a single node there is nothing to connect. In a cluster, `Forwarding` overrides the hooks.
     """
 
-    def __init__(self, *, may_be_remote: bool = False) -> None:
-        self.may_be_remote = may_be_remote
+    def __init__(self) -> None:
+        # Whether a sync of this node's journal covers every queue, wherever a message is routed.
+        self.journal_covers_all_queues = True
+        # The arguments that keep a new queue on this node and unreplicated, whatever a policy says.
+        self.pinning_arguments = b""
+
+    def may_drain_after_deletion(self, queue: Queue) -> bool:
+        """Return whether a deletion may end while the queue's dead letters wait for a node."""
+        return False
 
     def on_queue_started(self, queue: Queue) -> None:
         """Let other nodes reach a queue of this node, or give one of theirs a remote backend."""
@@ -45,10 +52,6 @@ class DefinitionRegistry(ABC):
 
     def __init__(self, placement: QueuePlacement) -> None:
         self.placement = placement
-
-    def allows_remote_queues(self) -> bool:
-        """Return whether a queue may be placed on another node, or replicated to one."""
-        return self.placement.may_be_remote
 
     @abstractmethod
     def in_effect(self, change: Future | None) -> Future:

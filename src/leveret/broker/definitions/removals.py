@@ -95,10 +95,10 @@ class Removals:
         self._hold_name(destination)
         self._router.invalidate_routes()
         if not isinstance(destination, Queue):
-            destination.deleted = True
-            delay_queue = self._destinations.exchanges.pop(destination.name).delay_queue
-            if delay_queue is not None:
-                delay_queue.mark_deleted()
+            exchange = self._destinations.exchanges.pop(destination.name)
+            exchange.deleted = True
+            if exchange.delay_queue is not None:
+                exchange.delay_queue.mark_deleted()
             return
         if self._destinations.reply_queues.pop(destination.name, None) is None:
             del self._destinations.queues[destination.name]
@@ -129,11 +129,8 @@ class Removals:
             # The broker itself declares the parking queue, and cannot wait for its name.
             may_wait = destination.name != PARKED_QUEUE
             if may_wait and isinstance(destination, Queue) and destination.has_messages_to_move():
-                # Parking can take long only if it needs another node.
-                may_get_stuck = self._registry.allows_remote_queues()
-                await self._drain(
-                    destination, stop_if_stuck=may_get_stuck and not destination.stored
-                )
+                may_stop = self._registry.placement.may_drain_after_deletion(destination)
+                await self._drain(destination, stop_if_stuck=may_stop)
             bindings = list(destination.inbound_bindings)
             if isinstance(destination, Exchange):
                 bindings.extend(destination.bindings.values())

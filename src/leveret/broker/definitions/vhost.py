@@ -122,7 +122,7 @@ class VirtualHost(VhostView):
     def declare_reply_queue(self, name: str) -> Queue:
         """Create a queue for direct reply-to."""
         queue = self.add_reply_queue(self.context.store.new_id(), name, self.context.node_name)
-        queue.committed = self.registry.announce_reply_queue(queue)
+        queue.set_committed(self.registry.announce_reply_queue(queue))
         return queue
 
     def delete_queue(
@@ -312,9 +312,6 @@ class VirtualHost(VhostView):
 
     def is_being_deleted(self) -> bool:
         return self.deletion is not None
-
-    def can_always_park(self) -> bool:
-        return not self.registry.allows_remote_queues()
 
     def route(self, exchange_name: str, message: Message) -> list[Queue] | None:
         exchange = self.exchanges.get(exchange_name)

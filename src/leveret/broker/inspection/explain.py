@@ -8,6 +8,7 @@ from leveret.broker.queue.due_times import take_due_time
 from leveret.broker.queue.queue import Queue
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.session import publisher
+from leveret.message.headers import set_bcc_array
 from leveret.message.message import HAS_CC, HAS_DELAY, HAS_DUE_TIME, HAS_NON_STRING_KEY, Message
 from leveret.message.properties import Properties
 
@@ -48,7 +49,7 @@ def immediate_targets(vhost: VirtualHost, exchange: Exchange, message: Message) 
     publisher.require_not_internal(exchange)
     if message.scan_flags & HAS_CC:
         properties = Properties(message.properties)
-        message.hidden_headers = publisher.take_blind_copies(properties)
+        set_bcc_array(message, publisher.take_blind_copies(properties))
         message.properties = properties.encode()
         publisher.require_few_copies(message)
     queues = vhost.router.route(exchange, message)

@@ -15,7 +15,6 @@ from leveret.broker.errors import (
     precondition_failed,
 )
 from leveret.broker.queue.local.local_queue import local_queue
-from leveret.broker.queue.moves.forwarder import is_atomic_move
 from leveret.broker.queue.parking import (
     PARKED_AT,
     PARKED_AT_LEAST_ONCE,
@@ -78,6 +77,7 @@ class Move:
         origin: str | None = None,
     ) -> None:
         self._client = client
+        self._vhost, self._context = client.vhost, client.vhost.context
         self._source, self._destination = resolve_move(client, source, destination)
         self._origin = origin
         local = local_queue(self._source)
@@ -94,10 +94,10 @@ class Move:
         wanted = self._source.ready() if count is None else count
         self._ended = Future()
         local.active_moves.append(self._ended)
-        self.done = client.vhost.context.scheduler.spawn(self._run(wanted))
+        self.done = self._context.scheduler.spawn(self._run(wanted))
 
     async def _run(self, wanted: int) -> None:
-        context, source = self._client.vhost.context, self._source
+        context, source = self._context, self._source
         unseen, outcome = source.ready(), PublishOutcome()
         while unseen and self.moved + len(self._unconfirmed) < wanted and not self._is_halted:
             if source.deleted or context.stopping or self._has_lost_leadership():
@@ -173,7 +173,7 @@ class Move:
 
     def _take_next(self) -> QueueEntry | Future | None:
         """Take the next message, or return what to wait for first, or None if there is none."""
-        flow_control = self._client.vhost.context.flow_control
+        flow_control = self._context.flow_control
         if flow_control.alarm is not None:
             raise precondition_failed(f"the broker is {flow_control.alarm}").because("alarm")
         if flow_control.blocks_publishers():
@@ -216,7 +216,7 @@ class Move:
     def _send(
         self, entry: QueueEntry, message: Message, targets: list[Queue], outcome: PublishOutcome
     ) -> None:
-        is_atomic = all(is_atomic_move(self._source, target) for target in targets)
+        is_atomic = all(self._source.moves_atomically_to(target) for target in targets)
         for target in targets:
             options = self._check_options(target)
             options.sender_keeps_copy = options.wants_commit = not is_atomic
@@ -243,7 +243,7 @@ class Move:
             return [] if self._destination.deleted else [self._destination], message
         if held_by is not None:
             return self._route_again(held_by, message), message
-        target = None if died_in is None else self._client.vhost.queues.get(died_in)
+        target = None if died_in is None else self._vhost.queues.get(died_in)
         message.address = address
         if target is None or target.deleted or target is self._source:
             return [], message
@@ -251,11 +251,10 @@ class Move:
 
     def _route_again(self, name: str, message: Message) -> list[Queue]:
         """Route through a delayed exchange. `x-delay` is negated, so the message does not wait."""
-        vhost = self._client.vhost
-        exchange = vhost.exchanges.get(name)
+        exchange = self._vhost.exchanges.get(name)
         if exchange is None or exchange.delay_queue is None:
             return []
         try:
-            return vhost.router.route(exchange, message)
+            return self._vhost.router.route(exchange, message)
         except RefusalError:
             return []

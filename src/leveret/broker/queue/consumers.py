@@ -11,7 +11,7 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from leveret.broker.queue.dispatcher import Dispatchable
-from leveret.broker.queue.undelivered import Undelivered
+from leveret.broker.queue.redelivery import Undelivered
 from leveret.message.message import Message
 from leveret.storage.entry import QueueEntry
 

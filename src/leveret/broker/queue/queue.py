@@ -4,8 +4,8 @@ Every node has one `Queue` for each queue of the cluster, for as long as that qu
 work is done by its backend: a `LocalQueue` if the messages are on this node, and otherwise a proxy.
 When a leader changes, only the backend is replaced, so bindings and subscriptions stay valid.
 
-Code outside this package reads a queue's fields, and changes them only through its methods. The
-exceptions are the fields of `Destination`, which belong to definitions and routing.
+Code outside this package reads a queue's fields, and assigns them only through its methods. The
+exception is `Destination.last_routing_id`, which is the router's own mark.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from leveret.broker.binding import BindingSource, Destination
 from leveret.broker.context import BrokerContext
 from leveret.broker.counts import Counts
 from leveret.broker.discards import NODE_DOWN, QUEUE_DELETED, REFUSED, Discards
+from leveret.broker.effective_policy import EffectivePolicy
 from leveret.broker.errors import describe, not_found, precondition_failed
 from leveret.broker.queue.backend import NullBackend, QueueBackend, Removed, RequeueCause
 from leveret.broker.queue.consumers import Consumer, Consumers
@@ -82,9 +83,8 @@ class Queue(Destination):
         self.owner_node: str = owner_node or vhost.context.node_name
         self.is_replicated = False  # If it is, `owner_node` is its leader.
         self.backend: QueueBackend = NullBackend(vhost.dispatcher)
-        self.backlog = vhost.context.store.backlog(
-            record_id, durable=self.stored
-        )  # Empty while remote.
+        # This stays empty while another node serves the queue.
+        self.backlog = vhost.context.store.backlog(record_id, durable=self.stored)
         self.consumers = Consumers(self.backend, single_active=False)
 
         self.counts = Counts()
@@ -137,6 +137,10 @@ class Queue(Destination):
         if options.refuse_if_full and self.backend.is_full_for(message.size()):
             return TARGET_FULL
         return None
+
+    def moves_atomically_to(self, target: Queue) -> bool:
+        """Return whether a message can leave this queue and enter that one in one journal batch."""
+        return not self.is_replicated and not target.is_replicated and target.is_local()
 
     # Consuming and managing. `QueueBackend` describes these.
 
@@ -228,13 +232,20 @@ class Queue(Destination):
 
     # Options and placement
 
-    def configure(self, options: QueueOptions) -> None:
-        """Apply new options. As in RabbitMQ, a new TTL is only for the messages that follow."""
-        self.options = options
+    def configure(self, policy: EffectivePolicy | None, options: QueueOptions) -> None:
+        """Apply a policy, and the options that it adds up to with the queue's arguments.
+
+        As in RabbitMQ, a new TTL is only for the messages that follow.
+        """
+        self.policy, self.options = policy, options
         self.consumer_timeout_ms = options.consumer_timeout_ms or 0
         if self.state is not QueueState.NEW:
             self.vhost.on_queue_configured(self)
             self.backend.on_options_changed(options)
+
+    def set_committed(self, committed: Future | None) -> None:
+        """Set what the answer to a declare of this queue must wait for."""
+        self.committed = committed
 
     def rename(self, name: str) -> None:
         self.name = name
@@ -253,7 +264,7 @@ class Queue(Destination):
         single_active = backend.is_local() and self.options.single_active_consumer
         self.consumers = Consumers(backend, single_active=single_active)
         self.transition(QueueEvent.CLEAR_DAMAGE)
-        self.configure(self.options)
+        self.configure(self.policy, self.options)
 
     # Lifecycle
 
@@ -342,10 +353,6 @@ class VhostView(ABC):
 
     @abstractmethod
     def is_being_deleted(self) -> bool: ...
-
-    @abstractmethod
-    def can_always_park(self) -> bool:
-        """Return whether a message can be parked at any time, with no other node's help."""
 
     @abstractmethod
     def route(self, exchange_name: str, message: Message) -> list[Queue] | None:

@@ -19,7 +19,7 @@ from leveret.broker.queue.queue import Queue
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.router import ROUTING_HEADER_FLAGS, delay_queue_for
 from leveret.broker.session.client import Client
-from leveret.message.headers import cc_routing_keys, mark_as_republished
+from leveret.message.headers import cc_routing_keys, mark_as_republished, set_bcc_array
 from leveret.message.message import (
     DEDUPLICATION_KEY,
     DIRECT_REPLY_TO,
@@ -184,7 +184,7 @@ class Publisher:
                 raise refusal.at("properties.reply_to")
             properties.set_text(REPLY_TO, self._reply_queue.name)
         if message.scan_flags & HAS_CC:
-            message.hidden_headers = take_blind_copies(properties)
+            set_bcc_array(message, take_blind_copies(properties))
         if message.scan_flags & HAS_DEATHS:
             mark_as_republished(message)
         message.properties = properties.encode()

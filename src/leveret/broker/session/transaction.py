@@ -7,9 +7,9 @@ for that long.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import Final, final
+from typing import Any, Final, final
 
 from mypy_extensions import i64
 
@@ -105,18 +105,18 @@ class Transaction:
         """Return the numbers of publishes and of settlements."""
         return len(self.publishes), len(self.settlements)
 
-    async def commit(self, coordinate: Callable[[Transaction], Future]) -> Future:
+    async def commit(self, coordinate: CommitCoordinator) -> Future:
         """Start the commit. Return a future that is done when all of it is durable.
 
-        A transaction that involves other nodes is passed to `coordinate`.
+        `coordinate` is asked again after every wait, since a queue may have moved meanwhile.
         """
-        while not self._needs_other_nodes():
+        while (distributed_commit := coordinate(self)) is None:
             blocker = self._find_blocker()
             if blocker is None:
                 return self._start_local_commit()
             await blocker.wait()
         self.applying = Future()
-        self.applying.follow(coordinate(self))
+        self.applying.follow(self._context.scheduler.spawn(distributed_commit))
         return self.applying
 
     async def commit_locally(self) -> None:
@@ -162,15 +162,6 @@ class Transaction:
         queue = paged_out[0].subscription.queue
         queue.require_undamaged()
         return queue.backlog.fetch([settlement.entry for settlement in paged_out])
-
-    def _needs_other_nodes(self) -> bool:
-        if not self.session.client.vhost.registry.allows_remote_queues():
-            return False  # This spares a single node the search.
-        if any(
-            settlement.subscription.remote_consumer is not None for settlement in self.settlements
-        ):
-            return True
-        return any(not queue.is_local() or queue.is_replicated for queue in self.queues())
 
     def _require_same_leaders(self) -> None:
         has_new_leader = any(settlement.entry.is_stale() for settlement in self.settlements) or any(
@@ -303,6 +294,10 @@ class Transaction:
         for queue, messages in incoming.items():
             if queue.is_sealed() or not queue.backend.has_room_for(messages):
                 raise precondition_failed("partial tx completion")
+
+
+# Returns the commit of a transaction that involves other nodes, or None for any other.
+CommitCoordinator = Callable[[Transaction], Coroutine[Any, Any, None] | None]
 
 
 def _end_commit(committed: Future, durable: Future) -> None:

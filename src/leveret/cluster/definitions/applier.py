@@ -133,7 +133,7 @@ class Applier:
         if await self._free_name(vhost, "queue", record.name):
             self._broker.record_store.write(record.id, record)
             queue = restore_queue(vhost, record)
-            queue.committed = committed
+            queue.set_committed(committed)
             self._broker.churn.queue_created += queue.is_local()
 
     async def _put_exchange(

@@ -90,7 +90,7 @@ class TransientQueues:
             vhost, record, durable=declaration.durable, exclusive_owner=declaration.exclusive_owner
         )
         self._broker.churn.queue_created += 1
-        queue.committed = self.announce(queue)
+        queue.set_committed(self.announce(queue))
 
     async def claim_and_create(
         self, vhost: VirtualHost, record: QueueRecord, declaration: QueueDeclaration

@@ -6,6 +6,7 @@ from typing import Final, final
 from leveret.broker.queue.features.groups import Groups
 from leveret.broker.queue.local.local_queue import feature_of
 from leveret.broker.queue.queue import Queue
+from leveret.broker.queue.redelivery import flag_only_before
 from leveret.runtime.scheduler import Scheduler, Timer
 from leveret.storage.queue.backlog import Backlog
 
@@ -46,7 +47,7 @@ class DeliveredPositions:
         for subqueue in backlog.subqueues.values():
             position = self._positions.get((queue_key, subqueue.key))
             if position is not None:
-                subqueue.delivered_until = position
+                flag_only_before(subqueue, position)
 
     def _forget(self, queue_key: int, subqueue_key: int) -> None:
         self._positions.pop((queue_key, subqueue_key), None)

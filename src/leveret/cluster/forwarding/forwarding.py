@@ -14,22 +14,27 @@ from leveret.broker.link import Link
 from leveret.broker.queue.local.local_queue import LocalQueue
 from leveret.broker.queue.queue import Queue
 from leveret.broker.session.subscription import Subscription
-from leveret.broker.session.transaction import Transaction
 from leveret.cluster.forwarding import frames
 from leveret.cluster.forwarding.client.address import Route
 from leveret.cluster.forwarding.client.credit import ClientLimits
-from leveret.cluster.forwarding.client.distributed_commit import DistributedCommit
+from leveret.cluster.forwarding.client.distributed_commit import (
+    distributed_commit_of,
+)
 from leveret.cluster.forwarding.client.queue_proxy import QueueProxy
 from leveret.cluster.forwarding.delivered_positions import DeliveredPositions, delivered_positions
 from leveret.cluster.forwarding.link import ForwardingLink
 from leveret.cluster.forwarding.server.consumer_proxy import LinkSink
 from leveret.cluster.forwarding.server.served_queues import ServedQueues
+from leveret.message.table import encode_table
 from leveret.runtime.future import Future
 from leveret.storage.replica.delivery_counts import cap_delivery_counts
 
 NO_LEADER: Final = ""
 
 _ACTIVE_CONSUMER_RESERVED_MS: Final = 1000  # For a single active consumer to find the new leader.
+_PINNING_ARGUMENTS: Final = encode_table(
+    {"x-queue-type": "classic", "x-queue-leader-locator": "client-local", "x-ha-policy": "none"}
+)
 
 
 def _ignore(queue: Queue) -> None:
@@ -41,7 +46,9 @@ class Forwarding(QueuePlacement):
     """Forwarding on one node. Make it before the broker starts, so that it sees every queue."""
 
     def __init__(self, broker: Broker) -> None:
-        super().__init__(may_be_remote=True)
+        super().__init__()
+        self.journal_covers_all_queues = False
+        self.pinning_arguments = _PINNING_ARGUMENTS
         self.broker = broker
         self.limits = ClientLimits()
         self.served = ServedQueues()
@@ -55,7 +62,7 @@ class Forwarding(QueuePlacement):
         self._links: dict[str, ForwardingLink] = {}
         self._routes: dict[str, Route] = {}
         broker.registry.placement = self
-        broker.coordinate_commit = self._coordinate_commit
+        broker.coordinate_commit = distributed_commit_of
 
     # Links
 
@@ -86,6 +93,9 @@ class Forwarding(QueuePlacement):
 
     # Calls from the broker
 
+    def may_drain_after_deletion(self, queue: Queue) -> bool:
+        return not queue.stored  # A stored queue must keep its record for as long as its messages.
+
     def on_queue_started(self, queue: Queue) -> None:
         self._count_queue(queue.owner_node, 1)
         self.all_queues[queue.id] = queue
@@ -106,9 +116,6 @@ class Forwarding(QueuePlacement):
         self.served.remove(queue)
         if isinstance(queue.backend, QueueProxy):
             queue.backend.stop_following()
-
-    def _coordinate_commit(self, transaction: Transaction) -> Future:
-        return self.broker.scheduler.spawn(DistributedCommit(transaction).run())
 
     # Changes of leader
 

@@ -3,6 +3,7 @@
 from leveret.broker.queue.local.factory import make_local_queue
 from leveret.broker.queue.local.local_queue import local_queue
 from leveret.broker.queue.queue import Queue
+from leveret.broker.queue.redelivery import flag_all_as_redelivered
 from leveret.cluster.forwarding.forwarding import NO_LEADER, Forwarding
 from leveret.runtime.future import Future
 from leveret.storage.queue.backlog import Backlog
@@ -43,8 +44,7 @@ class Serving:
         if local is None:
             for subqueue in backlog.subqueues.values():
                 subqueue.requeue_all()
-                # The last leader may have delivered any of the messages.
-                subqueue.delivered_until = subqueue.next_position
+            flag_all_as_redelivered(backlog)  # The last leader may have delivered any of them.
             local = make_local_queue(queue, backlog)
             try:
                 await local.preload()

@@ -15,7 +15,6 @@ from leveret.broker.queue.queue import Queue
 from leveret.broker.session import queue_operations
 from leveret.broker.session.session import Session
 from leveret.broker.session.subscription import Subscription
-from leveret.message.table import encode_table
 from leveret.protocols.common.queue_access import require_readable_sources
 from leveret.protocols.mqtt.codec.codes import QUOTA_EXCEEDED, MqttError, unavailable
 from leveret.protocols.mqtt.codec.topics import EXCHANGE, TopicFilter, queue_name, shared_queue_name
@@ -33,10 +32,6 @@ from leveret.protocols.mqtt.subscription_queue import (
 _SUBSCRIPTIONS_MAX: Final = 10_000
 _SHARES_MAX: Final = 256
 _SHARED_PREFETCH: Final = 100  # This keeps a slow member from holding much of its group's work.
-# A session's queues must share a journal with its packet ids, whatever a policy says.
-_ON_THIS_NODE: Final = encode_table(
-    {"x-queue-type": "classic", "x-queue-leader-locator": "client-local", "x-ha-policy": "none"}
-)
 
 
 @final
@@ -109,7 +104,8 @@ class Subscriptions:
         name = queue_name(self._session.client_id, qos)
         self._require_permissions(name, topic_filter.key)
         if qos not in self.own:
-            arguments = _ON_THIS_NODE if self._registry.allows_remote_queues() else b""
+            # A session's queues must share a journal with its packet ids.
+            arguments = self._registry.placement.pinning_arguments
             await self._declare(name, arguments, durable=self._session.is_persistent)
             await self._consume_own(self._client.queue(name), qos)
         source = self.own[qos]

@@ -36,7 +36,7 @@ class FrameHandler:
         self._connection = connection
         self._version = version
         self._registry = connection.broker.registry
-        self._has_remote_queues = self._registry.allows_remote_queues()
+        self._has_remote_queues = not self._registry.placement.journal_covers_all_queues
         self._router = client.vhost.router
         id_prefix = session_id + b"@@"
         self._queues = queues = QueueDeclarer(client)

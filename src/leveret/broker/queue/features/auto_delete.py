@@ -11,7 +11,6 @@ from mypy_extensions import i64, trait
 
 from leveret.broker.queue.feature import Feature, FeatureContext
 from leveret.broker.queue.options import QueueOptions
-from leveret.broker.queue.queue import Queue
 from leveret.runtime.scheduler import Timer
 from leveret.storage.entry import QueueEntry
 
@@ -21,7 +20,16 @@ class AutoDeleteContext(FeatureContext):
     """What `AutoDelete` needs of its queue."""
 
     @abstractmethod
-    def handle(self) -> Queue: ...
+    def has_pending_messages(self) -> bool:
+        """Return whether a message is delayed, or is on its way to another position or queue."""
+
+    @abstractmethod
+    def is_empty(self) -> bool:
+        """Return whether the queue has no message at all, not even an unacknowledged one."""
+
+    @abstractmethod
+    def delete_automatically(self, *, has_expired: bool) -> None:
+        """Delete the queue by `x-expires` or else by auto-delete."""
 
     @abstractmethod
     def is_in_use(self) -> bool:
@@ -38,10 +46,9 @@ class AutoDelete(Feature):
 
     IS_ON_DEMAND: ClassVar[bool] = True
 
-    def __init__(self, context: AutoDeleteContext) -> None:
-        self._context = context
-        self._queue = context.handle()
-        self._idle_timer = Timer(context.scheduler, self._on_idle)
+    def __init__(self, queue: AutoDeleteContext) -> None:
+        self._queue = queue
+        self._idle_timer = Timer(queue.scheduler, self._on_idle)
         self._has_expired = False  # The idle timer has fired.
         self._is_unused = False  # It is auto-delete, and has lost its last consumer or binding.
 
@@ -52,7 +59,7 @@ class AutoDelete(Feature):
     def restart_idle_timer(self) -> None:
         queue = self._queue
         expires_ms = queue.options.expires_ms
-        if expires_ms is None or queue.consumers.all:
+        if expires_ms is None or queue.is_in_use():
             self._idle_timer.cancel()
         else:
             self._idle_timer.set(queue.scheduler.now_ms + expires_ms + 1)
@@ -63,32 +70,30 @@ class AutoDelete(Feature):
 
     def on_settled(self, entry: QueueEntry) -> None:
         if self._has_expired or self._is_unused:
-            self._context.mark_changed()
+            self._queue.mark_changed()
 
     def after_delivery(self) -> i64:
         """Restart the idle timer, or delete the queue, once no message keeps it alive."""
         queue = self._queue
-        if not (self._has_expired or self._is_unused) or queue.deleted or queue.delayed():
-            return 0
-        moving = queue.backend.moving_count()
-        if self._has_expired and not moving:
+        if self._has_expired and not queue.has_pending_messages():
             self._has_expired = False
             self.restart_idle_timer()
-        if self._context.is_in_use():
+        if self._is_unused and queue.is_in_use():
             self._is_unused = False
-        if self._is_unused and not queue.ready() + queue.unacked + moving:
+        if self._is_unused and queue.is_empty():
             self._is_unused = False
-            queue.vhost.delete_unused_queue(queue)
+            queue.delete_automatically(has_expired=False)
         return 0
 
     def stop(self) -> None:
         self._idle_timer.close()
+        self._has_expired = self._is_unused = False  # The update that is under way may go on.
 
     def _on_idle(self) -> None:
         queue = self._queue
-        if queue.delayed() or queue.backend.moving_count():
+        if queue.has_pending_messages():
             self._has_expired = True
-        elif self._context.has_overdue_dead_letters():
+        elif queue.has_overdue_dead_letters():
             self.restart_idle_timer()  # What expired before the queue is dead-lettered first.
-        elif not self._context.broker.stopping:
-            queue.vhost.expire_queue(queue)
+        elif not queue.broker.stopping:
+            queue.delete_automatically(has_expired=True)

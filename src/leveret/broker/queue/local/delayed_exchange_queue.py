@@ -48,11 +48,11 @@ class DelayedExchangeQueue(LocalQueue):
     def release(self, entry: QueueEntry, message: Message) -> i64:
         self.open_mover().send_due(message, is_move=entry.subqueue.key == RETRY_SUBQUEUE)
         self.settle(entry)
-        return 1 + self.queue.vhost.take_routing_work()
+        return 1 + self.vhost.take_routing_work()
 
     def flag_release_as_redelivered(self, entry: QueueEntry, message: Message) -> None:
         try:
-            targets = self.queue.vhost.route(self._exchange.name, message)
+            targets = self.vhost.route(self._exchange.name, message)
         except RefusalError:
             return
         for target in targets or []:

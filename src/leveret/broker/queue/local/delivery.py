@@ -7,7 +7,7 @@ from mypy_extensions import i64, u8
 
 from leveret.broker.queue.consumers import Consumer
 from leveret.broker.queue.leadership import delivers_after_commit, holds_lease
-from leveret.broker.queue.local.state import LocalState
+from leveret.broker.queue.local.feature_host import FeatureHost
 from leveret.broker.queue.publishing import PublishOutcome
 from leveret.message.headers import DELIVERY_LIMIT, EXPIRED
 from leveret.message.lookup import with_header
@@ -20,7 +20,7 @@ _PACED_BYTES_PER_MS: Final = 128 << 10  # Lets a socket catch up with large mess
 _DELIVERY_COUNT: Final = b"\x10x-delivery-count"
 
 
-def dispatch(local: LocalState, work_max: i64) -> i64:
+def dispatch(local: FeatureHost, work_max: i64) -> i64:
     """Deliver to the consumers that have credit, round-robin. Return the work done."""
     work: i64 = 0
     consumers = local.queue.consumers
@@ -37,7 +37,7 @@ def dispatch(local: LocalState, work_max: i64) -> i64:
     return work
 
 
-def dispatch_before_dropping(local: LocalState, outcome: PublishOutcome | None) -> bool:
+def dispatch_before_dropping(local: FeatureHost, outcome: PublishOutcome | None) -> bool:
     """Deliver all that the consumers can take, even beyond the usual share of their sockets.
 
     Return whether dropping must wait, because a consumer of a replicated queue could take more.
@@ -63,7 +63,7 @@ def dispatch_before_dropping(local: LocalState, outcome: PublishOutcome | None) 
     return True
 
 
-def take_next(local: LocalState) -> QueueEntry | None:
+def take_next(local: FeatureHost) -> QueueEntry | None:
     """Take the next message, expiring or dead-lettering those that may not be delivered.
 
     Return None if there is none, or if it must wait for a read, a commit, the leader's lease or
@@ -84,7 +84,7 @@ def take_next(local: LocalState) -> QueueEntry | None:
     return None
 
 
-def deliver(local: LocalState, entry: QueueEntry, consumer: Consumer, *, is_get: bool) -> None:
+def deliver(local: FeatureHost, entry: QueueEntry, consumer: Consumer, *, is_get: bool) -> None:
     """Give a taken message to a consumer, with its `redelivered` flag and its delivery count."""
     subqueue, message = entry.subqueue, entry.message
     assert message is not None
@@ -102,12 +102,12 @@ def deliver(local: LocalState, entry: QueueEntry, consumer: Consumer, *, is_get:
     consumer.deliver(entry, message, redelivered)
 
 
-def _may_expire(local: LocalState, entry: QueueEntry) -> bool:
+def _may_expire(local: FeatureHost, entry: QueueEntry) -> bool:
     is_exempt = entry.position < entry.subqueue.expires_from
     return not is_exempt and entry.deadline_ms < local.drops_deferred_since_ms()
 
 
-def _take_head(local: LocalState) -> QueueEntry | None:
+def _take_head(local: FeatureHost) -> QueueEntry | None:
     subqueue = local.main_subqueue if local.order is None else local.order.next_subqueue()
     entry = subqueue.peek()
     if entry is None or entry.position >= subqueue.committed_until:

@@ -20,7 +20,7 @@ from leveret.broker.queue.features.registry import FEATURES
 from leveret.broker.queue.leadership import barrier, holds_lease, lagging_commit
 from leveret.broker.queue.lifecycle import RUNNING, QueueEvent, QueueState
 from leveret.broker.queue.local import delivery
-from leveret.broker.queue.local.state import LocalState
+from leveret.broker.queue.local.feature_host import FeatureHost
 from leveret.broker.queue.moves.mover import has_stored_moves
 from leveret.broker.queue.options import QueueOptions
 from leveret.broker.queue.publishing import TARGET_DOWN, TARGET_FULL, PublishOptions, PublishOutcome
@@ -43,11 +43,12 @@ _log: Final = logging.getLogger("leveret.queue")
 _F = TypeVar("_F", bound=Feature)
 
 
-class LocalQueue(LocalState):
+class LocalQueue(FeatureHost):
     """Serves a queue from one backlog, as its only node or for one term as its leader."""
 
     def __init__(self, queue: Queue, backlog: Backlog) -> None:
         super().__init__(queue, backlog)
+        self.disk_space = self.broker.store.space
         self.active_moves: list[Future] = []  # An operator's moves, which hold ready messages.
 
     # Starting and stopping
@@ -103,7 +104,7 @@ class LocalQueue(LocalState):
         if self.queue.deleted:
             kept: list[Feature | None] = [self.dead_letterer, self.mover, self.delays]
             self.remove_features([feature for feature in self.features.all if feature not in kept])
-        if self.queue.deleted or self.is_draining():
+        if self.is_ending():
             self._retry_outgoing()  # What is stuck may be parked now.
         elif self.queue.state is not QueueState.DAMAGED:
             self.wake()
@@ -385,7 +386,7 @@ class LocalQueue(LocalState):
         """Delete an auto-delete queue, unless a message that is not yet due keeps it alive."""
         will_retry = self.options.backoff is not None and self.requeuing_count() > 0
         if not self.delayed() and not will_retry:
-            return self.queue.vhost.delete_unused_queue(self.queue)
+            return self.vhost.delete_unused_queue(self.queue)
         self.delete_when_empty()
         self.restart_idle_timer()
         return None
@@ -399,7 +400,7 @@ class LocalQueue(LocalState):
 
     def requeues_ended(self) -> Future | None:
         """Return what to wait for, if requeued messages are still missing from the ready count."""
-        is_stalled = self.backlog.damage is not None or self.broker.store.space.is_critical
+        is_stalled = self.backlog.damage is not None or self.disk_space.is_critical
         return self.backlog.next_progress() if self.requeuing_count() and not is_stalled else None
 
 

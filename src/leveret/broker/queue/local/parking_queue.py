@@ -25,8 +25,7 @@ class ParkingQueue(LocalQueue):
 
     def __init__(self, queue: Queue, backlog: Backlog) -> None:
         super().__init__(queue, backlog)
-        self._space = self.broker.store.space
-        self.order = self._parking_order = ParkingOrder(backlog, self._space)
+        self.order = self._parking_order = ParkingOrder(backlog, self.disk_space)
 
     def effective_options(self, options: QueueOptions) -> QueueOptions:
         options = options.without_message_keys()
@@ -46,7 +45,7 @@ class ParkingQueue(LocalQueue):
     def must_trim_to(self, count: i64, size: i64) -> bool:
         order = self._parking_order
         # Once the alarm is on, publishers are blocked, and dropping would prevent nothing.
-        if not self._space.is_low:
+        if not self.disk_space.is_low:
             size = min(size, order.bytes_allowed())
         is_over = (
             self.backlog.ready + self.delayed() > count

@@ -12,7 +12,8 @@ from mypy_extensions import i64, trait
 
 from leveret.broker.queue.feature import Feature
 from leveret.broker.queue.moves.backpressure import Backpressure
-from leveret.broker.queue.moves.mover import MoveContext, Mover
+from leveret.broker.queue.moves.context import MoveContext
+from leveret.broker.queue.moves.mover import Mover
 from leveret.broker.queue.moves.outbox import work_of_moving
 from leveret.message.headers import DELIVERY_LIMIT, make_dead_letter
 from leveret.message.message import Message
@@ -32,6 +33,9 @@ _WORK_PER_REQUEUE: Final = 2
 @trait
 class DeadLetterContext(MoveContext):
     """What a `DeadLetterer` needs of its queue."""
+
+    @abstractmethod
+    def queue_name(self) -> str: ...
 
     @abstractmethod
     def settle(self, entry: QueueEntry) -> None: ...
@@ -54,16 +58,15 @@ class DeadLetterer(Feature):
 
     IS_ON_DEMAND: ClassVar[bool] = True
 
-    def __init__(self, context: DeadLetterContext) -> None:
-        self._context = context
-        self._queue = context.handle()
-        self._space = context.broker.store.space
+    def __init__(self, queue: DeadLetterContext) -> None:
+        self._queue = queue
+        self._space = queue.broker.store.space
         self._entries: list[QueueEntry] = []
         self._reasons: list[str] = []
         self._next: i64 = 0  # The index of the first move that has not been made.
         self.requeuing: i64 = 0  # How many will be back in the queue as soon as they are read.
         self.requeuing_bytes: i64 = 0
-        self._backpressure = Backpressure(context)
+        self._backpressure = Backpressure(queue)
 
     def pending(self) -> i64:
         return len(self._entries) - self._next
@@ -88,28 +91,28 @@ class DeadLetterer(Feature):
         if _is_requeue(reason):
             self.requeuing += 1
             self.requeuing_bytes += i64(entry.size)
-        self._context.mark_changed()
+        self._queue.mark_changed()
 
     def move_now(self, entry: QueueEntry, message: Message, reason: str) -> None:
-        context = self._context
+        queue = self._queue
         if _is_requeue(reason):
-            context.enqueue_again(entry, message, reason)
+            queue.enqueue_again(entry, message, reason)
             return
-        options = self._queue.options
+        options = queue.options
         if not options.has_dead_letter_target(reason):  # A policy has removed it meanwhile.
-            context.count_discard(reason)
+            queue.count_discard(reason)
         elif options.dead_letter_exchange is None:
-            context.open_mover().park(self.make_dead_letter(message, reason), DELIVERY_LIMIT)
+            queue.open_mover().park(self.make_dead_letter(message, reason), DELIVERY_LIMIT)
         else:
-            context.open_mover().send_dead_letter(self.make_dead_letter(message, reason))
-        context.settle(entry)
+            queue.open_mover().send_dead_letter(self.make_dead_letter(message, reason))
+        queue.settle(entry)
 
     def make_dead_letter(self, message: Message, reason: str) -> Message:
         queue = self._queue
         exchange = queue.options.dead_letter_exchange
         return make_dead_letter(
             message,
-            queue.name,
+            queue.queue_name(),
             reason,
             message.exchange() if exchange is None else exchange,
             queue.options.dead_letter_routing_key,
@@ -122,7 +125,7 @@ class DeadLetterer(Feature):
             entry = self._entries[self._next]
             message = entry.message
             if message is None:
-                self._backpressure.wait_for(self._context.backlog.fetch(self._entries_to_read()))
+                self._backpressure.wait_for(self._queue.backlog.fetch(self._entries_to_read()))
                 break
             reason = self._reasons[self._next]
             self._next += 1

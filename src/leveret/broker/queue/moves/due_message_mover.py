@@ -4,7 +4,8 @@ from typing import final
 
 from leveret.broker.binding import BindingSource
 from leveret.broker.errors import RefusalError
-from leveret.broker.queue.moves.mover import MoveContext, Mover
+from leveret.broker.queue.moves.context import MoveContext
+from leveret.broker.queue.moves.mover import Mover
 from leveret.broker.queue.parking import PARKED_BY
 from leveret.broker.queue.publishing import EXCHANGE_REFUSED, NO_ROUTE, TARGET_FULL, PublishOptions
 from leveret.broker.queue.queue import Queue
@@ -17,8 +18,8 @@ from leveret.message.table import Fields, encode_value
 class DueMessageMover(Mover):
     """The mover of a delayed exchange. It parks every copy that a queue does not take."""
 
-    def __init__(self, context: MoveContext, exchange: BindingSource) -> None:
-        super().__init__(context)
+    def __init__(self, source: MoveContext, exchange: BindingSource) -> None:
+        super().__init__(source)
         self._exchange = exchange
         self._as_publish = PublishOptions()
 
@@ -59,7 +60,7 @@ class DueMessageMover(Mover):
 
     def _park_refused(self, message: Message, target: Queue) -> None:
         """Park a message as if it had died in a full queue, so a move returns it only there."""
-        now_ms = self.context.scheduler.wall_ms()
+        now_ms = self.source.scheduler.wall_ms()
         dead_letter = make_dead_letter(
             message, target.name, MAXLEN, message.exchange(), None, now_ms
         )

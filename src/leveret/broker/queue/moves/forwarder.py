@@ -14,10 +14,9 @@ from mypy_extensions import i32, i64, trait
 
 from leveret.broker.discards import QUEUE_DELETED
 from leveret.broker.errors import RefusalError, ReplyCode
-from leveret.broker.queue.feature import FeatureContext
 from leveret.broker.queue.leadership import holds_lease
-from leveret.broker.queue.lifecycle import is_draining
 from leveret.broker.queue.moves.backpressure import Backpressure
+from leveret.broker.queue.moves.context import MoveContext, is_at_least_once, must_wait_for_room
 from leveret.broker.queue.moves.target_subqueues import Fanout, TargetSubqueue, TargetSubqueues
 from leveret.broker.queue.parking import PARKED_QUEUE
 from leveret.broker.queue.publishing import (
@@ -47,29 +46,6 @@ _PARKING_ID: Final = 0  # Stands for whichever queue has the parking queue's nam
 _IS_PUBLISH: Final = 1
 
 
-def is_atomic_move(source: Queue, target: Queue) -> bool:
-    """Return whether a message can leave one queue and enter the other in one journal batch."""
-    return not source.is_replicated and not target.is_replicated and target.is_local()
-
-
-def is_ending(queue: Queue) -> bool:
-    """Return whether a queue is about to go, so that its messages cannot wait for a target."""
-    return queue.deleted or is_draining(queue.state)
-
-
-def is_at_least_once(source: Queue) -> bool:
-    """Return whether dead letters wait for a route or for room, instead of being parked."""
-    return source.options.dead_letters_at_least_once and not is_ending(source)
-
-
-def must_wait_for_room(source: Queue, target: Queue, message: Message) -> bool:
-    """Return whether an at-least-once message must not be published, since its target is full.
-
-    A target with `reject-publish-dlx` would not refuse the message, but dead-letter it.
-    """
-    return is_at_least_once(source) and target.backend.would_refuse(message.size())
-
-
 @trait
 class UndeliverableHandler:
     """Decides what becomes of a message that the forwarder will not try again."""
@@ -85,15 +61,13 @@ class UndeliverableHandler:
 class Forwarder:
     """Stores one queue's routed messages for their targets, and sends them until each is taken."""
 
-    def __init__(
-        self, context: FeatureContext, source: Queue, handler: UndeliverableHandler
-    ) -> None:
-        self._context = context
+    def __init__(self, source: MoveContext, handler: UndeliverableHandler) -> None:
         self._source = source
         self._handler = handler
-        self._scheduler = context.scheduler
-        self._backlog = context.backlog
-        self._targets = TargetSubqueues(context.backlog)
+        self._log = source.broker.dead_letter_log
+        self._scheduler = source.scheduler
+        self._backlog = source.backlog
+        self._targets = TargetSubqueues(source.backlog)
         self._awake: dict[TargetSubqueue, None] = dict.fromkeys(self._targets.by_id.values())
         self._failing: dict[TargetSubqueue, None] = {}
         self._sleeping: dict[TargetSubqueue, None] = {}  # Until the next retry.
@@ -105,9 +79,9 @@ class Forwarder:
         self._is_stopped = False
         self._options = PublishOptions()
         self._outcome = PublishOutcome()
-        self._backpressure = Backpressure(context)
-        self._timer = Timer(context.scheduler, self.retry_now)
-        context.mark_changed()
+        self._backpressure = Backpressure(source)
+        self._timer = Timer(source.scheduler, self.retry_now)
+        source.mark_changed()
 
     def is_stuck(self) -> bool:
         return len(self._failing) > 0
@@ -188,7 +162,7 @@ class Forwarder:
     def _wake(self, target: TargetSubqueue) -> None:
         if not self._is_stopped:
             self._awake[target] = None
-            self._context.mark_changed()
+            self._source.mark_changed()
 
     def _find_queue(self, target: TargetSubqueue) -> Queue | None:
         vhost = self._source.vhost
@@ -244,7 +218,9 @@ class Forwarder:
         options, outcome = self._options, self._outcome
         outcome.reset(1)
         options.is_move = entry.deliveries != _IS_PUBLISH
-        options.sender_keeps_copy = options.wants_commit = not is_atomic_move(self._source, queue)
+        options.sender_keeps_copy = options.wants_commit = not self._source.moves_atomically_to(
+            queue
+        )
         options.refuse_after_refusal = len(target.in_flight) > 0 and self._retries_when_full(queue)
         obstacle = queue.try_publish(message, options, outcome)
         if obstacle is not None:
@@ -262,7 +238,7 @@ class Forwarder:
     def _take_answers(self, target: TargetSubqueue) -> i64:
         now_ms = self._scheduler.now_ms
         is_late = len(target.in_flight) > 0 and now_ms - target.answered_ms >= _ANSWER_TIMEOUT_MS
-        may_time_out = is_ending(self._source) and target.queue_id != _PARKING_ID
+        may_time_out = self._source.is_ending() and target.queue_id != _PARKING_ID
         target.has_timed_out = may_time_out and (is_late or target.has_timed_out)
         work: i64 = 0
         while target.in_flight and (target.in_flight[0][2].done or target.has_timed_out):
@@ -277,7 +253,7 @@ class Forwarder:
             else:
                 self._on_failure(target, entry, message, TARGET_DOWN)
         if work:
-            self._context.mark_changed()  # Another target may have waited for this room.
+            self._source.mark_changed()  # Another target may have waited for this room.
         return work
 
     def _watch_for_answer(self, target: TargetSubqueue) -> None:
@@ -287,7 +263,7 @@ class Forwarder:
         if answer is not target.watched:
             target.watched = answer
             answer.then(partial(self._wake, target))
-        if is_ending(self._source):
+        if self._source.is_ending():
             self._timer.set_if_sooner(self._scheduler.now_ms + _RETRY_MS)
 
     def _count_in_flight(self, target: TargetSubqueue, size: i64) -> None:
@@ -303,7 +279,7 @@ class Forwarder:
         self, target: TargetSubqueue, entry: QueueEntry, message: Message, obstacle: str
     ) -> None:
         if self._source.vhost.is_being_deleted():
-            self._context.count_discard(QUEUE_DELETED)
+            self._source.count_discard(QUEUE_DELETED)
         elif self._should_retry(target, obstacle):
             target.subqueue.put_back(entry)
             self._retry_later(target, obstacle)
@@ -318,9 +294,9 @@ class Forwarder:
 
     def _should_retry(self, target: TargetSubqueue, obstacle: str) -> bool:
         if target.queue_id == _PARKING_ID:
-            return self._context.options.parks
+            return self._source.options.parks
         if obstacle == TARGET_DOWN:
-            return not is_ending(self._source)
+            return not self._source.is_ending()
         return obstacle == TARGET_FULL and is_at_least_once(self._source)
 
     def _retry_later(self, target: TargetSubqueue, obstacle: str) -> None:
@@ -329,9 +305,9 @@ class Forwarder:
         self._timer.set_if_sooner(self._scheduler.now_ms + wait_ms)
         if not target.is_failing:
             target.is_failing, self._failing[target] = True, None
-            self._context.broker.dead_letter_log.warning(
+            self._log.warning(
                 "%r holds messages for %r (%s), and will try again.",
-                self._context.description(),
+                self._source.description(),
                 target.name,
                 obstacle,
             )

@@ -9,21 +9,15 @@ Each message goes one of four ways, and is never lost on any of them:
 - Into the parking queue, if it has nowhere to go. With `x-park: false` it counts as discarded.
 """
 
-from abc import abstractmethod
 from typing import ClassVar
 
-from mypy_extensions import i64, trait
+from mypy_extensions import i64
 
 from leveret.broker.discards import NOT_PARKED, QUEUE_DELETED, REFUSED
 from leveret.broker.errors import RefusalError
-from leveret.broker.queue.feature import Feature, FeatureContext
-from leveret.broker.queue.moves.forwarder import (
-    Forwarder,
-    UndeliverableHandler,
-    is_at_least_once,
-    is_atomic_move,
-    must_wait_for_room,
-)
+from leveret.broker.queue.feature import Feature
+from leveret.broker.queue.moves.context import MoveContext, is_at_least_once, must_wait_for_room
+from leveret.broker.queue.moves.forwarder import Forwarder, UndeliverableHandler
 from leveret.broker.queue.moves.outbox import Outbox
 from leveret.broker.queue.parking import PARKED_AT_LEAST_ONCE, PARKED_QUEUE
 from leveret.broker.queue.publishing import (
@@ -36,19 +30,11 @@ from leveret.broker.queue.publishing import (
     PublishOutcome,
 )
 from leveret.broker.queue.queue import Queue
-from leveret.message.headers import DELIVERY_LIMIT, queues_in_cycle
+from leveret.message.headers import DELIVERY_LIMIT, last_death, queues_in_cycle
 from leveret.message.message import Message
 from leveret.message.table import Fields, encode_value
 from leveret.storage.queue.backlog import Backlog
 from leveret.storage.subqueue_keys import OUTBOX_SUBQUEUE, TARGET_NAMES_SUBQUEUE, is_target_subqueue
-
-
-@trait
-class MoveContext(FeatureContext):
-    """What a `Mover` needs of the queue that the messages leave."""
-
-    @abstractmethod
-    def handle(self) -> Queue: ...
 
 
 def has_stored_moves(backlog: Backlog) -> bool:
@@ -70,17 +56,17 @@ class Mover(Feature, UndeliverableHandler):
 
     IS_ON_DEMAND: ClassVar[bool] = True
 
-    def __init__(self, context: MoveContext) -> None:
-        self.context = context
-        self.source = context.handle()
-        self.vhost = self.source.vhost
+    def __init__(self, source: MoveContext) -> None:
+        self.source = source
+        self.vhost = source.vhost
+        self._log = source.broker.dead_letter_log
         self.as_move = PublishOptions(is_move=True)
         self.outcome = PublishOutcome()  # Nobody reads it: a move within one batch needs no commit.
         self._outbox: Outbox | None = None
         self._forwarder: Forwarder | None = None
-        if _has_stored_outbox(context.backlog):
+        if _has_stored_outbox(source.backlog):
             self._open_outbox()
-        if _has_stored_targets(context.backlog):
+        if _has_stored_targets(source.backlog):
             self.open_forwarder()
 
     def count(self) -> i64:
@@ -111,13 +97,13 @@ class Mover(Feature, UndeliverableHandler):
 
     def park(self, message: Message, reason: str) -> None:
         """Move a message to the parking queue, or count it as discarded if the queue opts out."""
-        if not self.context.options.parks:
-            self.context.count_discard(DELIVERY_LIMIT if reason == DELIVERY_LIMIT else NOT_PARKED)
+        if not self.source.options.parks:
+            self.source.count_discard(DELIVERY_LIMIT if reason == DELIVERY_LIMIT else NOT_PARKED)
             return
         parking_queue = self.vhost.parking_queue()
         labelled = self.vhost.parking.label(message, reason, self.parking_headers(reason))
         labelled.persistent = message.persistent or self.source.persists(message)
-        self.context.broker.dead_letter_log.warning(
+        self._log.warning(
             "%s from %r had nowhere to go (%s), and was parked in %r.",
             self.describe_message(),
             self.source.description(),
@@ -134,7 +120,7 @@ class Mover(Feature, UndeliverableHandler):
 
     def parking_headers(self, reason: str) -> Fields:
         """Return the headers that a parked message gets besides its reason and time."""
-        is_kept = self.context.options.dead_letters_at_least_once
+        is_kept = self.source.options.dead_letters_at_least_once
         return {PARKED_AT_LEAST_ONCE: encode_value(True)} if is_kept else {}
 
     def describe_message(self) -> str:
@@ -144,11 +130,11 @@ class Mover(Feature, UndeliverableHandler):
         """Return whether a message must wait in this queue, instead of moving at once."""
         forwarder = self._forwarder
         is_behind_others = forwarder is not None and forwarder.has_messages_for(target)
-        return is_behind_others or target.is_sealed() or not is_atomic_move(self.source, target)
+        return is_behind_others or target.is_sealed() or not self.source.moves_atomically_to(target)
 
     def open_forwarder(self) -> Forwarder:
         if self._forwarder is None:
-            self._forwarder = Forwarder(self.context, self.source, self)
+            self._forwarder = Forwarder(self.source, self)
         return self._forwarder
 
     def on_undeliverable(
@@ -163,7 +149,7 @@ class Mover(Feature, UndeliverableHandler):
             obstacle == TARGET_FULL
             and has_other_copy
             and target is not None
-            and not self.context.options.dead_letters_at_least_once
+            and not self.source.options.dead_letters_at_least_once
         ):
             target.discards().count(REFUSED)
         else:
@@ -195,7 +181,7 @@ class Mover(Feature, UndeliverableHandler):
 
     def _open_outbox(self) -> Outbox:
         if self._outbox is None:
-            self._outbox = Outbox(self.context, self.vhost)
+            self._outbox = Outbox(self.source)
         return self._outbox
 
     def _route_or_park(self, dead_letter: Message) -> str | None:
@@ -208,8 +194,11 @@ class Mover(Feature, UndeliverableHandler):
 
     def _route(self, dead_letter: Message) -> str | None:
         """Send a dead letter to the queues that its address leads to, or return the obstacle."""
-        if self.context.options.dead_letter_exchange is None and not self.vhost.can_always_park():
-            return DELIVERY_LIMIT  # An outbox that b2f73c3 stored has those that await parking too.
+        has_no_exchange = self.source.options.dead_letter_exchange is None
+        if has_no_exchange and last_death(dead_letter)[1] == dead_letter.address:
+            # An outbox that b2f73c3 stored also has messages that await parking. These still have
+            # the address at which they died.
+            return DELIVERY_LIMIT
         try:
             routed = self.vhost.route(dead_letter.exchange(), dead_letter)
         except RefusalError:

@@ -10,8 +10,8 @@ from zlib import crc32
 
 from mypy_extensions import i64
 
-from leveret.broker.queue.feature import FeatureContext
 from leveret.broker.queue.moves.backpressure import Backpressure
+from leveret.broker.queue.moves.context import MoveContext
 from leveret.broker.queue.publishing import EXCHANGE_REFUSED
 from leveret.broker.queue.queue import VhostView
 from leveret.message.message import Message
@@ -36,9 +36,10 @@ def work_of_moving(message: Message, vhost: VhostView) -> i64:
 class Outbox:
     """The subqueue of unrouted dead letters, and how far the current pass through it has come."""
 
-    def __init__(self, queue: FeatureContext, vhost: VhostView) -> None:
+    def __init__(self, queue: MoveContext) -> None:
         self._queue = queue
-        self._vhost = vhost
+        self._vhost = queue.vhost
+        self._log = queue.broker.dead_letter_log
         self.subqueue = queue.backlog.subqueue(OUTBOX_SUBQUEUE)
         self._backpressure = Backpressure(queue)
         self._timer = Timer(queue.scheduler, self._retry)
@@ -104,7 +105,7 @@ class Outbox:
             return True
         if not self._skipped:
             self._routes_version = version
-            self._queue.broker.dead_letter_log.warning(
+            self._log.warning(
                 "%r holds a dead letter that has nowhere to go (%s), and will try again.",
                 self._queue.description(),
                 obstacle,

@@ -5,7 +5,8 @@ Any other commits its publishes everywhere first, and only then its settlements.
 between may repeat a message, and never loses one.
 """
 
-from typing import Final, final
+from collections.abc import Coroutine
+from typing import Any, Final, final
 
 from mypy_extensions import i64
 
@@ -168,3 +169,12 @@ class DistributedCommit:
                 # This outcome sends the owner nothing.
                 settlement.subscription.settle(settlement.entry, REQUEUE_ON_CLOSE)
         session.resume_consumers()
+
+
+def distributed_commit_of(transaction: Transaction) -> Coroutine[Any, Any, None] | None:
+    """Return the commit of a transaction across nodes, or None if it concerns only this node."""
+    needs_other_nodes = any(
+        settlement.subscription.remote_consumer is not None
+        for settlement in transaction.settlements
+    ) or any(not queue.is_local() or queue.is_replicated for queue in transaction.queues())
+    return DistributedCommit(transaction).run() if needs_other_nodes else None

@@ -12,6 +12,7 @@ from mypy_extensions import i64
 from leveret.broker.counts import Counts
 from leveret.broker.errors import RefusalError, not_found
 from leveret.broker.queue.queue import Queue
+from leveret.broker.queue.redelivery import flag_as_redelivered
 from leveret.broker.session.client import Client
 from leveret.broker.session.session import Session
 from leveret.broker.session.subscription import ACK, DeliverySink, Subscription
@@ -19,7 +20,6 @@ from leveret.cluster.forwarding import frames
 from leveret.cluster.forwarding.frame_writer import FrameWriter, credit_cost
 from leveret.message.message import Message
 from leveret.runtime.future import Future
-from leveret.storage.entry import QueueEntry
 
 _CONSUMER_TAG: Final = "remote"
 _OVERDRAFT_BYTES: Final = 4 << 20  # Beyond the credit, for messages that would else be dropped.
@@ -53,9 +53,6 @@ class LinkSink(DeliverySink):
         if not self.is_open:
             return 0
         return min(self.credit_bytes + _OVERDRAFT_BYTES, self._writer.output.spare_bytes())
-
-    def return_unroutable(self, message: Message) -> None:
-        """Do nothing, since a proxy never publishes."""
 
     def on_consumer_cancelled(self, subscription: Subscription) -> None:
         frames.write_consumer_cancelled(self._writer.begin(), self._consumer_id)
@@ -178,14 +175,9 @@ class ConsumerProxy:
                 continue
             if not entry.is_stale():
                 if may_have_arrived:
-                    _flag_as_redelivered(entry)
+                    flag_as_redelivered(entry)
                 elif unacked.tags[index] not in redelivered_tags:
                     self._queue.consumers.mark_undelivered(entry)
                 self._queue.put_back(entry)
             unacked.subscriptions[index].return_credit(entry)
         unacked.compact()
-
-
-def _flag_as_redelivered(entry: QueueEntry) -> None:
-    """Flag a message. The delivery itself has done so, except in a queue with groups."""
-    entry.subqueue.delivered_until = max(entry.subqueue.delivered_until, entry.position + 1)

@@ -9,7 +9,6 @@ from leveret.broker.definitions.vhost import vhost_of
 from leveret.broker.inspection.browse import DEPTH_MAX
 from leveret.broker.inspection.move import Move, exchange_that_parked, resolve_move
 from leveret.broker.inspection.reachability import Reachability, dead_letter_routes
-from leveret.broker.queue.moves.forwarder import is_atomic_move
 from leveret.broker.queue.queue import Queue
 from leveret.management.errors import bad_request, found
 from leveret.management.handling.call import Call
@@ -165,6 +164,6 @@ async def _risks(call: Call, body: MoveRequest) -> Impact:
             analysis.note("transient_messages")
         if target.auto_delete or options.expires_ms or options.message_ttl_ms is not None:
             analysis.note("destination_expires", queue=target.name)
-        if not is_atomic_move(source, target):
+        if not source.moves_atomically_to(target):
             analysis.note("may_duplicate")
     return analysis.impact()

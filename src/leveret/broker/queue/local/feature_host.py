@@ -1,4 +1,4 @@
-"""The state of a local queue: its subqueues and its features, and what becomes of an entry.
+"""The base of a local queue: it holds the subqueues and the features, and connects the two.
 
 A message is ready, delayed or taken. A taken one ends up settled, put back, or moved. This file
 makes those changes and calls the features' hooks for them. `LocalQueue` adds the operations.
@@ -39,7 +39,7 @@ from leveret.storage.subqueue_keys import MAIN_SUBQUEUE
 _F = TypeVar("_F", bound=Feature)
 
 
-class LocalState(
+class FeatureHost(
     QueueBackend,
     AutoDeleteContext,
     DeadLetterContext,
@@ -47,11 +47,12 @@ class LocalState(
     GroupContext,
     LimitContext,
 ):
-    """The messages of a queue on this node. Each feature sees it through one of the contexts."""
+    """Calls a queue's features at their hooks. Each sees it only through one of the contexts."""
 
     def __init__(self, queue: Queue, backlog: Backlog) -> None:
         super().__init__(queue.vhost.dispatcher)
         self.queue = queue
+        self.vhost = queue.vhost
         self.broker = queue.vhost.context
         self.scheduler = queue.scheduler
         self.backlog = backlog
@@ -271,8 +272,8 @@ class LocalState(
     def description(self) -> str:
         return self.queue.description()
 
-    def handle(self) -> Queue:
-        return self.queue
+    def queue_name(self) -> str:
+        return self.queue.name
 
     def persists(self, message: Message) -> bool:
         return self.queue.persists(message)
@@ -282,6 +283,24 @@ class LocalState(
 
     def is_draining(self) -> bool:
         return is_draining(self.queue.state)
+
+    def is_ending(self) -> bool:
+        return self.queue.deleted or self.is_draining()
+
+    def moves_atomically_to(self, target: Queue) -> bool:
+        return self.queue.moves_atomically_to(target)
+
+    def has_pending_messages(self) -> bool:
+        return self.delayed() > 0 or self.moving_count() > 0
+
+    def is_empty(self) -> bool:
+        return not (self.backlog.ready or self.queue.unacked or self.has_pending_messages())
+
+    def delete_automatically(self, *, has_expired: bool) -> None:
+        if has_expired:
+            self.vhost.expire_queue(self.queue)
+        elif not self.queue.deleted:
+            self.vhost.delete_unused_queue(self.queue)
 
     def is_in_use(self) -> bool:
         return len(self.queue.consumers.all) > 0

@@ -1,8 +1,30 @@
-"""Messages that were sent to another node, and came back before any client had them."""
+"""Corrects which messages count as redelivered, after a lost link or a change of leader.
+
+A ready message is flagged as redelivered if it stands before its subqueue's `delivered_until`.
+"""
 
 from typing import final
 
+from mypy_extensions import i64
+
 from leveret.storage.entry import QueueEntry
+from leveret.storage.queue.backlog import Backlog
+from leveret.storage.queue.subqueue import Subqueue
+
+
+def flag_as_redelivered(entry: QueueEntry) -> None:
+    """Flag a message. Its delivery has done so already, except in a queue with groups."""
+    entry.subqueue.delivered_until = max(entry.subqueue.delivered_until, entry.position + 1)
+
+
+def flag_all_as_redelivered(backlog: Backlog) -> None:
+    for subqueue in backlog.subqueues.values():
+        subqueue.delivered_until = subqueue.next_position
+
+
+def flag_only_before(subqueue: Subqueue, position: i64) -> None:
+    """Flag the messages before a position as redelivered, and no others."""
+    subqueue.delivered_until = position
 
 
 @final
