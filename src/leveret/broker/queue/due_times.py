@@ -37,8 +37,13 @@ class DueTime:
         return max(self.ms - scheduler.wall_clock.ahead_ms, scheduler.now_ms)
 
 
-def take_due_time(message: Message, scheduler: Scheduler) -> tuple[Message, DueTime | None]:
-    """Return the message without `x-deliver-after` and `x-deliver-at`, and the later time."""
+def take_due_time(
+    message: Message, scheduler: Scheduler, *, was_accepted: bool = False
+) -> tuple[Message, DueTime | None]:
+    """Return the message without `x-deliver-after` and `x-deliver-at`, and the later time.
+
+    A message that `was_accepted` by an earlier call is not refused, even if the clock was set back.
+    """
     due: DueTime | None = None
     value = header(message.properties, DELIVER_AFTER)
     if len(value):
@@ -50,7 +55,9 @@ def take_due_time(message: Message, scheduler: Scheduler) -> tuple[Message, DueT
     value = header(message.properties, DELIVER_AT)
     if len(value):
         at_ms = max(_milliseconds(DELIVER_AT, value), i64(0))
-        wait_ms = _require_near(DELIVER_AT, at_ms - scheduler.wall_ms())
+        wait_ms = at_ms - scheduler.wall_ms()
+        if not was_accepted:
+            _require_near(DELIVER_AT, wait_ms)
         if due is None or scheduler.now_ms + wait_ms > due.ms:
             due = DueTime(at_ms, is_wall_clock=True)
         message = with_header(message, DELIVER_AT, b"")

@@ -216,7 +216,7 @@ class Transaction:
         self.session.publisher.count_publish(len(publish.queues))
         sent, options.due = message, None
         if message.scan_flags & HAS_DUE_TIME:
-            sent, options.due = take_due_time(message, self._context.scheduler)
+            sent, options.due = take_due_time(message, self._context.scheduler, was_accepted=True)
         for queue in publish.queues:
             is_here = queue.deleted or (queue.is_local() and queue not in self.committed_remotely)
             if is_here and queue.try_publish(sent, options, outcome) is not None:

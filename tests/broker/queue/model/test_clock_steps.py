@@ -7,6 +7,7 @@ import pytest
 from pika import spec
 
 from leveret.broker.broker import Broker
+from leveret.broker.queue.due_times import DELAY_MS_MAX
 from leveret.storage.store import Store
 from tests.broker.queue.model.client import Client, message_frames
 from tests.support.manual import START_MS, ManualHost, ManualNode
@@ -225,3 +226,17 @@ def test_delays_and_times_of_day_become_ready_in_one_order(machine, seed):
     machine.host.advance(2000)
 
     assert machine.drain("q") == [b"%d" % wait_ms for wait_ms in sorted(waits)]
+
+
+def test_a_step_back_cannot_make_a_commit_refuse_a_due_time_that_it_has_accepted(machine):
+    machine.declare("q")
+    machine.client.call(1, spec.Tx.Select())
+    machine.publish("q", b"first")
+    machine.publish("q", b"far", {"x-deliver-at": machine.wall_ms() + DELAY_MS_MAX - MINUTE_MS})
+    machine.publish("q", b"last")
+    machine.step(-HOUR_MS)
+
+    machine.client.call(1, spec.Tx.Commit())
+
+    assert machine.drain("q") == [b"first", b"last"]
+    assert machine.broker.vhosts["/"].queues["q"].delayed() == 1
