@@ -185,7 +185,7 @@ def new_leader_sends_to_a_busy_consumer():
             consumer._send_credit(consumer._window.open())
         return original(consumer)
 
-    path = "cluster.forwarding.client.remote_consumer:PeerConsumer.deliver_waiting"
+    path = "cluster.forwarding.client.peer_consumer:PeerConsumer.deliver_waiting"
     _replace(path, grant_credit_anyway)
 
 
@@ -193,7 +193,7 @@ def new_leader_sends_to_a_busy_consumer():
 def next_active_consumer_starts_at_the_cancel():
     def remove(original, consumers, consumer):
         original(consumers, consumer)
-        consumers.on_drained(consumer)
+        consumers.on_removed_and_settled(consumer)
 
     _replace("broker.queue.consumers:Consumers.remove", remove)
 

@@ -25,9 +25,9 @@ class Consumer(ABC):
         self.priority = priority
         self.exclusive = exclusive
         self.unacked: i64 = 0
-        # True for a client of another node, whose deliveries count only once it has them.
-        self.counts_own_deliveries = False
-        self.siblings: Consumers | None = None  # All of its queue's, while it is one of them.
+        # True for a client of another node. A delivery to it counts once that node reports it.
+        self.defers_delivery_count = False
+        self.queue_consumers: Consumers | None = None  # Set while it is subscribed.
         self.ring: Ring | None = None  # Set while it is active, and so may get messages.
         self.next: Consumer | None = None  # Set while it is in its ring.
         self.previous: Consumer | None = None
@@ -52,9 +52,9 @@ class Consumer(ABC):
         """Rejoin the rotation, since the consumer may have credit again."""
         ring = self.ring
         if ring is not None and self.next is None:
-            assert self.siblings is not None
+            assert self.queue_consumers is not None
             ring.append(self)
-            self.siblings.on_ring_joined(ring)
+            self.queue_consumers.on_ring_joined(ring)
 
 
 @final
@@ -100,7 +100,7 @@ class Consumers:
         self._single_active = single_active
         # A plain dict finds its first key slowly after many deletions.
         self.all: dict[Consumer, None] = OrderedDict() if single_active else {}
-        self._active: Consumer | None = None  # Stays after its cancel, until it has settled.
+        self._active: Consumer | None = None  # Once cancelled, it stays until all is settled.
         self._is_active_reserved = False
         self._rings: dict[int, Ring] = {}  # By priority.
         self._heap: list[Ring] = []  # Has every ring that is not empty.
@@ -116,7 +116,7 @@ class Consumers:
 
     def add(self, consumer: Consumer) -> None:
         self.all[consumer] = None
-        consumer.siblings = self
+        consumer.queue_consumers = self
         if self._single_active:
             self._activate_oldest()
         else:
@@ -141,7 +141,7 @@ class Consumers:
         del self.all[consumer]
         if self._stalled is not None:
             self._stalled.pop(consumer, None)
-        ring, consumer.ring, consumer.siblings = consumer.ring, None, None
+        ring, consumer.ring, consumer.queue_consumers = consumer.ring, None, None
         if ring is None:
             return
         ring.remove(consumer)
@@ -151,10 +151,10 @@ class Consumers:
             if len(self._heap) > 2 * len(self._rings):
                 self._heap = sorted([kept for kept in self._heap if kept.members])
         if not consumer.unacked:
-            self.on_drained(consumer)
+            self.on_removed_and_settled(consumer)
 
-    def on_drained(self, consumer: Consumer) -> None:
-        """Note that a consumer has been removed, and that its deliveries are settled or requeued.
+    def on_removed_and_settled(self, consumer: Consumer) -> None:
+        """Note that a removed consumer has no unacknowledged deliveries left.
 
         Only now may another become the single active one, or it would overtake those deliveries.
         """

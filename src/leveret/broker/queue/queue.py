@@ -289,9 +289,9 @@ class Queue(Destination):
         self.pending_delete = deletion
         self.transition(QueueEvent.BEGIN_SEALED_DELETE if seal else QueueEvent.BEGIN_DELETE)
 
-    def doubt_delete(self, certainty: Future) -> None:
+    def doubt_delete(self, decided: Future) -> None:
         """Take no consumer until it is certain whether a timed-out deletion has gone through."""
-        self.pending_delete = certainty
+        self.pending_delete = decided
         self.transition(QueueEvent.DOUBT_DELETE)
 
     def end_delete(self) -> None:

@@ -211,7 +211,7 @@ class Subscription(Consumer):
         parsed = Arguments(arguments, queue.description())
         super().__init__(parsed.integer("x-priority") or 0, exclusive)
         self.queue = queue
-        self.counts_own_deliveries = session.throttle is not None
+        self.defers_delivery_count = session.throttle is not None
         self.session = session
         self.tag = tag
         self.encoded_tag = b""  # The protocol's own encoding of what starts each delivery.
@@ -302,7 +302,7 @@ class Subscription(Consumer):
         if self.unacked:
             return
         if self.ring is None:
-            self.queue.consumers.on_drained(self)
+            self.queue.consumers.on_removed_and_settled(self)
         if self._timeout is not None:
             self._timeout.stop()
             self._timeout = None

@@ -15,7 +15,7 @@ from leveret.broker.queue.local.local_queue import LocalQueue
 from leveret.broker.queue.queue import Queue
 from leveret.broker.session.subscription import Subscription
 from leveret.cluster.forwarding import frames
-from leveret.cluster.forwarding.client.address import Route
+from leveret.cluster.forwarding.client.address import NodeHandle
 from leveret.cluster.forwarding.client.credit import ClientLimits
 from leveret.cluster.forwarding.client.distributed_commit import (
     distributed_commit_of,
@@ -60,7 +60,7 @@ class Forwarding(QueuePlacement):
         self.delete_leaderless: Callable[[Queue], Future]  # Set by `cluster/definitions`.
         self._delivered_positions = DeliveredPositions(broker.scheduler)
         self._links: dict[str, ForwardingLink] = {}
-        self._routes: dict[str, Route] = {}
+        self._node_handles: dict[str, NodeHandle] = {}
         broker.registry.placement = self
         broker.coordinate_commit = distributed_commit_of
 
@@ -73,7 +73,7 @@ class Forwarding(QueuePlacement):
         forwarding_link = self._links[node] = ForwardingLink(
             self.broker, node, link, self.served, self._delivered_positions, self._on_link_lost
         )
-        self._route(node).peer = forwarding_link.client
+        self._node_handle(node).peer = forwarding_link.client
         return forwarding_link
 
     def standby_consumers(self, node: str) -> list[int]:
@@ -83,13 +83,12 @@ class Forwarding(QueuePlacement):
 
     def _on_link_lost(self, node: str) -> None:
         del self._links[node]
-        self._route(node).peer = None
+        self._node_handle(node).peer = None
 
-    def _route(self, node: str) -> Route:
-        route = self._routes.get(node)
-        if route is None:
-            route = self._routes[node] = Route()
-        return route
+    def _node_handle(self, node: str) -> NodeHandle:
+        if node not in self._node_handles:
+            self._node_handles[node] = NodeHandle()
+        return self._node_handles[node]
 
     # Calls from the broker
 
@@ -119,15 +118,15 @@ class Forwarding(QueuePlacement):
 
     # Changes of leader
 
-    def follow(self, queue: Queue, leader: str, epoch: int, *, has_successor: bool = True) -> None:
+    def follow(self, queue: Queue, leader: str, epoch: int, *, has_followers: bool = True) -> None:
         """Forward a replicated queue's operations to its leader. With `NO_LEADER`, they wait.
 
-        Without a successor the leader has the only replica, so nobody waits while it is down.
+        If the leader has the only replica, nobody waits while it is down.
         """
         queue.mark_replicated()
         self.replicated_ids.add(queue.id)
         proxy = queue.backend if isinstance(queue.backend, QueueProxy) else self._make_remote(queue)
-        proxy.follow(self._route(leader), epoch, has_successor=has_successor)
+        proxy.follow(self._node_handle(leader), epoch, has_followers=has_followers)
         self._set_owner(queue, leader or queue.owner_node)
 
     def lead(self, queue: Queue, local: LocalQueue, epoch: int) -> None:
@@ -167,9 +166,9 @@ class Forwarding(QueuePlacement):
         backlog, subscriptions = queue.backlog, _remove_subscriptions(queue)
         if backlog.replicator is not None:
             _keep_within_delivery_limit(queue)
-        route, store = self._route(queue.owner_node), self.broker.store
+        owner, store = self._node_handle(queue.owner_node), self.broker.store
         empty = store.empty_backlog(queue.id)
-        proxy = QueueProxy(queue, empty, route, self.limits, store.bodies, self._delete_leaderless)
+        proxy = QueueProxy(queue, empty, owner, self.limits, store.bodies, self._delete_leaderless)
         queue.switch_backend(proxy, empty)
         records = self.broker.replica_records.get(queue.id, [])
         if not any(record.backlog_id == backlog.id for record in records) and not backlog.index:

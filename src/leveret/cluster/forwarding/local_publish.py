@@ -15,12 +15,12 @@ def publish_locally(
     letter, and 404 that it has a new leader. After any other code, a dead letter waits.
     """
     if options.sender_keeps_copy:
-        is_taken = queue.try_publish(message, options, outcome) is None
+        is_accepted = queue.try_publish(message, options, outcome) is None
     else:
         refusals = outcome.refusals
         queue.publish(message, options, outcome)
-        is_taken = outcome.refusals == refusals
-    if is_taken:
+        is_accepted = outcome.refusals == refusals
+    if is_accepted:
         return None
     if queue.is_sealed():
         detail = f"{queue.description()} takes no messages now"

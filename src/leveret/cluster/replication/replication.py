@@ -156,7 +156,7 @@ class Replication:
         if queue.is_local() and (group.leader, group.boot_id) == (own, self.members.boot_id):
             return
         leader = NO_LEADER if group.leader == own else group.leader
-        self.forwarding.follow(queue, leader, group.epoch, has_successor=group.nodes != (leader,))
+        self.forwarding.follow(queue, leader, group.epoch, has_followers=group.nodes != (leader,))
 
     def _on_group_deleted(self, queue_id: int) -> None:
         """Delete this node's replicas of a deleted queue. If the queue lives, put its key back."""

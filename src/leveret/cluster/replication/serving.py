@@ -15,7 +15,7 @@ class Serving:
     def __init__(self, forwarding: Forwarding, queue: Queue) -> None:
         self._forwarding = forwarding
         self._queue = queue
-        self._ends = 0  # How often `end` was called, so that an opening can tell that it is late.
+        self._end_count = 0  # Lets `_open` notice that `end` was called while it waited.
         self._opening = Future(done=True)
 
     def begin(self, backlog: Backlog, epoch: int) -> None:
@@ -24,7 +24,7 @@ class Serving:
 
     def end(self) -> None:
         """Make the queue's clients wait for the next leader, and requeue what they had taken."""
-        self._ends += 1
+        self._end_count += 1
         self._opening.cancel()
         queue, backlog = self._queue, self._queue.backlog
         if queue.is_local() and not backlog.dropped:
@@ -33,10 +33,10 @@ class Serving:
                 subqueue.requeue_all()
 
     async def _open(self, backlog: Backlog, epoch: int) -> None:
-        queue, ends = self._queue, self._ends
+        queue, count = self._queue, self._end_count
 
         def is_wanted() -> bool:
-            return ends == self._ends and not queue.deleted and not queue.vhost.context.stopping
+            return count == self._end_count and not (queue.deleted or queue.vhost.context.stopping)
 
         if not is_wanted():
             return

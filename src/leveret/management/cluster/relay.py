@@ -16,7 +16,7 @@ import msgspec
 from leveret.broker.errors import RefusalError
 from leveret.broker.session.subscription import Subscription
 from leveret.cluster.errors import PeerDownError
-from leveret.cluster.forwarding.client.remote_consumer import PeerConsumer
+from leveret.cluster.forwarding.client.peer_consumer import PeerConsumer
 from leveret.cluster.node import ClusterNode
 from leveret.management.cluster import lists, metrics, wire
 from leveret.management.errors import ApiError, missing, node_down

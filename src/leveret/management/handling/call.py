@@ -172,9 +172,7 @@ class Call:
         self.body: object = None  # Set once the body has been read.
         self.is_relayed = info.request is None
         is_node_scoped = self.is_relayed or self.query.get("scope") == "node"
-        self.peers = (
-            PeerNodes() if is_node_scoped else shared.peers
-        )  # The other nodes that the answer covers.
+        self.peers = PeerNodes() if is_node_scoped else shared.peers  # Those the answer covers.
         self.other_nodes = self.peers.names()
         self.message_range = self._sample_range("msg_rates")
         self.length_range = self._sample_range("lengths")

@@ -78,8 +78,7 @@ class BaseConnection(ABC):
     def release(self) -> None:
         """Free what the protocol holds, and break its reference cycles.
 
-        This is called once when the connection ends, for whatever cause, before its client is
-        closed.
+        This is called once when the connection ends, for any cause, before its client is closed.
         """
 
     @abstractmethod

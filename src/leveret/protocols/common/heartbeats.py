@@ -40,8 +40,7 @@ class Heartbeats:
     def expect_input(self, tick_ms: i64, silent_ticks_max: i64) -> None:
         """Give up on the peer after that many whole ticks of silence. A tick of 0 is off.
 
-        This counts ticks rather than time, so that a broker that was itself stalled blames no
-        client.
+        This counts ticks rather than time, so that no client is blamed for a broker's stall.
         """
         self._tick_ms, self._silent_ticks_max = tick_ms, silent_ticks_max
         if tick_ms:

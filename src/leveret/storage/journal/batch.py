@@ -2,8 +2,7 @@
 
 Offsets run on from one journal file to the next, and a file is named by its first offset. Each
 batch states how far the journal had been synced when it was sealed. So an unreadable batch is
-damage if a later batch says that it was synced. Otherwise it is the unsynced tail that any crash
-may leave.
+damage if a later batch says that it was synced. Otherwise it is the unsynced tail of a crash.
 """
 
 import struct

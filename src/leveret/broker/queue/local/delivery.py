@@ -97,7 +97,7 @@ def deliver(local: FeatureHost, entry: QueueEntry, consumer: Consumer, *, is_get
         is_limited = options.quorum or options.delivery_limit is not None
         if options.backoff is not None or (is_limited and (entry.deliveries > 0 or is_get)):
             message = _with_delivery_count(message, i64(entry.deliveries))
-        if not consumer.counts_own_deliveries:
+        if not consumer.defers_delivery_count:
             subqueue.count_delivery(entry)
     consumer.deliver(entry, message, redelivered)
 
@@ -110,7 +110,7 @@ def _may_expire(local: FeatureHost, entry: QueueEntry) -> bool:
 def _take_head(local: FeatureHost) -> QueueEntry | None:
     subqueue = local.main_subqueue if local.order is None else local.order.next_subqueue()
     entry = subqueue.peek()
-    if entry is None or entry.position >= subqueue.committed_until:
+    if entry is None or entry.position >= subqueue.committed_until:  # Not replicated yet.
         return None
     subqueue.take(entry)
     return entry

@@ -44,7 +44,7 @@ _F = TypeVar("_F", bound=Feature)
 
 
 class LocalQueue(FeatureHost):
-    """Serves a queue from one backlog, as its only node or for one term as its leader."""
+    """Serves a queue from one backlog, as its only node or for one epoch as its leader."""
 
     def __init__(self, queue: Queue, backlog: Backlog) -> None:
         super().__init__(queue, backlog)
@@ -240,7 +240,7 @@ class LocalQueue(FeatureHost):
         subqueue.delivered_until = subqueue.next_position + 1
 
     def can_store_wall_clock_times(self) -> bool:
-        # A leader that runs b2f73c3 would never release them.
+        # A leader on the previous release, b2f73c3, would never release them.
         return not (self.queue.is_replicated and self.scheduler.peer_clocks.may_be_outdated())
 
     # Consuming

@@ -1,8 +1,8 @@
 """Moves taken messages away from their position: as dead letters, for a retry, or to the back.
 
-A move settles the old entry and enqueues the new one within one turn, hence in one journal batch:
-no crash loses or doubles the message. Moves wait here while their message is read back from disk,
-and so that a chain of queues is a loop in the dispatcher, never a recursion.
+One journal batch settles the old entry and stores the new one: in its target, or else in this queue
+for the `Mover`. So a crash leaves exactly one of the two. Moves wait here while their message is
+read from disk, and so that a chain of queues is a loop in the dispatcher, never a recursion.
 """
 
 from abc import abstractmethod

@@ -30,17 +30,17 @@ class DueMessageMover(Mover):
             self.park(message, EXCHANGE_REFUSED)
             return
         options = self.as_move if is_move else self._as_publish
-        later: list[Queue] = []
+        to_forward: list[Queue] = []
         for target in targets:
             if self.needs_forwarder(target):
-                later.append(target)
+                to_forward.append(target)
                 continue
             self.outcome.reset(1)
             if target.try_publish(message, options, self.outcome) is not None:
                 self._park_refused(message, target)
-        if later:
-            is_taken = len(later) < len(targets)
-            self.open_forwarder().add(message, later, is_move=is_move, is_taken=is_taken)
+        if to_forward:
+            is_accepted = len(to_forward) < len(targets)
+            self.open_forwarder().add(message, to_forward, is_move=is_move, is_accepted=is_accepted)
         elif not targets:
             self.park(message, NO_ROUTE)
 

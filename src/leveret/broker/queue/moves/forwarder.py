@@ -2,8 +2,8 @@
 
 Such a target is on another node, is replicated, or is full under at-least-once. Each has a subqueue
 in the source queue, so its messages keep their order, go to disk like any backlog, and hold up no
-other target. A message leaves once the source has committed it, and is settled once the target has.
-So a crash or a lost link may repeat a message, and never loses one.
+other target. A message is settled there once its target has committed it, and is sent again after a
+lost link, a restart or a failover. So a crash may repeat a durable message, and never loses one.
 """
 
 from abc import abstractmethod
@@ -17,7 +17,7 @@ from leveret.broker.errors import RefusalError, ReplyCode
 from leveret.broker.queue.leadership import holds_lease
 from leveret.broker.queue.moves.backpressure import Backpressure
 from leveret.broker.queue.moves.context import MoveContext, is_at_least_once, must_wait_for_room
-from leveret.broker.queue.moves.target_subqueues import Fanout, TargetSubqueue, TargetSubqueues
+from leveret.broker.queue.moves.target_subqueues import CopyTally, TargetSubqueue, TargetSubqueues
 from leveret.broker.queue.parking import PARKED_QUEUE
 from leveret.broker.queue.publishing import (
     NO_ROUTE,
@@ -35,14 +35,14 @@ from leveret.storage.entry import QueueEntry
 _WINDOW_BYTES: Final = 2 << 20
 _BURST_BYTES: Final = 64 << 10
 _IN_FLIGHT_BYTES_MAX: Final = 64 << 20
-_FANOUTS_MAX: Final = 1 << 16
+_TALLIED_COPIES_MAX: Final = 1 << 16
 _RETRY_MS: Final = 200
 _RETRIES_PER_MS: Final = 20
 _ANSWER_TIMEOUT_MS: Final = 5000  # It applies only while the source is being deleted.
 _HAND_OVER_WAIT_MS: Final = 1000
 _WORK_PER_MESSAGE: Final = 4
 _PARKING_ID: Final = 0  # Stands for whichever queue has the parking queue's name.
-# Stored in place of an entry's count of deliveries: the target may drop it as a duplicate.
+# A flag in an entry's `deliveries`: this is no move, so the target may drop it as a duplicate.
 _IS_PUBLISH: Final = 1
 
 
@@ -59,7 +59,7 @@ class UndeliverableHandler:
 
 @final
 class Forwarder:
-    """Stores one queue's routed messages for their targets, and sends them until each is taken."""
+    """Stores one queue's routed messages for their targets, and sends them until accepted."""
 
     def __init__(self, source: MoveContext, handler: UndeliverableHandler) -> None:
         self._source = source
@@ -69,12 +69,12 @@ class Forwarder:
         self._backlog = source.backlog
         self._targets = TargetSubqueues(source.backlog)
         self._awake: dict[TargetSubqueue, None] = dict.fromkeys(self._targets.by_id.values())
-        self._failing: dict[TargetSubqueue, None] = {}
+        self._failing: dict[TargetSubqueue, None] = {}  # Their last message was not accepted.
         self._sleeping: dict[TargetSubqueue, None] = {}  # Until the next retry.
         self.count: i64 = sum([target.subqueue.ready for target in self._awake])
         self.size: i64 = sum([target.subqueue.ready_bytes for target in self._awake])
         self._in_flight_bytes: i64 = 0
-        self._fanouts: i64 = 0
+        self._tallied_copies: i64 = 0
         self._paused_until_ms: i64 = 0  # For a hand-over, which may not come.
         self._is_stopped = False
         self._options = PublishOptions()
@@ -90,18 +90,20 @@ class Forwarder:
         target = self._targets.by_id.get(_id_of(queue))
         return target is not None and target.count() > 0
 
-    def add(self, message: Message, queues: list[Queue], *, is_move: bool, is_taken: bool) -> None:
-        """Store a message for those queues. It `is_taken` if another queue has it already."""
-        fanout: Fanout | None = None
-        if (is_taken or len(queues) > 1) and self._fanouts < _FANOUTS_MAX:
-            fanout = Fanout(len(queues))
-            fanout.is_taken = is_taken
-            self._fanouts += len(queues)
+    def add(
+        self, message: Message, queues: list[Queue], *, is_move: bool, is_accepted: bool
+    ) -> None:
+        """Store a message for those queues. It `is_accepted` if another queue has it already."""
+        tally: CopyTally | None = None
+        if (is_accepted or len(queues) > 1) and self._tallied_copies < _TALLIED_COPIES_MAX:
+            tally = CopyTally(len(queues))
+            tally.is_accepted = is_accepted
+            self._tallied_copies += len(queues)
         for queue in queues:
             target = self._targets.open(_id_of(queue), queue.name)
             entry = self._push(target, message, i32(0) if is_move else i32(_IS_PUBLISH))
-            if fanout is not None:
-                target.fanouts[entry.position] = fanout
+            if tally is not None:
+                target.tallies[entry.position] = tally
 
     def add_for_parking(self, labelled: Message) -> None:
         self._push(self._targets.open(_PARKING_ID, PARKED_QUEUE), labelled, 0)
@@ -114,11 +116,11 @@ class Forwarder:
     def prepare_hand_over(self) -> bool:
         """Stop sending for a while, and return whether the queue can stop being served now.
 
-        The next leader or start would repeat what awaits an answer. The wait for it is short.
+        Answers are awaited briefly, since the next leader or start would resend those messages.
         """
         now_ms = self._scheduler.now_ms
         for target in list(self._targets.by_id.values()):
-            self._take_answers(target)  # A node that is stopping no longer calls `run`.
+            self._handle_answers(target)  # A node that is stopping no longer calls `run`.
         if now_ms >= self._paused_until_ms:
             self._paused_until_ms = now_ms + 2 * _HAND_OVER_WAIT_MS
         return not self._in_flight_bytes or now_ms >= self._paused_until_ms - _HAND_OVER_WAIT_MS
@@ -132,7 +134,7 @@ class Forwarder:
             del self._awake[target]
             if not self._targets.has(target):  # Its subqueue may be another target's by now.
                 continue
-            work += self._take_answers(target)
+            work += self._handle_answers(target)
             if self._scheduler.now_ms < self._paused_until_ms:
                 self._timer.set_if_sooner(self._paused_until_ms)
             elif target not in self._sleeping:
@@ -181,6 +183,7 @@ class Forwarder:
         work: i64 = 0
         while subqueue.ready and target.in_flight_bytes < window and target not in self._sleeping:
             entry = subqueue.peek() if work < work_max and self._may_send(target, work) else None
+            # Only a replicated source waits for its own commit before it sends.
             is_committed = entry is not None and entry.position < subqueue.committed_until
             if entry is None or not is_committed or not holds_lease(self._backlog):
                 self._awake[target] = None  # Whatever it waits for marks the queue as changed.
@@ -218,16 +221,15 @@ class Forwarder:
         options, outcome = self._options, self._outcome
         outcome.reset(1)
         options.is_move = entry.deliveries != _IS_PUBLISH
-        options.sender_keeps_copy = options.wants_commit = not self._source.moves_atomically_to(
-            queue
-        )
+        is_atomic = self._source.moves_atomically_to(queue)
+        options.sender_keeps_copy = options.wants_commit = not is_atomic
         options.refuse_after_refusal = len(target.in_flight) > 0 and self._retries_when_full(queue)
         obstacle = queue.try_publish(message, options, outcome)
         if obstacle is not None:
             return obstacle
         commit = outcome.commit
         if commit is None:
-            self._on_taken(target, entry)
+            self._on_accepted(target, entry)
             return None
         if not target.in_flight:
             target.answered_ms = self._scheduler.now_ms
@@ -235,7 +237,7 @@ class Forwarder:
         self._count_in_flight(target, message.memory_bytes())
         return None
 
-    def _take_answers(self, target: TargetSubqueue) -> i64:
+    def _handle_answers(self, target: TargetSubqueue) -> i64:
         now_ms = self._scheduler.now_ms
         is_late = len(target.in_flight) > 0 and now_ms - target.answered_ms >= _ANSWER_TIMEOUT_MS
         may_time_out = self._source.is_ending() and target.queue_id != _PARKING_ID
@@ -247,7 +249,7 @@ class Forwarder:
             error, target.answered_ms = answer.error, now_ms
             work += 1
             if answer.done and error is None:
-                self._on_taken(target, entry)
+                self._on_accepted(target, entry)
             elif isinstance(error, RefusalError) and error.code == ReplyCode.PRECONDITION_FAILED:
                 self._on_failure(target, entry, message, TARGET_FULL)
             else:
@@ -270,10 +272,10 @@ class Forwarder:
         target.in_flight_bytes += size
         self._in_flight_bytes += size
 
-    def _on_taken(self, target: TargetSubqueue, entry: QueueEntry) -> None:
-        fanout = self._settle(target, entry)
-        if fanout is not None:
-            fanout.is_taken = True
+    def _on_accepted(self, target: TargetSubqueue, entry: QueueEntry) -> None:
+        tally = self._settle(target, entry)
+        if tally is not None:
+            tally.is_accepted = True
 
     def _on_failure(
         self, target: TargetSubqueue, entry: QueueEntry, message: Message, obstacle: str
@@ -285,8 +287,8 @@ class Forwarder:
             self._retry_later(target, obstacle)
             return
         else:
-            fanout = target.fanouts.get(entry.position)
-            has_other_copy = fanout is not None and (fanout.is_taken or fanout.undecided > 1)
+            tally = target.tallies.get(entry.position)
+            has_other_copy = tally is not None and (tally.is_accepted or tally.undecided > 1)
             self._handler.on_undeliverable(
                 message, obstacle, self._find_queue(target), has_other_copy=has_other_copy
             )
@@ -312,18 +314,18 @@ class Forwarder:
                 obstacle,
             )
 
-    def _settle(self, target: TargetSubqueue, entry: QueueEntry) -> Fanout | None:
+    def _settle(self, target: TargetSubqueue, entry: QueueEntry) -> CopyTally | None:
         self.count -= 1
         self.size -= i64(entry.size)
         target.subqueue.settle(entry)
         if target.is_failing and not target.in_flight:
             target.is_failing = False
             del self._failing[target]
-        fanout = target.fanouts.pop(entry.position, None) if target.fanouts else None
-        if fanout is not None:
-            fanout.undecided -= 1
-            self._fanouts -= 1
-        return fanout
+        tally = target.tallies.pop(entry.position, None) if target.tallies else None
+        if tally is not None:
+            tally.undecided -= 1
+            self._tallied_copies -= 1
+        return tally
 
 
 def _id_of(queue: Queue) -> i64:

@@ -38,6 +38,7 @@ from leveret.storage.subqueue_keys import OUTBOX_SUBQUEUE, TARGET_NAMES_SUBQUEUE
 
 
 def has_stored_moves(backlog: Backlog) -> bool:
+    """Return whether a queue that starts needs a `Mover`, to resume its unfinished moves."""
     return _has_stored_outbox(backlog) or _has_stored_targets(backlog)
 
 
@@ -61,7 +62,7 @@ class Mover(Feature, UndeliverableHandler):
         self.vhost = source.vhost
         self._log = source.broker.dead_letter_log
         self.as_move = PublishOptions(is_move=True)
-        self.outcome = PublishOutcome()  # Nobody reads it: a move within one batch needs no commit.
+        self.outcome = PublishOutcome()  # Never read, as a move within a batch awaits no commit.
         self._outbox: Outbox | None = None
         self._forwarder: Forwarder | None = None
         if _has_stored_outbox(source.backlog):
@@ -196,8 +197,7 @@ class Mover(Feature, UndeliverableHandler):
         """Send a dead letter to the queues that its address leads to, or return the obstacle."""
         has_no_exchange = self.source.options.dead_letter_exchange is None
         if has_no_exchange and last_death(dead_letter)[1] == dead_letter.address:
-            # An outbox that b2f73c3 stored also has messages that await parking. These still have
-            # the address at which they died.
+            # Release b2f73c3 kept messages in the outbox, with their old address, to be parked.
             return DELIVERY_LIMIT
         try:
             routed = self.vhost.route(dead_letter.exchange(), dead_letter)
@@ -205,21 +205,21 @@ class Mover(Feature, UndeliverableHandler):
             return EXCHANGE_REFUSED
         if routed is None:
             return EXCHANGE_MISSING
-        visited = queues_in_cycle(dead_letter)
+        in_cycle = queues_in_cycle(dead_letter)
         refusing: list[Queue] = []
-        later: list[Queue] = []
-        is_taken = False
+        to_forward: list[Queue] = []
+        accepted = False
         self.outcome.reset(len(routed))
-        for target in [target for target in routed if target.name not in visited]:
+        for target in [target for target in routed if target.name not in in_cycle]:
             if self.needs_forwarder(target) or must_wait_for_room(self.source, target, dead_letter):
-                later.append(target)
+                to_forward.append(target)
             elif target.try_publish(dead_letter, self.as_move, self.outcome) is None:
-                is_taken = True
+                accepted = True
             else:
-                (later if is_at_least_once(self.source) else refusing).append(target)
-        if later:
-            self.open_forwarder().add(dead_letter, later, is_move=True, is_taken=is_taken)
-        elif not is_taken:
+                (to_forward if is_at_least_once(self.source) else refusing).append(target)
+        if to_forward:
+            self.open_forwarder().add(dead_letter, to_forward, is_move=True, is_accepted=accepted)
+        elif not accepted:
             return TARGET_FULL if refusing else CYCLE if routed else NO_ROUTE
         for target in refusing:
             target.discards().count(REFUSED)

@@ -30,12 +30,12 @@ _IDLE_SUBQUEUES_KEPT: Final = 64
 
 
 @final
-class Fanout:
+class CopyTally:
     """What has become of the copies of a message that has several targets. It is not stored."""
 
     def __init__(self, copies: i64) -> None:
         self.undecided = copies
-        self.is_taken = False
+        self.is_accepted = False
 
 
 @final
@@ -51,9 +51,9 @@ class TargetSubqueue:
         self.in_flight_bytes: i64 = 0
         self.answered_ms: i64 = 0  # The last answer, or the oldest send if that is later.
         self.watched: Future | None = None  # The answer that will wake the forwarder.
-        self.is_failing = False  # The target did not take the last message that it was sent.
+        self.is_failing = False  # The target did not accept the last message that it was sent.
         self.has_timed_out = False  # It has not answered in time for the source's deletion.
-        self.fanouts: dict[int, Fanout] = {}  # By position.
+        self.tallies: dict[int, CopyTally] = {}  # By position.
 
     def count(self) -> i64:
         return self.subqueue.ready + len(self.in_flight)

@@ -9,8 +9,8 @@ from leveret.cluster.forwarding.client.peer_client import PeerClient
 
 
 @final
-class Route:
-    """The way to one node, which outlasts its links."""
+class NodeHandle:
+    """Points to the current link to one node, so that its holders survive a reconnection."""
 
     def __init__(self) -> None:
         self.peer: PeerClient | None = None  # None while there is no link.
@@ -20,12 +20,12 @@ class Route:
 class QueueAddress:
     """The node that owns a remote queue, and the queue's key there. A failover changes both."""
 
-    def __init__(self, queue: Queue, route: Route) -> None:
+    def __init__(self, queue: Queue, owner: NodeHandle) -> None:
         self.queue = queue
-        self.route = route
+        self.owner = owner
         self.queue_key: i64 = queue.id
-        self.has_successor = False  # A replica on some other node than the leader could take over.
+        self.has_followers = False  # If so, one of them could take over from the leader.
 
     def can_fail_over(self) -> bool:
         """Return whether another node may take the place of an owner that is lost."""
-        return self.has_successor and not self.queue.deleted
+        return self.has_followers and not self.queue.deleted

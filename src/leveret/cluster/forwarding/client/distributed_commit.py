@@ -15,8 +15,8 @@ from leveret.broker.session.subscription import ACK, REQUEUE_ON_CLOSE
 from leveret.broker.session.transaction import Settlement, Transaction
 from leveret.cluster.forwarding import frames
 from leveret.cluster.forwarding.client.peer_client import PeerClient
+from leveret.cluster.forwarding.client.peer_consumer import PeerConsumer
 from leveret.cluster.forwarding.client.queue_proxy import QueueProxy
-from leveret.cluster.forwarding.client.remote_consumer import PeerConsumer
 from leveret.cluster.forwarding.handlers import Reply
 from leveret.message.message import Message
 from leveret.runtime.future import Future, next_turn, wait_all

@@ -187,10 +187,10 @@ class Failover:
         if self._leader is not None or self._leader_check is not None:
             return
         self._searching_since_ms = self._searching_since_ms or self._scheduler.now_ms
-        peer = self._address.route.peer
+        peer = self._address.owner.peer
         if peer is None:
             self._retry_later()
-            if not self._address.has_successor:
+            if not self._address.has_followers:
                 self._refuse(list(self._held))
         else:
             request_id = peer.new_id()

@@ -18,12 +18,12 @@ from leveret.broker.queue.publishing import TARGET_DOWN, PublishOptions, Publish
 from leveret.broker.queue.queue import Queue
 from leveret.broker.session.subscription import BaseSession, Subscription
 from leveret.cluster.forwarding import frames
-from leveret.cluster.forwarding.client.address import QueueAddress, Route
+from leveret.cluster.forwarding.client.address import NodeHandle, QueueAddress
 from leveret.cluster.forwarding.client.credit import ClientLimits
 from leveret.cluster.forwarding.client.failover import Failover
 from leveret.cluster.forwarding.client.peer_client import PeerClient
+from leveret.cluster.forwarding.client.peer_consumer import PeerConsumer
 from leveret.cluster.forwarding.client.publishes import Publishes
-from leveret.cluster.forwarding.client.remote_consumer import PeerConsumer
 from leveret.cluster.forwarding.handlers import Reply
 from leveret.message.message import Message
 from leveret.message.table import decode_value, split_table
@@ -41,7 +41,7 @@ class QueueProxy(QueueBackend):
         self,
         queue: Queue,
         backlog: Backlog,
-        route: Route,
+        owner: NodeHandle,
         limits: ClientLimits,
         bodies: BodyFiles,
         delete_leaderless: Callable[[Queue], Future],
@@ -53,7 +53,7 @@ class QueueProxy(QueueBackend):
         self._limits = limits
         self._bodies = bodies
         self._delete_leaderless = delete_leaderless
-        self.address = QueueAddress(queue, route)
+        self.address = QueueAddress(queue, owner)
         self._publishes = Publishes(self.address)
         self._failover: Failover | None = None  # Set if the queue is replicated.
         self._consumers: dict[PeerConsumer, None] = {}
@@ -65,7 +65,7 @@ class QueueProxy(QueueBackend):
         return False
 
     def is_reachable(self) -> bool:
-        return self.address.route.peer is not None or self.address.can_fail_over()
+        return self.address.owner.peer is not None or self.address.can_fail_over()
 
     def require_owner(self) -> PeerClient:
         """Return the link to the queue's owner, or refuse with 404 if that is out of reach."""
@@ -77,12 +77,12 @@ class QueueProxy(QueueBackend):
             ).because("node_down", node=queue.owner_node)
         return peer
 
-    def follow(self, route: Route, epoch: int, *, has_successor: bool) -> None:
-        """Use the leader at the end of a route from now on."""
+    def follow(self, owner: NodeHandle, epoch: int, *, has_followers: bool) -> None:
+        """Send all operations to the leader of that epoch from now on."""
         address = self.address
         if self._failover is None:
             # A queue that has just become replicated is still served where it was.
-            leader = address.route.peer if self._consumers else None
+            leader = address.owner.peer if self._consumers else None
             self._failover = Failover(
                 address,
                 self._publishes,
@@ -92,10 +92,10 @@ class QueueProxy(QueueBackend):
                 on_leader_lost=self.on_leader_lost,
                 on_leader_found=self._resubscribe,
             )
-        address.has_successor = has_successor
+        address.has_followers = has_followers
         queue_key = self._queue.id + epoch  # No other epoch's leader accepts this key.
-        if queue_key != address.queue_key or route is not address.route:
-            address.queue_key, address.route = queue_key, route
+        if queue_key != address.queue_key or owner is not address.owner:
+            address.queue_key, address.owner = queue_key, owner
             self.on_leader_lost()
 
     def on_leader_lost(self) -> None:
@@ -112,7 +112,7 @@ class QueueProxy(QueueBackend):
     def stop_following(self) -> None:
         """Stop for good. If this node leads the queue now, what was held is published here."""
         failover, self._failover = self._failover, None
-        self.address.has_successor = False
+        self.address.has_followers = False
         if failover is not None:
             if not self._queue.deleted and self._queue.backend is not self:
                 failover.publish_held_locally()
@@ -128,7 +128,7 @@ class QueueProxy(QueueBackend):
 
     def _find_owner(self) -> PeerClient | None:
         if self._failover is None or not self.is_reachable():
-            return self.address.route.peer
+            return self.address.owner.peer
         return self._failover.leader()
 
     # Publishes and requests
@@ -136,7 +136,7 @@ class QueueProxy(QueueBackend):
     def publish(
         self, message: Message, options: PublishOptions, outcome: PublishOutcome
     ) -> str | None:
-        peer = self.address.route.peer
+        peer = self.address.owner.peer
         if self._failover is not None and self.is_reachable():
             self._failover.publish(message, options, outcome)
         elif peer is not None:
