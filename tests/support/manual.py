@@ -30,7 +30,7 @@ TINY_STORAGE = StorageLimits(
     inline_body_bytes_max=64,
     deadline_index_rows=4,
     lapsed_keys_allowed=4,
-    stale_tickets_allowed=4,
+    stale_sort_keys_allowed=4,
 )
 
 

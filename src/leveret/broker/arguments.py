@@ -18,7 +18,7 @@ from leveret.message.table import (
 )
 from leveret.runtime.rate_limited_log import RateLimitedLog
 
-_SPELLINGS_CHECKED: Final = 16
+SPELLINGS_CHECKED: Final = 16
 _SIMILARITY_MIN: Final = 0.88
 
 
@@ -106,10 +106,9 @@ class Arguments:
 
     def warn_of_misspellings(self, known: tuple[str, ...], log: RateLimitedLog) -> None:
         unknown = [name for name in self.fields if name not in known]
-        for name in unknown[:_SPELLINGS_CHECKED]:
-            for likely in (
-                get_close_matches(name, known, 1, _SIMILARITY_MIN) if log.would_log() else []
-            ):
+        for name in unknown[:SPELLINGS_CHECKED]:
+            likely = likely_spelling(name, known) if log.would_log() else None
+            if likely is not None:
                 log.warning(
                     "The argument %r of %r does nothing. Did you mean %r?",
                     name,
@@ -127,6 +126,12 @@ class Arguments:
                 "wrong_type", expected="boolean" if expected == "bool" else "string"
             )
         return decode_value(value)
+
+
+def likely_spelling(name: str, known: tuple[str, ...]) -> str | None:
+    """Return the known argument of which `name` seems to be a misspelling. This is slow."""
+    matches = get_close_matches(name, known, 1, _SIMILARITY_MIN)
+    return matches[0] if matches else None
 
 
 def require_same(subject: str, name: str, received: object, current: object) -> None:

@@ -23,6 +23,8 @@ class BrokerContext:
     ) -> None:
         self.scheduler = scheduler
         self.store = store
+        self.bodies = store.bodies
+        self.inline_body_bytes_max = store.limits.inline_body_bytes_max
         self.limits = limits
         self.node_name = name
         self._random = random

@@ -33,8 +33,6 @@ RequiredText = tuple[str, bool]  # Text that a name contains, and whether the na
 class PatternTooSlowError(Exception):
     """A match took too long, so its result is unknown."""
 
-    pass
-
 
 class Pattern:
     """A compiled pattern, unanchored as in RabbitMQ. The constructor refuses a costly one."""

@@ -14,9 +14,10 @@ _SAVE_MS: Final = 60_000
 class StoredClock:
     """Saves a `ClockRecord` every minute, whenever the wall clock steps, and at a stop."""
 
-    def __init__(self, scheduler: Scheduler, definitions: RecordStore) -> None:
+    def __init__(self, scheduler: Scheduler, record_store: RecordStore) -> None:
         self._scheduler = scheduler
-        self._definitions = definitions
+        self._wall_clock = scheduler.wall_clock
+        self._record_store = record_store
         self._timer = Timer(scheduler, self._save, steady=True)
 
     def restore(self, record: ClockRecord) -> None:
@@ -34,21 +35,21 @@ class StoredClock:
         scheduler.set_clock(max(now_ms, record.now_ms))
 
     def start(self) -> None:
-        self._scheduler.wall_clock.listeners[self._save_at_once] = None
+        self._wall_clock.listeners[self._save_at_once] = None
         self._save()
 
     def stop(self) -> None:
-        self._scheduler.wall_clock.listeners.pop(self._save_at_once, None)
+        self._wall_clock.listeners.pop(self._save_at_once, None)
         self._save()
         self._timer.close()
 
     def _save(self) -> None:
-        self._definitions.write(_RECORD_ID, self._record())
+        self._record_store.write(_RECORD_ID, self._record())
         self._timer.set(self._scheduler.now_ms + _SAVE_MS)
 
     def _save_at_once(self) -> None:
         """Save and sync, since the wall clock has stepped."""
-        self._definitions.add(self._record())
+        self._record_store.add(self._record())
 
     def _record(self) -> ClockRecord:
         scheduler = self._scheduler

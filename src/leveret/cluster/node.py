@@ -6,8 +6,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from leveret.broker.broker import Broker
-from leveret.broker.queue.local.local_queue import feature_of
-from leveret.broker.queue.moves.mover import Mover
+from leveret.broker.queue.local.draining import prepare_hand_over
 from leveret.cluster.connection_counts import ConnectionCounts
 from leveret.cluster.definitions.local_records import encoded_definitions
 from leveret.cluster.definitions.registry import ClusterRegistry
@@ -125,9 +124,8 @@ class ClusterNode:
         """Close all clients, and wait until their last acks and deletions have been passed on."""
         await wait_all([client.close() for client in list(self._broker.clients)])
         await next_turn()
-        queues = self.forwarding.local_queues.values()
-        busy = [mover for queue in queues if (mover := feature_of(queue, Mover))]
-        while busy := [mover for mover in busy if not mover.prepare_hand_over()]:
+        busy = list(self.forwarding.local_queues.values())
+        while busy := [queue for queue in busy if not prepare_hand_over(queue)]:
             await self._broker.scheduler.sleep(_POLL_MS)
 
     def _may_have_b2f73c3_nodes(self) -> bool:

@@ -218,7 +218,7 @@ class Reconciler:
         entry = self._mirror.entries.get(key)
         if entry is not None and entry.value == value:
             return None
-        return Proposal([self._registry.proposer.unchanged(key)], [Put(key, value)])
+        return Proposal([self._mirror.unchanged(key)], [Put(key, value)])
 
     def _differences(self) -> tuple[list[KeyedDefinition], list[KeyedDefinition]]:
         """Return the definitions that only this node has, and all those that etcd has."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from leveret.broker.queue.parking import PARKED_QUEUE
 from leveret.broker.queue.queue import Queue
-from leveret.message.table import decode_value, split_table
+from leveret.message.table import split_table, value_in
 
 DEFAULT_REPLICAS = 3
 
@@ -41,18 +41,14 @@ def parse_replication_policy(
 ) -> ReplicationPolicy | None:
     """Return how a durable queue with those arguments and that policy should be replicated."""
     fields = split_table(arguments)
-
-    def argument(key: str) -> object:
-        return decode_value(fields.get(key, b"V"))
-
-    if argument("x-queue-type") == "quorum":
-        count = _positive_or_zero(argument("x-quorum-initial-group-size"))
+    if value_in(fields, "x-queue-type") == "quorum":
+        count = _positive_or_zero(value_in(fields, "x-quorum-initial-group-size"))
         return ReplicationPolicy(count or DEFAULT_REPLICAS, is_quorum=True)
     # These must stay on their node, whatever a policy says. MQTT keeps its packet ids there.
-    if argument("x-ha-policy") == "none" or name.startswith("mqtt-subscription-"):
+    if value_in(fields, "x-ha-policy") == "none" or name.startswith("mqtt-subscription-"):
         return None
     mode, parameters = policy.get("ha-mode"), policy.get("ha-params")
-    if mode == "all" or argument("x-ha-policy") == "all":
+    if mode == "all" or value_in(fields, "x-ha-policy") == "all":
         return ReplicationPolicy(_ON_EVERY_NODE)
     if mode == "exactly" and _positive_or_zero(parameters):
         return ReplicationPolicy(_positive_or_zero(parameters))

@@ -42,6 +42,7 @@ class Tasks:
     def __init__(self, host: BrokerHost) -> None:
         self.host = host
         self.now = host.monotonic
+        self.scheduler = host.scheduler
         self._running: dict[asyncio.Task[Any], None] = {}  # An ordered set.
 
     def spawn(self, coroutine: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
@@ -52,7 +53,7 @@ class Tasks:
 
     def notify(self, callbacks: Iterable[Callable[..., object]], *arguments: object) -> None:
         """Call each callback with `arguments`, unless the broker has stopped."""
-        self.host.scheduler.read_clock()
+        self.scheduler.read_clock()
         for callback in callbacks:
             self.host.guard(partial(callback, *arguments))
 

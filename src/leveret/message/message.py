@@ -39,6 +39,8 @@ DEDUPLICATION_KEY: Final = b"\x16x-deduplication-header"
 
 _DEATHS: Final = b"\x07x-death"
 _DIRECT_REPLY_TO: Final = b"\x15amq.rabbitmq.reply-to"
+NO_ADDRESS: Final = b"\x00\x00"  # An empty exchange name, and an empty routing key.
+
 _OBJECT_BYTES: Final = 320  # The overhead of a message, its byte strings and its entry.
 
 

@@ -198,6 +198,11 @@ def decode_value(value: bytes) -> object:
     return Timestamp(number) if letter == "T" else number
 
 
+def value_in(fields: Fields, name: str) -> object:
+    """Return the decoded value of a field, or None if there is no such field."""
+    return decode_value(fields.get(name, b"V"))
+
+
 def decode_table(table: bytes) -> dict[str, object]:
     return {name: decode_value(value) for name, value in split_table(table).items()}
 

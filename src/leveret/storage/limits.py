@@ -32,4 +32,4 @@ class StorageLimits:
     # How many expired de-duplication keys a queue may store, beyond one for each live key.
     lapsed_keys_allowed: int = 256
     # How many stale items the index of a queue's ordered groups may have, likewise.
-    stale_tickets_allowed: int = 1 << 14
+    stale_sort_keys_allowed: int = 1 << 14

@@ -110,7 +110,7 @@ class PathWatcher:
             self._count(
                 "group on disk",
                 (groups := feature_of(queue, Groups))
-                and groups.behind
+                and groups.behind()
                 and _has_paged_out(queue.backend.main_subqueue),
             )
         for exchange in node.vhost.exchanges.values():

@@ -70,7 +70,7 @@ def small_limits(random):
         inline_body_bytes_max=random.choice([400, 900]),
         deadline_index_rows=16,
         lapsed_keys_allowed=4,
-        stale_tickets_allowed=4,
+        stale_sort_keys_allowed=4,
     )
 
 

@@ -30,9 +30,8 @@ class User:
         # directory owns the data already.
         self.is_local_operator = is_local_operator
         self.permissions: dict[str, Permission] = {}  # By virtual host.
-        self.topic_permissions: dict[
-            tuple[str, str], TopicPermission
-        ] = {}  # By vhost and exchange.
+        # By virtual host and exchange.
+        self.topic_permissions: dict[tuple[str, str], TopicPermission] = {}
         self.channel_count = 0
         self.password_digest: bytes | None = None  # Cached by `Logins` once it is verified.
 
@@ -84,6 +83,10 @@ class Users:
             user = self.by_name.get(like.name)
             return None if user is None else user.record
         return self._granted.get(like.vhost, {}).get(_grant_key(like))
+
+    def is_listed(self, user: User) -> bool:
+        """Return False for a user who has been deleted, or who comes from elsewhere."""
+        return self.by_name.get(user.name) is user
 
     def permissions_in(self, vhost: str) -> list[AnyPermissionRecord]:
         return list(self._granted.get(vhost, {}).values())

@@ -86,7 +86,7 @@ class AdminRecords:
                 policy = vhost.policies.by_name.get((like.operator, like.name)) if vhost else None
                 return None if policy is None else policy.record
             case ParameterRecord():
-                return self._parameters.by_key.get((like.vhost, like.component, like.name))
+                return self._parameters.get(like.vhost, like.component, like.name)
             case _:
                 return self._users.current(like)
 

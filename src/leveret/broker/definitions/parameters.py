@@ -70,11 +70,14 @@ class Parameters:
             del self._keys_by_vhost[record.vhost]
         self._notify_component(record)
 
+    def get(self, vhost: str, component: str, name: str) -> ParameterRecord | None:
+        return self.by_key.get((vhost, component, name))
+
     def records_in(self, vhost: str) -> list[ParameterRecord]:
         return [self.by_key[key] for key in self._keys_by_vhost.get(vhost, ())]
 
     def cluster_name(self) -> str:
-        record = self.by_key.get(("", "", CLUSTER_NAME))
+        record = self.get("", "", CLUSTER_NAME)
         if record is None:
             return self.default_cluster_name
         return msgspec.json.decode(record.value_json, type=str)

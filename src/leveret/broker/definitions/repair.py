@@ -25,7 +25,7 @@ from leveret.broker.records import (
 )
 from leveret.broker.routing.destinations import DELAY_QUEUE_PREFIX
 from leveret.broker.routing.exchange import DELAYED_EXCHANGE_TYPE
-from leveret.message.table import decode_value, encode_table, split_table
+from leveret.message.table import encode_table, split_table, value_in
 from leveret.storage.catalog.database import Changes
 from leveret.storage.catalog.rows import DEFINITION_PREFIX
 from leveret.storage.repair.definitions import Definitions
@@ -127,7 +127,7 @@ class SurvivingDefinitions(Definitions):
         queue = self.queues.get(queue_id)
         if queue is None or queue_id in self._replicas:
             return True
-        return decode_value(split_table(queue.arguments).get("x-queue-type", b"V")) == "quorum"
+        return value_in(split_table(queue.arguments), "x-queue-type") == "quorum"
 
     def add_recovered_queue(self, queue_id: int) -> None:
         record = QueueRecord(

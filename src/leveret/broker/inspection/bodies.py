@@ -18,7 +18,7 @@ class BodyChunks:
 
     def __init__(self, file: BodyFile, source: Queue) -> None:
         self._reader = BodyReader(file)
-        self._source = source
+        self._source, self._store = source, source.vhost.context.store
         self.chunk = b""
         self.damage: DamageError | None = None
 
@@ -29,8 +29,9 @@ class BodyChunks:
         """Read the next chunk. When the future is done, either `chunk` or `damage` is set."""
         reader, ended, self.chunk = self._reader, Future(), b""
         on_read, on_damage = partial(self._on_read, ended), partial(self._on_damage, ended)
-        store = self._source.vhost.context.store
-        store.reader.submit(ReadRequest(reader.name, [reader.next_range()], on_read, on_damage))
+        self._store.reader.submit(
+            ReadRequest(reader.name, [reader.next_range()], on_read, on_damage)
+        )
         return ended
 
     def _on_read(self, ended: Future, read: list[bytes]) -> None:

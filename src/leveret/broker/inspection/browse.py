@@ -50,7 +50,8 @@ class Browse:
         if offset + count > DEPTH_MAX:
             raise precondition_failed(f"only the first {DEPTH_MAX} messages can be looked at")
         queue.require_undamaged()
-        self._queue = queue
+        self._queue, self._context = queue, queue.vhost.context
+        self._wall_clock = queue.scheduler.wall_clock
         self._body_bytes_max = min(body_bytes_max, BYTES_MAX)
         self._bytes = 0
         self.found: list[BrowsedMessage] = []
@@ -126,7 +127,7 @@ class Browse:
                 return
             shown.body = await self._read_file(message.file)
         self._bytes += shown.memory_bytes()
-        ahead_ms = self._queue.scheduler.wall_clock.ahead_ms
+        ahead_ms = self._wall_clock.ahead_ms
         self.found.append(
             BrowsedMessage(
                 shown,
@@ -138,7 +139,7 @@ class Browse:
         )
 
     async def _read_file(self, file: BodyFile) -> bytes:
-        bodies = self._queue.vhost.context.store.bodies
+        bodies = self._context.bodies
         chunks, body = BodyChunks(file, self._queue), bytearray()
         bodies.retain(file)
         while chunks.has_more() and len(body) < self._body_bytes_max:

@@ -46,7 +46,7 @@ class Cancellation:
 
     def __init__(self, queue: Queue, message_id: str, count_max: int | None = None) -> None:
         queue.require_undamaged()
-        self._queue = queue
+        self._queue, self._context = queue, queue.vhost.context
         self._encoded_id = short_string(message_id)
         self._delays = feature_of(queue, Delays)  # A change of leader replaces this object.
         self._count_max = count_max
@@ -65,7 +65,7 @@ class Cancellation:
         self.was_interrupted = self.was_interrupted or committed.error is not None
 
     def _matches(self, message: Message) -> bool:
-        if self._queue.deleted or self._queue.vhost.context.stopping:
+        if self._queue.deleted or self._context.stopping:
             return False
         if feature_of(self._queue, Delays) is not self._delays:
             return False

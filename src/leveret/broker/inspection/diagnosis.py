@@ -1,13 +1,13 @@
 """Explains in plain sentences why a queue is not draining, or will lose messages."""
 
 from collections.abc import Callable, Iterator
-from difflib import get_close_matches
 from functools import lru_cache
 from itertools import islice
 from typing import Literal
 
 from msgspec import Struct
 
+from leveret.broker.arguments import SPELLINGS_CHECKED, likely_spelling
 from leveret.broker.definitions.vhost import vhost_of
 from leveret.broker.queue.features.groups import Groups
 from leveret.broker.queue.features.registry import known_arguments
@@ -21,8 +21,6 @@ from leveret.message.table import split_table
 
 Severity = Literal["error", "warning", "info"]
 
-_SPELLINGS_CHECKED = 16
-_SIMILARITY_MIN = 0.88
 _CONSUMERS_CHECKED = 1000
 _PARKED_BYTES_WARNING = 1 << 30
 
@@ -171,7 +169,7 @@ def finding(code: str, **parameters: str | int) -> Finding:
 
 def _argument_findings(queue: Queue) -> Iterator[Finding]:
     options = queue.options
-    for name in islice(split_table(queue.arguments), _SPELLINGS_CHECKED + len(known_arguments())):
+    for name in islice(split_table(queue.arguments), SPELLINGS_CHECKED + len(known_arguments())):
         if name not in known_arguments() and (likely := _likely_argument(name)):
             yield finding("misspelt_argument", argument=name, likely=likely)
     exchange = options.dead_letter_exchange
@@ -185,7 +183,7 @@ def _argument_findings(queue: Queue) -> Iterator[Finding]:
 
 @lru_cache(maxsize=256)  # Many queues share one misspelling, and the search is slow.
 def _likely_argument(name: str) -> str | None:
-    return next(iter(get_close_matches(name, known_arguments(), 1, _SIMILARITY_MIN)), None)
+    return likely_spelling(name, known_arguments())
 
 
 def _is_full(queue: Queue) -> bool:
@@ -224,7 +222,7 @@ def _consumer_findings(queue: Queue, is_progressing: bool) -> Iterator[Finding]:
     if any(consumer.next is not None for consumer in active):
         # A consumer has credit. Unless groups block it, it waits only for its turn or the disk.
         groups = feature_of(queue, Groups)
-        behind = 0 if groups is None else min(groups.behind, queue.ready())
+        behind = 0 if groups is None else groups.behind()
         if behind:
             yield (
                 finding("groups_busy")

@@ -29,7 +29,7 @@ from leveret.broker.session.queue_operations import readable_queue
 from leveret.message.headers import last_death, without_headers
 from leveret.message.message import Message
 from leveret.message.properties import Properties
-from leveret.message.table import decode_value
+from leveret.message.table import value_in
 from leveret.runtime.future import Future, next_turn
 from leveret.storage.entry import QueueEntry
 
@@ -53,7 +53,7 @@ def exchange_that_parked(queue: Queue, message: Message) -> str | None:
     """Return the delayed exchange that parked this message for want of a route, if one did."""
     if queue.name != PARKED_QUEUE:
         return None
-    name = decode_value(Properties(message.properties).headers().get(PARKED_BY, b"V"))
+    name = value_in(Properties(message.properties).headers(), PARKED_BY)
     return name if isinstance(name, str) else None
 
 

@@ -9,10 +9,10 @@ from leveret.broker.queue.options import QueueOptions
 from leveret.broker.queue.queue import Queue
 from leveret.broker.routing.exchange import Exchange
 from leveret.message.message import Message, make_address
+from leveret.message.properties import NO_PROPERTIES
 
 _KEYS_TRIED = 32
 _BY_KEY = ("direct", "topic")
-_NO_PROPERTIES = bytes(2)
 
 Route = tuple[str, str | None]  # An exchange and a routing key. None stands for any key.
 
@@ -55,7 +55,7 @@ class Reachability:
         is_exact = key is not None and exchange.routing_type in _BY_KEY
         if key is not None and is_exact:
             bindings = found = list[Binding]()
-            exchange.matcher.match(key, Message(make_address("", key), _NO_PROPERTIES, b""), found)
+            exchange.matcher.match(key, Message(make_address("", key), NO_PROPERTIES, b""), found)
         ends: list[Destination | None] = [
             binding.destination for binding in bindings if binding not in self._deleted
         ]

@@ -8,7 +8,7 @@ from typing import Final, final
 from leveret.message.headers import with_headers
 from leveret.message.message import Message
 from leveret.message.properties import Properties
-from leveret.message.table import Fields, decode_value, encode_value
+from leveret.message.table import Fields, encode_value, value_in
 from leveret.runtime.scheduler import Scheduler
 
 PARKED_QUEUE: Final = "leveret.parked"
@@ -20,7 +20,7 @@ PARKED_AT_LEAST_ONCE: Final = "x-parked-at-least-once"  # Such a message is neve
 
 
 def parked_at(message: Message) -> int:
-    value = decode_value(Properties(message.properties).headers().get(PARKED_AT, b"V"))
+    value = value_in(Properties(message.properties).headers(), PARKED_AT)
     return value if isinstance(value, int) else 0
 
 

@@ -19,7 +19,7 @@ from leveret.broker.faults import stop_if_fatal
 from leveret.broker.queue.consumers import Waitlist
 from leveret.broker.queue.queue import Queue, QueueOwner
 from leveret.broker.routing.exchange import Exchange
-from leveret.message.table import decode_value, split_table
+from leveret.message.table import split_table, value_in
 from leveret.runtime.future import Future, do_nothing, next_turn, wait_all
 
 _DELETIONS_PER_TURN: Final = 256
@@ -58,7 +58,7 @@ class Client(QueueOwner):
         if vhost.context.pause_reason is not None and not user.is_local_operator:
             raise RefusalError(ReplyCode.CONNECTION_FORCED, vhost.context.pause_reason)
         vhost.require_open()
-        self.vhost = vhost
+        self.vhost, self._context = vhost, vhost.context
         self.user = user
         self.endpoint: Endpoint | None = None  # Only a connection has one.
         self.client_id: str | None = None  # For topic permissions, if its protocol has one.
@@ -126,7 +126,7 @@ class Client(QueueOwner):
 
     def require_may_forward(self, kind: str, name: str, arguments: bytes, argument: str) -> None:
         """Require the permissions of a binding, if that argument sends messages to an exchange."""
-        exchange = decode_value(split_table(arguments).get(argument, b"V"))
+        exchange = value_in(split_table(arguments), argument)
         if isinstance(exchange, str):
             self.require_permission(READ, kind, name)
             self.require_permission(WRITE, "exchange", exchange)
@@ -154,20 +154,19 @@ class Client(QueueOwner):
 
     def on_protocol_error(self, error: BaseException) -> None:
         """End this client, since its protocol has raised. A fatal error is raised again."""
-        if stop_if_fatal(self.vhost.context.scheduler, error):
+        if stop_if_fatal(self._context.scheduler, error):
             raise error
         self.writable = False
         if not self._has_protocol_failed:
             self._has_protocol_failed = True
-            context = self.vhost.context
             frames = "".join(traceback.format_tb(error.__traceback__))
-            context.connection_log.warning(
+            self._context.connection_log.warning(
                 "A fault in its protocol ended a client of %r. Traceback:\n%s%s",
                 self.user.name,
                 frames,
                 type(error).__name__,
             )
-            context.scheduler.spawn(self._close_after_protocol_error())
+            self._context.scheduler.spawn(self._close_after_protocol_error())
 
     def shut_down(self, reason: str) -> None:
         """Ask the protocol to close the connection, and to tell the peer why."""
@@ -177,7 +176,7 @@ class Client(QueueOwner):
         """Close the sessions and delete the exclusive queues. The future is done after both."""
         if self._closed is None:
             self.writable = False
-            self._closed = self.vhost.context.scheduler.spawn(self._close())
+            self._closed = self._context.scheduler.spawn(self._close())
         return self._closed
 
     async def _close_after_protocol_error(self) -> None:
@@ -196,7 +195,7 @@ class Client(QueueOwner):
                 deletions.append(self.vhost.delete_queue(queue))
             if count % _DELETIONS_PER_TURN == 0:
                 await next_turn()
-        if not self.vhost.context.stopping:  # In a cluster, every node must know of them.
+        if not self._context.stopping:  # In a cluster, every node must know of them.
             await wait_all(deletions)
         self.on_alarm, self._on_shut_down = do_nothing, _ignore_reason
         on_closed, self._on_closed = self._on_closed, do_nothing

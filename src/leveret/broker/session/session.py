@@ -188,6 +188,7 @@ class Session(BaseSession):
         return self._closed
 
     async def _close(self) -> None:
+        vhost = self.client.vhost
         cancels = [self.cancel(tag) for tag in reversed(list(self.subscriptions))]
         if self.transaction is not None:
             await self.transaction.applying.wait()
@@ -198,12 +199,12 @@ class Session(BaseSession):
         closes = [remote.close() for remote in list(self.remote_consumers)]
         if not self.context.stopping:
             # Whatever the client does next, through any node, must find all this done.
-            in_effect = [self.client.vhost.registry.in_effect(cancel) for cancel in cancels]
+            in_effect = [vhost.registry.in_effect(cancel) for cancel in cancels]
             await wait_all([*closes, *in_effect, self._remote_consumers_closed])
         self.publisher.close()
         self._getter = self.transaction = None
         del self.client.sessions[self]
-        self.client.vhost.closed_session_counts.add(self.counts)
+        vhost.closed_session_counts.add(self.counts)
         self.context.closed_session_counts.add(self.counts)
         if self.client.endpoint is not None:
             self.client.user.channel_count -= 1

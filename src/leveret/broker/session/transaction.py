@@ -82,7 +82,7 @@ class Transaction:
     def _add_routed(self, message: Message, queues: list[Queue], mandatory: bool) -> None:
         self._reserve(max(len(queues), 1), message.memory_bytes())
         if message.file is not None:
-            self._context.store.bodies.retain(message.file)
+            self._context.bodies.retain(message.file)
         self.publishes.append(Publish(message, queues, mandatory))
 
     def add_copy(self, message: Message, queue: Queue) -> None:
@@ -97,7 +97,7 @@ class Transaction:
         if _move_reason(settlement) is None:
             self._reserve(1, 0)
         else:  # Its message must be in memory at the commit.
-            inline_max: i64 = self._context.store.limits.inline_body_bytes_max
+            inline_max: i64 = self._context.inline_body_bytes_max
             self._reserve(_OPERATIONS_PER_MOVE, min(i64(settlement.entry.size), inline_max))
         self.settlements.append(settlement)
 
@@ -173,9 +173,10 @@ class Transaction:
             raise precondition_failed("a queue of the transaction has changed its leader")
 
     async def _apply(self, committed: Future) -> None:
-        journal, is_large = self._context.store.journal, self._is_large()
+        store, is_large = self._context.store, self._is_large()
+        journal = store.journal
         # Otherwise a settlement could extend the last entry, and leave the offset as it is.
-        self._context.store.writer.freeze()
+        store.writer.freeze()
         offset_before = journal.end_offset()
         if is_large:
             journal.hold_batch_open()
@@ -224,7 +225,7 @@ class Transaction:
         if not publish.queues:
             self.session.publisher.handle_unroutable(message, publish.mandatory)
         if message.file is not None:
-            self._context.store.bodies.release(message.file)
+            self._context.bodies.release(message.file)
         return i64(len(publish.queues)) + (message.memory_bytes() >> 9)
 
     def _settle(self, settlement: Settlement, message: Message | None) -> i64:
@@ -246,7 +247,7 @@ class Transaction:
             settlement.entry.subqueue.release_message(settlement.entry)
         for publish in self.publishes:
             if publish.message.file is not None:
-                self._context.store.bodies.release(publish.message.file)
+                self._context.bodies.release(publish.message.file)
         # The settlements that another node has staged may belong to several sessions.
         by_session: dict[BaseSession, list[tuple[int, QueueEntry, Subscription]]] = {}
         for settlement in self.settlements:

@@ -17,9 +17,8 @@ class Draft:
         self.settings: dict[str, Value] = {}
         self.mqtt: dict[str, int] = {}  # The table [plugin.mqtt].
         self.notes: list[str] = []
-        self.reasons: dict[
-            str, str
-        ] = {}  # Why a key is left out, where the default reason is wrong.
+        # Why a key is left out, where the default reason is wrong.
+        self.reasons: dict[str, str] = {}
 
     def set(self, name: str, value: Value | None, key: str) -> None:
         """Set `name` to the value that `key` gave, if it gave any."""

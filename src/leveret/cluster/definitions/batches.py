@@ -16,6 +16,7 @@ from leveret.cluster.metadata.operations import (
     NotOlder,
     Put,
     TxnResult,
+    revision_of,
 )
 
 PROPOSAL_OPERATIONS_MAX = OPERATIONS_MAX - 2  # Leaves room for the change markers.
@@ -81,6 +82,7 @@ class Batcher:
 
     def __init__(self, members: Members) -> None:
         self._members = members
+        self._mirror = members.mirror
         self._waiting: deque[tuple[Proposal, bool, asyncio.Future[TxnResult]]] = deque()
         self._senders = 0
 
@@ -99,8 +101,7 @@ class Batcher:
             if not results:
                 break
             # This compare keeps writes out of an etcd that was restored, until it is repaired.
-            last = self._members.mirror.entries.get(keys.CHANGED)
-            is_current = NotOlder(keys.CHANGED, 0 if last is None else last.mod_revision)
+            is_current = NotOlder(keys.CHANGED, revision_of(self._mirror.entries.get(keys.CHANGED)))
             try:
                 outcome = await self._members.metadata.txn(
                     [*batch.compares, is_current], [*batch.changes, *self._change_markers(batch)]

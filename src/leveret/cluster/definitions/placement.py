@@ -7,13 +7,13 @@ from typing import Any
 from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.records import QueueRecord
 from leveret.cluster.membership.members import Members
-from leveret.message.table import decode_value, split_table
+from leveret.message.table import decode_value, split_table, value_in
 
 _LOCATORS = ("queue-leader-locator", "queue-master-locator")
 _BALANCED = ("balanced", "min-masters", "least-leaders", "random")
 
 
-class Placement:
+class LeaderLocator:
     """Places a queue on the client's node, or if asked on the node with the fewest queues."""
 
     def __init__(self, members: Members, queue_counts: dict[str, int]) -> None:
@@ -34,7 +34,7 @@ class Placement:
 
 def policy_for(vhost: VirtualHost, record: QueueRecord) -> Mapping[str, Any]:
     """Return the policy keys that will apply to a queue once it exists."""
-    is_quorum = decode_value(split_table(record.arguments).get("x-queue-type", b"V")) == "quorum"
+    is_quorum = value_in(split_table(record.arguments), "x-queue-type") == "quorum"
     return vhost.policies.definition_for(record.name, is_quorum=is_quorum)
 
 

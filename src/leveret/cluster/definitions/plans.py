@@ -27,7 +27,7 @@ from leveret.broker.records import (
 from leveret.broker.routing.exchange import DELAYED_EXCHANGE_TYPE, Exchange, binding_record
 from leveret.cluster.definitions import keys
 from leveret.cluster.definitions.batches import PROPOSAL_OPERATIONS_MAX, Proposal
-from leveret.cluster.definitions.proposer import Plan, Proposer, RetryLaterError
+from leveret.cluster.definitions.proposer import Plan, RetryLaterError
 from leveret.cluster.membership.members import Members
 from leveret.cluster.metadata.operations import (
     Compare,
@@ -54,10 +54,10 @@ def is_at_queue_limit(vhost: VirtualHost) -> bool:
 class Plans:
     """Builds proposals. A `group` argument is the write that records a new replica group."""
 
-    def __init__(self, members: Members, proposer: Proposer) -> None:
+    def __init__(self, members: Members) -> None:
         self._members = members
         self._mirror = members.mirror
-        self._unchanged = proposer.unchanged
+        self._unchanged = members.mirror.unchanged
 
     def put_admin_record(self, record: AdminRecord) -> Proposal | None:
         """Create or change a definition. One that exists keeps its id."""
@@ -188,7 +188,7 @@ class Plans:
         entry = self._entry_of(vhost, exchange)
         if entry is None:
             return None
-        compares: list[Compare] = [Unchanged(entry.key, entry.mod_revision)]
+        compares: list[Compare] = [self._unchanged(entry.key)]
         if if_unused:
             if exchange.bindings:
                 raise precondition_failed(f"{exchange.description} in use").because("in_use")

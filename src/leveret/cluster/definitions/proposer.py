@@ -19,7 +19,7 @@ from leveret.cluster.errors import (
     PeerDownError,
 )
 from leveret.cluster.membership.members import Members
-from leveret.cluster.metadata.operations import Change, Delete, Unchanged
+from leveret.cluster.metadata.operations import Change, Delete
 from leveret.runtime.future import Future
 from leveret.runtime.scheduler import Scheduler
 from leveret.storage.errors import StorageError
@@ -47,6 +47,7 @@ class Proposer:
     def __init__(self, members: Members, scheduler: Scheduler, wait: Wait) -> None:
         self.wait = wait
         self._members = members
+        self._mirror = members.mirror
         self._scheduler = scheduler
         self.batcher = Batcher(members)
         self._seen_revision = 0
@@ -59,14 +60,9 @@ class Proposer:
         task.add_done_callback(partial(self._on_task_done, work, finished))
         return finished
 
-    def unchanged(self, key: str) -> Unchanged:
-        """Return a compare that holds while a key is as this node sees it, present or absent."""
-        entry = self._members.mirror.entries.get(key)
-        return Unchanged(key, 0 if entry is None else entry.mod_revision)
-
     async def wait_until_applied(self) -> None:
         """Wait until the broker's definitions and the mirror's entries have the same revision."""
-        while self._members.mirror.revision < self._seen_revision:
+        while self._mirror.revision < self._seen_revision:
             await self._members.wait_applied(self._seen_revision)
 
     async def propose(self, plan: Plan) -> bool:
@@ -104,10 +100,12 @@ class Proposer:
             await self.propose(partial(self._plan_deletes, chunk))
 
     def _plan_deletes(self, keys: list[str]) -> Proposal | None:
-        present = [key for key in keys if key in self._members.mirror.entries]
+        present = [key for key in keys if key in self._mirror.entries]
         if not present:
             return None
-        return Proposal([self.unchanged(key) for key in present], [Delete(key) for key in present])
+        return Proposal(
+            [self._mirror.unchanged(key) for key in present], [Delete(key) for key in present]
+        )
 
     def _on_revision(self, revision: int, changes: list[Change]) -> None:
         self._seen_revision = revision

@@ -12,7 +12,7 @@ from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.records import QueueRecord
 from leveret.cluster.definitions.barrier import ChangeBarrier
 from leveret.cluster.definitions.local_records import vhost_named
-from leveret.cluster.definitions.placement import Placement
+from leveret.cluster.definitions.placement import LeaderLocator
 from leveret.cluster.definitions.plans import Plans, is_at_queue_limit
 from leveret.cluster.definitions.proposer import Proposer, SerialChanges
 from leveret.cluster.definitions.transient_queues import TransientQueues
@@ -43,7 +43,7 @@ class QueueCreations:
         plans: Plans,
         barrier: ChangeBarrier,
         transient_queues: TransientQueues,
-        placement: Placement,
+        locator: LeaderLocator,
         prepare_replicas: Callable[[VirtualHost, QueueRecord], Awaitable[Put | None]],
     ) -> None:
         self._vhosts = vhosts
@@ -52,7 +52,7 @@ class QueueCreations:
         self._plans = plans
         self._barrier = barrier
         self._transient_queues = transient_queues
-        self._placement = placement
+        self._locator = locator
         self._prepare_replicas = prepare_replicas
         self._attempts: dict[tuple[str, str], _Attempt] = {}  # By virtual host and name.
         self._limited = SerialChanges()  # Under `max-queues`, each must see the ones before it.
@@ -69,7 +69,7 @@ class QueueCreations:
         attempt = self._attempts.get((record.vhost, record.name))
         if attempt is None:
             if declaration.exclusive_owner is None:
-                owner_node = self._placement.choose_node(vhost, record)
+                owner_node = self._locator.choose_node(vhost, record)
             attempt = self._start(vhost, replace(record, owner_node=owner_node), declaration)
         return attempt.finished
 
@@ -78,7 +78,7 @@ class QueueCreations:
     ) -> _Attempt:
         # In a full virtual host, only a queue that ignores the limit gets this far.
         is_limited = vhost.record.queues_max >= 0 and not is_at_queue_limit(vhost)
-        self._placement.pending_declares[record.owner_node] += 1
+        self._locator.pending_declares[record.owner_node] += 1
         finished = self._proposer.start(
             self._run(vhost, record, declaration, is_limited=is_limited)
         )
@@ -87,7 +87,7 @@ class QueueCreations:
         return attempt
 
     def _on_finished(self, record: QueueRecord) -> None:
-        self._placement.pending_declares[record.owner_node] -= 1
+        self._locator.pending_declares[record.owner_node] -= 1
         del self._attempts[record.vhost, record.name]
 
     async def _run(

@@ -20,7 +20,7 @@ from leveret.cluster.definitions.applier import Applier
 from leveret.cluster.definitions.barrier import ChangeBarrier
 from leveret.cluster.definitions.exchange_deletions import ExchangeDeletions
 from leveret.cluster.definitions.local_records import is_transient_queue, vhost_named
-from leveret.cluster.definitions.placement import Placement
+from leveret.cluster.definitions.placement import LeaderLocator
 from leveret.cluster.definitions.plans import Plans
 from leveret.cluster.definitions.proposer import Plan, Proposer, SerialChanges, Wait
 from leveret.cluster.definitions.queue_creations import QueueCreations
@@ -59,7 +59,7 @@ class ClusterRegistry(DefinitionRegistry):
         ]
 
         self.proposer = proposer = Proposer(members, broker.scheduler, wait)
-        self.plans = plans = Plans(members, proposer)
+        self.plans = plans = Plans(members)
         self.barrier = barrier = ChangeBarrier(members, proposer)
         self.transient_queues = TransientQueues(broker, members, proposer, plans)
         self.applier = Applier(broker, wait, on_queue_replaced=self.transient_queues.forget)
@@ -70,7 +70,7 @@ class ClusterRegistry(DefinitionRegistry):
             plans=plans,
             barrier=barrier,
             transient_queues=self.transient_queues,
-            placement=Placement(members, forwarding.queue_counts),
+            locator=LeaderLocator(members, forwarding.queue_counts),
             prepare_replicas=lambda vhost, record: self.prepare_replicas(vhost, record),
         )
         self._queue_deletions = QueueDeletions(

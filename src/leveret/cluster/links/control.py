@@ -194,7 +194,7 @@ class ControlLink:
             await self._mirror.wait_applied(self._held[0].revision)
             frame = self._held.popleft()
             self._held_bytes -= len(frame.body) + _HELD_OVERHEAD_BYTES
-            self._tasks.host.scheduler.read_clock()
+            self._tasks.scheduler.read_clock()
             if frame.kind is FrameKind.CANCEL:
                 self._streamed_replies.pop(frame.call_id, None)
             else:
@@ -235,7 +235,7 @@ class ControlLink:
 
     def _refuse(self, call_id: int, error: Exception) -> None:
         """Pass a handler's error to the caller. A bug is logged here, and may stop the broker."""
-        if stop_if_fatal(self._tasks.host.scheduler, error):
+        if stop_if_fatal(self._tasks.scheduler, error):
             return
         if not isinstance(error, RefusalError):
             _log.error(

@@ -37,7 +37,7 @@ class PeerListener:
         self._options = options
         self._identity = identity
         self._tasks = tasks
-        self._log = RateLimitedLog(tasks.host.scheduler, "leveret.cluster")
+        self._log = RateLimitedLog(tasks.scheduler, "leveret.cluster")
         self._tls = options.tls and TlsContextLoader(options.tls, is_server=True)
         self._handshakes: dict[asyncio.Task[None], None] = {}  # An ordered set, oldest first.
         with self._explaining_errors():

@@ -99,7 +99,7 @@ class EncryptionUpgrade:
         elif self._has_plain_format:
             upgraded = replace(read_json(mirror.entries[CLUSTER_KEY], ClusterRecord), format=FORMAT)
             await metadata.txn(
-                [self._unchanged(CLUSTER_KEY), NoneNewer(NODE_PREFIX, mirror.revision)],
+                [self._mirror.unchanged(CLUSTER_KEY), NoneNewer(NODE_PREFIX, mirror.revision)],
                 [put_json(CLUSTER_KEY, upgraded)],
             )
         elif protection.plain_keys and not protection.is_required:
@@ -109,7 +109,7 @@ class EncryptionUpgrade:
             await self._replace_verifier()
 
     async def _replace_verifier(self) -> None:
-        unchanged = [self._unchanged(CLUSTER_KEY), self._unchanged(SECRET_KEY)]
+        unchanged = [self._mirror.unchanged(CLUSTER_KEY), self._mirror.unchanged(SECRET_KEY)]
         # Plain values are discarded first, since no node would do it after a crash between the two.
         await discard_history(self._metadata, self._mirror.revision)
         verifier = put_json(SECRET_KEY, SecretRecord(self._keys.verifier))
@@ -117,9 +117,6 @@ class EncryptionUpgrade:
         if result.succeeded:
             await discard_history(self._metadata, result.revision)  # That has the former verifier.
             _log.info("Users, permissions and parameters in etcd are encrypted from now on.")
-
-    def _unchanged(self, key: str) -> Unchanged:
-        return Unchanged(key, self._mirror.entries[key].mod_revision)
 
     def _value_of(self, key: str) -> bytes | None:
         entry = self._mirror.entries.get(key)

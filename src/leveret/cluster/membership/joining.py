@@ -35,7 +35,7 @@ from leveret.cluster.membership.records import (
 from leveret.cluster.membership.secret import change_secret, check_secret
 from leveret.cluster.metadata.client import MetadataClient, rollback_message
 from leveret.cluster.metadata.mirror import MetadataMirror
-from leveret.cluster.metadata.operations import Entry, Unchanged
+from leveret.cluster.metadata.operations import Entry, Unchanged, revision_of
 from leveret.cluster.options import ClusterOptions
 
 _RETRY_SECONDS = 0.1
@@ -89,7 +89,7 @@ class ClusterJoiner:
         return self._cluster().state == "importing"
 
     async def mark_ready(self) -> None:
-        unchanged = Unchanged(CLUSTER_KEY, self._mirror.entries[CLUSTER_KEY].mod_revision)
+        unchanged = self._mirror.unchanged(CLUSTER_KEY)
         ready = put_json(CLUSTER_KEY, replace(self._cluster(), state="ready"))
         result = await self._retrying(lambda: self._metadata.txn([unchanged], [ready]))
         await self._mirror.wait_applied(result.revision)
@@ -171,7 +171,7 @@ class ClusterJoiner:
                 await self._metadata.revoke_lease(stale_live.lease)
             lease = await self._metadata.grant_lease(self._options.timing.lease)
             result = await self._metadata.txn(
-                [Unchanged(node_key, node.mod_revision if node else 0), Unchanged(live_key, 0)],
+                [Unchanged(node_key, revision_of(node)), Unchanged(live_key, 0)],
                 [
                     put_json(node_key, self._node_record()),
                     put_json(live_key, LiveRecord(self._identity.boot_id), lease),

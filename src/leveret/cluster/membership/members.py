@@ -80,7 +80,6 @@ class Members:
         # The peer's process is gone: it is neither live nor up, or it has restarted.
         self.on_gone = self._link_context.on_gone
         self.on_review = monitor.on_review  # Anything about the peers may have changed.
-        self.on_lease_replaced = self.lease.on_replaced
         self.on_pause = self.routing_lease.on_pause
         self.on_resume = self.routing_lease.on_resume
         self.handle(HEARTBEAT, Heartbeat, monitor.on_heartbeat)

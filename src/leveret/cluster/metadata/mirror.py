@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from leveret.cluster.errors import CompactedError, MetadataError, MetadataUnavailableError
 from leveret.cluster.metadata.client import MetadataClient
-from leveret.cluster.metadata.operations import Change, Entry, Put, Writes
+from leveret.cluster.metadata.operations import Change, Entry, Put, Unchanged, Writes, revision_of
 from leveret.cluster.options import Timing
 from leveret.cluster.tasks import Signal, Tasks
 
@@ -80,6 +80,10 @@ class MetadataMirror:
     def with_prefix(self, prefix: str) -> list[Entry]:
         """Return the entries whose keys start with `prefix`. This scans every key."""
         return [entry for key, entry in self.entries.items() if key.startswith(prefix)]
+
+    def unchanged(self, key: str) -> Unchanged:
+        """Return a compare that holds while a key is as this node sees it, present or absent."""
+        return Unchanged(key, revision_of(self.entries.get(key)))
 
     def catch_up_to(self, revision: int) -> None:
         """Start catching up to a revision that the store has reached, perhaps by others' writes."""
@@ -172,7 +176,7 @@ class MetadataMirror:
         self._is_busy = True
         for subscriber in list(self._subscribers):
             if changes and not self._tasks.host.is_halted():
-                self._tasks.host.scheduler.read_clock()
+                self._tasks.scheduler.read_clock()
                 if (unfinished := subscriber(revision, changes)) is not None:
                     await unfinished
         self._is_busy = False

@@ -21,6 +21,11 @@ class Entry(NamedTuple):
 Writes = dict[str, Entry | None]  # The new entry for each key, or None for a deletion.
 
 
+def revision_of(entry: Entry | None) -> int:
+    """Return the revision that last wrote an entry, or 0 for a key that is absent."""
+    return 0 if entry is None else entry.mod_revision
+
+
 class Change(NamedTuple):
     """A key before and after a write. None means that the key was absent."""
 

@@ -114,7 +114,7 @@ class GroupCreation:
         replica = StoredReplica.create(self._broker, queue_id, vhost_id)
         self.add_unattached(replica)
         self._discard_later(queue_id)
-        await self._registry.wait(self._broker.store.journal.committed())
+        await self._registry.wait(self._broker.record_store.committed())
         return replica.id
 
     # An existing queue
@@ -148,7 +148,7 @@ class GroupCreation:
             if queue.id not in self.unattached:
                 self._add_own_messages(queue)
             replica = self.unattached[queue.id][-1]
-            await registry.wait(self._broker.store.journal.committed())
+            await registry.wait(self._broker.record_store.committed())
             while needs_group():
                 with contextlib.suppress(RefusalError):
                     await registry.proposer.propose(partial(self._plan_conversion, queue, replica))
@@ -201,15 +201,12 @@ class GroupCreation:
                 self._orphans.write_back_group(queue)  # It has had a group before.
             elif queue is not None and record.backlog_id == queue_id:
                 self.convert(queue)  # A crash has interrupted its conversion.
-            elif self._has_drop_order(queue_id) or self._has_drop_order(record.vhost_id):
+            elif any(map(self._orphans.has_drop_order, (queue_id, record.vhost_id))):
                 self._discard(queue_id)
             elif not any(has_messages(replica.backlog) for replica in replicas):
                 self._discard_later(queue_id)
             else:
                 _log.warning("Keeping a replica of a queue that etcd does not know (%x).", queue_id)
-
-    def _has_drop_order(self, record_id: int) -> bool:
-        return keys.drop_key(self._members.local_name, record_id) in self._members.mirror.entries
 
     def _discard_later(self, queue_id: int) -> None:
         """Discard a queue's replicas if they are still unattached when its declare must be over."""

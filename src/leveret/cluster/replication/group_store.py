@@ -27,6 +27,7 @@ class GroupStore:
     def __init__(self, broker: Broker, members: Members, proposer: Proposer) -> None:
         self._broker = broker
         self._members = members
+        self._mirror = members.mirror
         self._proposer = proposer
 
     def read(self, queue: Queue, entry: Entry) -> ReplicaGroup:
@@ -58,14 +59,14 @@ class GroupStore:
         proposal = Proposal([unchanged], [Put(key, value)])
         with contextlib.suppress(MetadataError, RefusalError):
             # Another proposal in the same batch can make this one fail, so it is tried again.
-            while proposer.unchanged(key) == unchanged:
+            while self._mirror.unchanged(key) == unchanged:
                 outcome = await proposer.batcher.submit(proposal, may_share=True)
                 await self._members.wait_applied(outcome.revision)
         self._broker.scheduler.read_clock()
         on_ended()
 
     def _plan_reset(self, outdated: Entry, reset: ReplicaGroup) -> Proposal | None:
-        if self._members.mirror.entries.get(outdated.key) != outdated:
+        if self._mirror.entries.get(outdated.key) != outdated:
             return None
-        unchanged = Unchanged(outdated.key, outdated.mod_revision)
-        return Proposal([unchanged], [Put(outdated.key, msgspec.json.encode(reset))])
+        write = Put(outdated.key, msgspec.json.encode(reset))
+        return Proposal([self._mirror.unchanged(outdated.key)], [write])

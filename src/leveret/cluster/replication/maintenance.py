@@ -12,8 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from leveret.broker.errors import RefusalError, not_found, precondition_failed
-from leveret.broker.queue.local.local_queue import feature_of
-from leveret.broker.queue.moves.mover import Mover
+from leveret.broker.queue.local.draining import prepare_hand_over
 from leveret.broker.queue.queue import Queue
 from leveret.cluster.definitions.keys import group_key
 from leveret.cluster.errors import PeerDownError
@@ -249,7 +248,7 @@ class Maintenance:
     async def _on_hand_over(self, peer: Peer | None, command: _Command) -> None:
         host, leader = await self._wait_until_serving(command.queue_id)
         if command.node != self._members.local_name:
-            while not _prepare_hand_over(host.queue):
+            while not prepare_hand_over(host.queue):
                 await asyncio.sleep(_POLL_SECONDS)
                 host, leader = await self._wait_until_serving(command.queue_id)
             if not leader.can_hand_over_to(command.node):
@@ -279,7 +278,7 @@ class Maintenance:
                 "its copy is damaged; run 'leveret check --repair' there first"
             )
         replica.save(replace(replica.record, is_retired=False))
-        await self._replication.registry.wait(self._broker.store.journal.committed())
+        await self._replication.registry.wait(self._broker.record_store.committed())
         last_forced = member.group.forced_epoch
 
         def propose_until_promoted() -> bool:
@@ -329,12 +328,6 @@ def _hand_over_to_any(host: ReplicaHost) -> bool:
     leader = host.member.leader
     assert leader is not None
     candidates = [node for node in host.member.group.nodes if leader.can_hand_over_to(node)]
-    if candidates and leader.is_serving and _prepare_hand_over(host.queue):
+    if candidates and leader.is_serving and prepare_hand_over(host.queue):
         leader.hand_over(candidates[host.queue.id % len(candidates)])
     return bool(candidates)
-
-
-def _prepare_hand_over(queue: Queue) -> bool:
-    """Return whether no dead letter is in flight, which the next leader would send again."""
-    mover = feature_of(queue, Mover)
-    return mover is None or mover.prepare_hand_over()

@@ -50,7 +50,7 @@ class BackupDetector:
         def plan() -> Proposal | None:
             write = put_json(self._key, StartCount(f"{broker.id:x}", count))
             is_due = self._starts_in_store() < count
-            return Proposal([proposer.unchanged(self._key)], [write]) if is_due else None
+            return Proposal([self._mirror.unchanged(self._key)], [write]) if is_due else None
 
         self._registry.members.spawn(proposer.propose_until_done(plan))
 

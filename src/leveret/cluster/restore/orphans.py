@@ -154,7 +154,7 @@ class OrphanedQueues:
     def _plan_write(self, queue: Queue, key: str, record: Definition) -> Proposal | None:
         if queue.deleted or queue.vhost.is_being_deleted():
             return None
-        unchanged, proposal = self._registry.proposer.unchanged, Proposal([], [])
+        proposal = Proposal([], [])
         entry, value = self._entries.get(key), encode_record(record)
         is_own = record.id == queue.id
         if is_own and key != _key_of(queue):
@@ -171,20 +171,20 @@ class OrphanedQueues:
         if not proposal.changes:
             return None
         compared = dict.fromkeys([key, group_key, keys.vhost_key(queue.vhost.name)])
-        proposal.compares.extend(map(unchanged, compared))
+        proposal.compares.extend(map(self._members.mirror.unchanged, compared))
         return proposal
 
     def _must_keep(self, queue: Queue, include_replicas: bool) -> bool:
         """Return whether the queue has messages here, and no order to drop them."""
         if queue.deleted or queue.vhost.is_being_deleted():
             return False
-        if self._has_drop_order(queue.id) or self._has_drop_order(vhost_of(queue).record.id):
+        if self.has_drop_order(queue.id) or self.has_drop_order(vhost_of(queue).record.id):
             return False
         if include_replicas and has_replica_with_messages(self._broker, queue.id):
             return True
         return has_messages(queue.backlog)
 
-    def _has_drop_order(self, record_id: int) -> bool:
+    def has_drop_order(self, record_id: int) -> bool:
         return keys.drop_key(self._members.local_name, record_id) in self._entries
 
     def _adopt_vhost_id(self, record: VhostRecord) -> None:
@@ -192,7 +192,7 @@ class OrphanedQueues:
         vhost = self._broker.vhosts.get(record.name)
         if vhost is None or vhost.deletion is not None or vhost.record.id == record.id:
             return
-        if not self._has_drop_order(vhost.record.id):
+        if not self.has_drop_order(vhost.record.id):
             self._broker.record_store.write(vhost.record.id, None)
             vhost.record = replace(vhost.record, id=record.id)
             self._broker.record_store.write(record.id, vhost.record)
@@ -256,6 +256,6 @@ def _rename(queue: Queue, name: str) -> None:
         for binding in exchange.bindings.values():
             if binding.is_stored():
                 write(binding.id, binding_record(binding))
-    vhost.router.version += 1
+    vhost.router.invalidate_routes()
     if queue.stored:
         write(queue.id, _record_of(queue))

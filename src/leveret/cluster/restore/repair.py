@@ -15,7 +15,7 @@ from leveret.cluster.errors import ClusterError, CompactedError, MetadataUnavail
 from leveret.cluster.membership.members import Members
 from leveret.cluster.membership.records import put_json
 from leveret.cluster.metadata.client import MetadataClient
-from leveret.cluster.metadata.operations import Unchanged
+from leveret.cluster.metadata.operations import Unchanged, revision_of
 from leveret.cluster.restore.forks import forked_queues
 from leveret.cluster.restore.repair_plan import (
     ClientChanges,
@@ -28,7 +28,6 @@ from leveret.cluster.restore.rollbacks import (
     Rollback,
     RollbackLog,
     position_of,
-    revision_of,
     writers_in,
 )
 

@@ -25,7 +25,7 @@ from leveret.cluster.definitions.batches import Proposal
 from leveret.cluster.definitions.local_records import encoded_definitions, queues_and_delay_queues
 from leveret.cluster.membership.records import NODE_PREFIX
 from leveret.cluster.metadata.mirror import MetadataMirror
-from leveret.cluster.metadata.operations import Delete, Entry, Put, Unchanged
+from leveret.cluster.metadata.operations import Delete, Entry, Put, Unchanged, revision_of
 from leveret.cluster.replica_group import EPOCHS_SKIPPED, ReplicaGroup
 from leveret.cluster.replication_policy import replication_policy_of
 
@@ -225,8 +225,8 @@ class RepairPlan:
     def _proposal(self, key_group: list[str], raw: Mapping[str, Entry]) -> Proposal:
         proposal = Proposal([], [])
         for key in key_group:
-            entry, value = raw.get(key), self._writes[key]
-            proposal.compares.append(Unchanged(key, 0 if entry is None else entry.mod_revision))
+            value = self._writes[key]
+            proposal.compares.append(Unchanged(key, revision_of(raw.get(key))))
             proposal.changes.append(Delete(key) if value is None else Put(key, value))
         return proposal
 

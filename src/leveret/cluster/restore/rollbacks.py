@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from leveret.cluster.definitions import keys
 from leveret.cluster.membership.records import read_json
-from leveret.cluster.metadata.operations import Entry
+from leveret.cluster.metadata.operations import Entry, revision_of
 
 _ROLLBACKS_MAX = 32
 
@@ -138,7 +138,3 @@ def writers_in(entries: Mapping[str, Entry]) -> list[str]:
     """Return every node that has ever made a change, even one that has been forgotten."""
     prefix = keys.CHANGED_BY
     return [unquote(key.removeprefix(prefix)) for key in entries if key.startswith(prefix)]
-
-
-def revision_of(entry: Entry | None) -> int:
-    return 0 if entry is None else entry.mod_revision

@@ -28,7 +28,7 @@ class Requester(Struct):
 
     @staticmethod
     def of(user: User, users: Users) -> "Requester":
-        if user.is_local_operator or users.by_name.get(user.name) is user:
+        if user.is_local_operator or users.is_listed(user):
             return Requester(user.name, user.is_local_operator)
         permissions = [permission.record for permission in user.permissions.values()]
         return Requester(user.name, False, user.record.tags, permissions)

@@ -50,7 +50,7 @@ def put_vhost(broker: Broker, record: VhostRecord, creator: User) -> Future:
     """Create or change a virtual host. The creator of a new one gets full permissions in it."""
     is_new = record.name not in broker.vhosts
     committed = broker.put_definition(record)
-    if is_new and broker.users.by_name.get(creator.name) is creator:
+    if is_new and broker.users.is_listed(creator):
         full = PermissionRecord(0, creator.name, record.name, ".*", ".*", ".*")
         committed = committed.join(broker.put_definition(full))
     return committed

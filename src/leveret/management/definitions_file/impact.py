@@ -108,7 +108,7 @@ def _parameter_status(broker: Broker, new: Parameter) -> _EntryStatus:
     if isinstance(new, VhostLimits):
         limits = {} if vhost is None else limits_of(vhost.record)
         return "parameters", bool(limits), bool(limits) and limits == new.limits
-    current = broker.parameters.by_key.get((new.vhost, new.component, new.name))
+    current = broker.parameters.get(new.vhost, new.component, new.name)
     is_same = current is not None and current.value_json == new.value_json
     return "parameters" if new.vhost else "global_parameters", current is not None, is_same
 

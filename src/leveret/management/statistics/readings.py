@@ -70,7 +70,7 @@ def behind_groups(queue: Queue) -> int:
     The queue counts those that it has examined, and some of them may have left since.
     """
     groups = feature_of(queue, Groups)
-    return 0 if groups is None else min(groups.behind, queue.ready())
+    return 0 if groups is None else groups.behind()
 
 
 def groups_held(queue: Queue) -> int:

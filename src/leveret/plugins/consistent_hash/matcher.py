@@ -32,9 +32,8 @@ class _Bindings:
 
     def __init__(self) -> None:
         self._rows: dict[Binding, tuple[int, int, Binding]] = {}
-        self._heap: list[
-            tuple[int, int, Binding]
-        ] = []  # Removed rows stay until they reach the top.
+        # Removed rows stay until they reach the top.
+        self._heap: list[tuple[int, int, Binding]] = []
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -51,7 +51,7 @@ class Shovel(Struct):
 def add_routes(registry: Registry, shovels: ShovelService) -> None:
     def find_record(call: Call) -> ParameterRecord:
         key = call.path["vhost"], COMPONENT, call.path["name"]
-        return found(call.broker.parameters.by_key.get(key))
+        return found(call.broker.parameters.get(*key))
 
     def node_of(call: Call, record: ParameterRecord) -> str:
         return shovels.node_of(record) or call.node

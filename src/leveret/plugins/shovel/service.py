@@ -118,7 +118,7 @@ class ShovelService:
 
     def on_changed(self, vhost: str, name: str) -> None:
         """Bring a shovel's worker in line with its parameter, which has been set or deleted."""
-        record = self._broker.parameters.by_key.get((vhost, COMPONENT, name))
+        record = self._broker.parameters.get(vhost, COMPONENT, name)
         worker = self.workers.get((vhost, name))
         if record is None or not self._runs_here(record):
             self._stop((vhost, name))
@@ -180,7 +180,7 @@ class ShovelService:
                 del self._cleanups[key]
 
         self._stop_cleanups(key)
-        record = self._broker.parameters.by_key.get((key[0], COMPONENT, key[1]))
+        record = self._broker.parameters.get(key[0], COMPONENT, key[1])
         current = None if record is None else self._buffer_queues.version_of(record)
         if not self._is_running or (record is not None and current is None):
             return  # A definition that cannot run says nothing about the queue that it wants.

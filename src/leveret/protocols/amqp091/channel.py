@@ -21,7 +21,7 @@ from leveret.broker.link import Link
 from leveret.broker.session.client import Client
 from leveret.broker.session.session import Session
 from leveret.broker.session.subscription import ACK
-from leveret.message.message import Message, make_address, routing_key_in
+from leveret.message.message import NO_ADDRESS, Message, routing_key_in
 from leveret.message.scan_cache import ScanCache, slice_equals
 from leveret.message.table import MalformedError
 from leveret.protocols.amqp091 import methods
@@ -55,7 +55,6 @@ _UNEXPECTED_TEXTS: Final = {
 _HANDLERS: Final[dict[int, tuple[Method, Handler]]] = {
     method.id: (method, handler) for method, handler in TOPOLOGY_HANDLERS + MESSAGING_HANDLERS
 }
-_NO_ADDRESS: Final = make_address("", "")
 _MANDATORY: Final = 1
 _IMMEDIATE: Final = 2
 _HELD_FRAME_OVERHEAD: Final = 48  # The memory that a held frame takes besides its bytes.
@@ -86,7 +85,7 @@ class Channel:
 
     def __init__(self, connection: ChannelOwner, client: Client, number: i64) -> None:
         self.number = number
-        self._connection = connection
+        self._connection, self._broker = connection, connection.broker
         self._vhost = client.vhost
         self._sink = ChannelSink(connection.output, connection.client_info, number)
         self._session = Session(client, self._sink, number)
@@ -105,7 +104,7 @@ class Channel:
         self._reply: Reply | None = None  # Its reply, if that is waiting.
         self._notices = b""  # Consumer cancellations, which must follow its reply.
         # The publish in progress.
-        self._address = _NO_ADDRESS  # Its exchange and routing key, still encoded.
+        self._address = NO_ADDRESS  # Its exchange and routing key, still encoded.
         self._scan_cache = ScanCache()
         self._flags: i64 = 0
         self._message: Message | None = None
@@ -239,7 +238,7 @@ class Channel:
             raise RefusalError(ReplyCode.COMMAND_INVALID, "unimplemented method")
 
     def _run(self, handler: Coroutine[Any, Any, Reply | None]) -> None:
-        request = self._connection.broker.scheduler.spawn(handler)
+        request = self._broker.scheduler.spawn(handler)
         if self._has_ended:
             request.cancel()
         elif request.done:
@@ -300,7 +299,7 @@ class Channel:
     def _may_route_while_paused(self, address: bytes) -> bool:
         """Return whether a publish names a known queue, and may pass while routing is paused."""
         return (
-            self._connection.broker.flow_control.allows_routing_by_queue_name()
+            self._broker.flow_control.allows_routing_by_queue_name()
             and address.startswith(b"\0")
             and routing_key_in(address) in self._vhost.queues
         )
@@ -335,7 +334,7 @@ class Channel:
         if end - at > (self._body_size if assembler is None else assembler.remaining):
             raise RefusalError(ReplyCode.UNEXPECTED_FRAME, _UNEXPECTED_TEXTS[BODY])
         if assembler is None:
-            assembler = self._assembler = BodyAssembler(self._connection.broker, self._body_size)
+            assembler = self._assembler = BodyAssembler(self._broker, self._body_size)
         if end > at:
             self._connection.work += WORK_PER_REQUEST
             blocked = assembler.add(data, at, end)

@@ -65,7 +65,7 @@ class BodyAssembler:
         """Free the body's memory budget or file. Call this once the message is published."""
         self._context.partial_body_budget.used -= self._reserved
         if self._writer is not None:
-            self._context.store.bodies.release(self._writer.file)
+            self._context.bodies.release(self._writer.file)
 
     def _reserve(self, size: i64) -> None:
         """Reserve memory for a body of that size, or else open a file for it."""
@@ -77,7 +77,7 @@ class BodyAssembler:
             context.partial_body_budget.used += more
             self._reserved = size
         else:
-            self._writer = context.store.bodies.create(size)
+            self._writer = context.bodies.create(size)
 
     def _move_to_file(self, writer: BodyWriter) -> Future | None:
         gathered = memoryview(b"".join(self._pieces))

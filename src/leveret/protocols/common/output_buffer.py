@@ -114,7 +114,7 @@ class OutputBuffer:
             for part in framing(message.body):
                 self._queue(part, len(part))
         else:
-            self._context.store.bodies.retain(message.file)
+            self._context.bodies.retain(message.file)
             self._queue(_FileBody(message.file, source, framing), _FILE_BODY_WEIGHT)
             self._file_bodies += 1
 
@@ -241,7 +241,7 @@ class OutputBuffer:
                     ReadRequest(reader.name, [reader.next_range()], use, fail)
                 )
             return False
-        self._context.store.bodies.release(reader.file)
+        self._context.bodies.release(reader.file)
         self._queued_bytes -= _FILE_BODY_WEIGHT
         self._file_bodies -= 1
         return True

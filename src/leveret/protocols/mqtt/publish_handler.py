@@ -57,7 +57,7 @@ class PublishHandler:
         subscriptions: Subscriptions,
         handshake: Handshake,
     ) -> None:
-        self._connection = connection
+        self._connection, self._broker = connection, connection.broker
         self._output = connection.output
         self._retained = state.retained
         self._coordinator = state.context.coordinator
@@ -86,7 +86,7 @@ class PublishHandler:
         blocked = self._connection.admit_publish()
         is_stored_retained = flags & RETAIN != 0 and flags & QOS_FLAGS != 0
         if blocked is None and is_stored_retained and not self._coordinator.is_caught_up():
-            return self._connection.broker.scheduler.sleep(_CATCH_UP_POLL_MS)
+            return self._broker.scheduler.sleep(_CATCH_UP_POLL_MS)
         return blocked
 
     def on_publish(self, flags: i64, data: bytes, at: i64, end: i64, size: i64) -> i64:
@@ -258,7 +258,7 @@ class PublishHandler:
 
     def _send_refusal(self, ack_type: int, refusal: RefusalError) -> None:
         self._connection.work += WORK_PER_REQUEST
-        self._connection.broker.connection_log.warning(
+        self._broker.connection_log.warning(
             "Refused a message of MQTT client %r: %r", self._session.client_id, refusal.detail
         )
         start = int(self._packet_id).to_bytes(2, "big") + bytes([reason_for(refusal)])

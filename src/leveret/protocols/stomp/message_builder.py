@@ -29,7 +29,7 @@ class MessageBuilder:
         self._router = client.vhost.router
         self._queues = queues
         self._subscriptions = subscriptions
-        self._inline_bytes_max: i64 = self._broker.store.limits.inline_body_bytes_max
+        self._inline_bytes_max: i64 = self._broker.inline_body_bytes_max
         self._destinations: dict[bytes, Destination] = {}
         self._assembler: BodyAssembler | None = None
         # The result for the last frame. It holds for a reused frame until the routing table

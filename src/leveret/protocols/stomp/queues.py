@@ -35,7 +35,7 @@ class QueueDeclarer:
     """Declares queues on behalf of one connection."""
 
     def __init__(self, client: Client) -> None:
-        self._client = client
+        self._client, self._vhost = client, client.vhost
         # Queue ids by name. As in RabbitMQ, only a connection's first use declares a queue.
         self._declared: dict[str, int] = {}
         # The subscriber's queue that the current SUBSCRIBE has created, if any.
@@ -43,7 +43,7 @@ class QueueDeclarer:
 
     def is_declared(self, name: str) -> bool:
         """Return whether this connection has declared /queue/NAME, and that queue still exists."""
-        queue = self._client.vhost.queues.get(name)
+        queue = self._vhost.queues.get(name)
         return queue is not None and self._declared.get(name) == queue.id
 
     async def declare_shared(self, name: str, frame: ClientFrame) -> None:
@@ -103,7 +103,7 @@ class QueueDeclarer:
     def drop_new_queue(self) -> None:
         """Delete the queue of a failed SUBSCRIBE, which auto-delete would never remove."""
         queue, self._new_queue = self._new_queue, None
-        vhost = self._client.vhost
+        vhost = self._vhost
         is_unused = queue is not None and not queue.deleted and not queue.consumers.all
         if queue is not None and is_unused and not vhost.context.stopping:
             vhost.delete_queue(queue)
@@ -122,7 +122,7 @@ class QueueDeclarer:
         elif not name:
             # Otherwise the queue would fill for ever, unread.
             exclusive = exclusive or not auto_delete
-        existing = self._client.vhost.queues.get(name)
+        existing = self._vhost.queues.get(name)
         # Such a name identifies neither the exchange nor the user.
         has_generated_name = name.startswith(_SUBSCRIPTION_PREFIX)
         if existing is not None and has_generated_name:
@@ -133,9 +133,8 @@ class QueueDeclarer:
         )
         if existing is None:
             self._new_queue = queue
-        if (
-            queue is not existing and has_generated_name
-        ):  # Another client may have declared it meanwhile.
+        # Another client may have declared it meanwhile.
+        if queue is not existing and has_generated_name:
             require_readable_sources(self._client, queue)
         return queue
 

@@ -63,9 +63,8 @@ class Transactions:
 
     def roll_back_all(self) -> None:
         for open_transaction in self._open.values():
-            if (
-                not open_transaction.is_committing
-            ):  # The session finishes a commit that is under way.
+            # The session finishes a commit that is under way.
+            if not open_transaction.is_committing:
                 open_transaction.transaction.rollback()
         self._open = {}
 

@@ -237,12 +237,12 @@ class Channel:
                 self._session.settle(tag, REQUEUE_ON_CLOSE)
 
     def _body_if_small(self, body: bytes, file: BodyFile) -> bytes | None:
-        return body if file.size <= self._broker.store.limits.inline_body_bytes_max else None
+        return body if file.size <= self._broker.inline_body_bytes_max else None
 
     def _take(self, inbox: _Inbox) -> int:
         tag, message, _ = inbox.deliveries.popleft()
         if message.file is not None:
-            self._broker.store.bodies.release(message.file)
+            self._broker.bodies.release(message.file)
         return tag
 
     async def _read(self, file: BodyFile, subscription: Subscription) -> bytes:

@@ -20,7 +20,7 @@ from leveret.broker.queue.message_keys import key_in_header
 from leveret.broker.queue.options import QueueOptions
 from leveret.broker.queue.publishing import PublishOptions, PublishOutcome
 from leveret.message.lookup import text_property
-from leveret.message.message import DEDUPLICATION_KEY, Message, make_address
+from leveret.message.message import DEDUPLICATION_KEY, NO_ADDRESS, Message
 from leveret.message.properties import MESSAGE_ID, NO_PROPERTIES
 from leveret.runtime.future import Future, next_turn
 from leveret.runtime.scheduler import NEVER, Timer
@@ -32,7 +32,6 @@ from leveret.storage.subqueue_keys import DEDUPLICATION_SUBQUEUES, pack_location
 
 _KEY_BYTES: Final = 24
 _RECORD_BYTES_MAX: Final = 2048 * _KEY_BYTES
-_NO_ADDRESS: Final = make_address("", "")
 _SWEEP_MS: Final = 1000
 _URGENT_SWEEP_MS: Final = 10
 _SLOTS_PER_SWEEP: Final = 1 << 15
@@ -205,7 +204,7 @@ class Deduplication(Feature):
 
     def _flush(self) -> None:
         if len(self._record):
-            record = Message(_NO_ADDRESS, NO_PROPERTIES, self._record.getvalue())
+            record = Message(NO_ADDRESS, NO_PROPERTIES, self._record.getvalue())
             record.persistent = True
             self._record.truncate(0)
             self._backlog.subqueue(self._subqueue_key).push(

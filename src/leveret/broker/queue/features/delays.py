@@ -59,12 +59,13 @@ class Delays(Feature):
     def __init__(self, queue: DelayContext) -> None:
         self._queue = queue
         self._scheduler = queue.scheduler
+        self._wall_clock = queue.scheduler.wall_clock
         self.retries = queue.backlog.subqueue(RETRY_SUBQUEUE)
         self.delayed = queue.backlog.subqueue(DELAY_SUBQUEUE)
         self.scheduled = queue.backlog.subqueue(WALL_CLOCK_SUBQUEUE)  # Due at a time of day.
         self.subqueues = [self.retries, self.delayed, self.scheduled]
         self._retry_order = DeadlineQueue(self.retries)
-        self._delay_order = DelayQueue(self.delayed, self.scheduled, self._scheduler.wall_clock)
+        self._delay_order = DelayQueue(self.delayed, self.scheduled, self._wall_clock)
         self._due: list[QueueEntry] = []  # The batch that has been taken, to be released.
         self._next: i64 = 0  # The index in `_due` of the first that has not been released.
         self._due_bytes: i64 = 0
@@ -76,7 +77,7 @@ class Delays(Feature):
         self._backpressure = Backpressure(queue)
         self._clock_listener: Callable[[], None] = self._on_wall_clock_step
         if self.scheduled.ready:
-            self._scheduler.wall_clock.listeners[self._clock_listener] = None
+            self._wall_clock.listeners[self._clock_listener] = None
 
     def count(self) -> i64:
         ready = self.retries.ready + self.delayed.ready + self.scheduled.ready
@@ -95,7 +96,7 @@ class Delays(Feature):
         due_ms = earliest_ms if due is None else due.on_broker_clock(self._scheduler)
         is_scheduled = due is not None and due.is_wall_clock and due_ms > earliest_ms
         if due is not None and is_scheduled and self._queue.can_store_wall_clock_times():
-            self._scheduler.wall_clock.listeners[self._clock_listener] = None
+            self._wall_clock.listeners[self._clock_listener] = None
             self._wake_by(due_ms)
             return self.scheduled.push(
                 message, due.ms, durable=self._queue.persists(message), deliveries=0
@@ -160,7 +161,7 @@ class Delays(Feature):
     def stop(self) -> None:
         self._timer.close()
         self._backpressure.stop()
-        self._scheduler.wall_clock.listeners.pop(self._clock_listener, None)
+        self._wall_clock.listeners.pop(self._clock_listener, None)
         self._clock_listener = do_nothing
 
     def _wake_by(self, due_ms: i64) -> None:

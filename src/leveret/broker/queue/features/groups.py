@@ -9,18 +9,15 @@ A group is held while one of its messages is taken, waits for its retry, or stan
 due retries. So the scan must first go through those subqueues.
 """
 
-import heapq
 from abc import abstractmethod
-from hashlib import blake2s
 from typing import Final, final
 
-from librt.vecs import append, vec
 from mypy_extensions import i64, trait
 
 from leveret.broker.queue.feature import FeatureContext, Selector
-from leveret.broker.queue.message_keys import key_in_header
+from leveret.broker.queue.features.group_index import NO_MESSAGE, Group, GroupIndex
 from leveret.broker.queue.options import QueueOptions
-from leveret.message.message import GROUP_ID, Message
+from leveret.message.message import Message
 from leveret.runtime.scheduler import NEVER, Timer
 from leveret.storage.entry import QueueEntry
 from leveret.storage.queue.seek import find_ready, first_ready, is_live, is_paged_out
@@ -41,15 +38,8 @@ from leveret.storage.subqueue_keys import (
 # The lowest goes first. Only a backlog from before groups were turned on is in other subqueues.
 _IN_MAIN_SUBQUEUE: Final = 1 << POSITION_BITS
 _PRIORITY_SHIFT: Final = POSITION_BITS + 1
-_NONE: Final = -1
-
-# The memory that each part of the index is charged for.
-_SORT_KEY_BYTES: Final = 12
-_GROUP_BYTES: Final = 288
-_UNGROUPED_BYTES: Final = 48
 
 _RETRY_MS: Final = 1000
-_KEY_BYTES_MAX: Final = 32
 _STEPS_PER_CALL: Final = 2048
 _KEPT_IN_MEMORY: Final = 256  # Of each group's messages.
 _READ_AHEAD_MAX: Final = 1 << 14
@@ -67,44 +57,28 @@ class GroupContext(FeatureContext):
 
 
 @final
-class _Group:
-    """The sort keys of one group's messages, in order."""
-
-    def __init__(self, key: bytes) -> None:
-        self.key = key
-        self.holds: i64 = 0  # How many of its messages are taken or await a retry.
-        self.first: i64 = _NONE  # Of the message that may go now, or that is taken.
-        self.later = vec[i64]()
-        self.later_at: i64 = 0  # The index in `later` of the next message.
-
-    def later_count(self) -> i64:
-        return i64(len(self.later)) - self.later_at
-
-
-@final
 class Groups(Selector):
     """Chooses the next message among those whose group is not held (`x-message-groups`)."""
 
     def __init__(self, queue: GroupContext) -> None:
         super().__init__(queue)
         self._queue = queue
+        self._log = queue.broker.hint_log
         self._backlog = queue.backlog
         self._main_subqueue = queue.backlog.subqueue(MAIN_SUBQUEUE)
         self._subqueues = queue.backlog.subqueues
         self._budget = queue.broker.group_index_budget
         self._share: i64 = queue.broker.limits.group_index_bytes_share
-        self._stale_allowed: i64 = queue.broker.store.limits.stale_tickets_allowed
+        store_limits = queue.broker.store.limits
+        self._read_ahead_bytes: i64 = store_limits.message_memory_bytes // 4
+        self._stale_allowed: i64 = store_limits.stale_sort_keys_allowed
         self._priority_max: i64 = queue.options.priority_max
-        self._groups: dict[bytes, _Group] = {}
-        self._deliverable: list[int] = []  # A heap of the sort keys that may go now.
-        self._deliverable_groups: dict[int, _Group] = {}  # Their groups, by sort key.
-        self._holders: dict[int, _Group] = {}  # By the location of the message that holds it.
+        self._index = GroupIndex(self._budget)
+        self._holders: dict[int, Group] = {}  # By the location of the message that holds it.
         self._ungrouped: dict[int, int] = {}  # Sort keys of taken messages, by location.
-        self._bytes: i64 = 0
         self._retry = Timer(queue.scheduler, queue.mark_changed, steady=True)
         self._steps: i64 = 0  # The work done since the last update.
         self._taken_since_read: i64 = 0
-        self.behind: i64 = 0  # How many messages wait behind another of their group.
         # Those that have yet to be scanned for messages that hold a group.
         self._holding_subqueues = [
             subqueue
@@ -118,6 +92,10 @@ class Groups(Selector):
     @staticmethod
     def is_enabled(options: QueueOptions) -> bool:
         return options.has_groups
+
+    def behind(self) -> i64:
+        """Return how many ready messages are known to wait behind another of their group."""
+        return min(self._index.behind, self._backlog.ready)
 
     def held(self) -> int:
         return len(self._holders)
@@ -151,14 +129,14 @@ class Groups(Selector):
             if self._must_scan(has_due_retry=retries is not None):
                 entry = self._scan(self._unscanned)
                 if entry is not None:
-                    self._index(entry)
+                    self._add_to_index(entry)
             elif retries is not None:
                 entry = retries.peek()
                 if entry is not None:
                     retries.take(entry)
                     return entry
                 self.is_searching = True
-            elif self._deliverable:
+            elif self._index.deliverable:
                 entry = self._take_deliverable()
                 if entry is not None:
                     return entry
@@ -173,7 +151,7 @@ class Groups(Selector):
         # Priorities need every sort key, and to index the message now saves reading it again.
         if self._priority_max and self._has_room(is_starved=False) and self._is_next_to_scan(entry):
             self._cursor += 1
-            self._index(entry)
+            self._add_to_index(entry)
 
     def on_moved(self, old: QueueEntry, new: QueueEntry, message: Message) -> None:
         """Keep a group held while its message waits for a retry, and when that is due."""
@@ -181,7 +159,7 @@ class Groups(Selector):
         if group is None:
             self._ungrouped.pop(_location_of(old), None)
         else:
-            group.first = _NONE
+            group.first = NO_MESSAGE
             self._holders[_location_of(new)] = group
 
     def on_settled(self, entry: QueueEntry) -> None:
@@ -191,7 +169,7 @@ class Groups(Selector):
         if group is None:
             self._ungrouped.pop(_location_of(entry), None)
         else:
-            group.first = _NONE
+            group.first = NO_MESSAGE
             self._release(group)
 
     def on_returned(self, entry: QueueEntry) -> None:
@@ -201,7 +179,7 @@ class Groups(Selector):
         if location in self._holders:
             self._release(self._holders.pop(location))
         elif location in self._ungrouped:
-            self._add_ungrouped(self._ungrouped.pop(location))
+            self._index.add(self._ungrouped.pop(location), None)
         else:  # It was taken before groups were turned on.
             self._start_again()
 
@@ -214,7 +192,7 @@ class Groups(Selector):
 
     def stop(self) -> None:
         self._retry.close()
-        self._charge(-self._bytes)
+        self._index.clear([])
 
     def _start_again(self) -> None:
         """Restart the scan, and keep only the sort keys of taken messages."""
@@ -222,11 +200,7 @@ class Groups(Selector):
             self._cursor = 0
         keys = sorted([key for key in self._subqueues if key < OUTBOX_SUBQUEUE])
         self._unscanned = [self._subqueues[key] for key in keys]
-        self._deliverable, self._deliverable_groups, self.behind = [], {}, 0
-        self._groups = {group.key: group for group in self._holders.values()}
-        for group in self._groups.values():
-            group.later, group.later_at = vec[i64](), 0
-        self._charge(_GROUP_BYTES * len(self._groups) - self._bytes)
+        self._index.clear(list(self._holders.values()))
 
     def _scan(self, subqueues: list[Subqueue]) -> QueueEntry | None:
         """Return the next ready entry of the last subqueue, if it is in memory.
@@ -263,7 +237,7 @@ class Groups(Selector):
         subqueue = self._unscanned[-1]
         if subqueue.key == MAIN_SUBQUEUE and self._cursor >= subqueue.next_position:
             return False
-        if has_due_retry or self._deliverable:
+        if has_due_retry or self._index.deliverable:
             return self._priority_max > 0 and self._has_room(is_starved=False)
         return self._has_room(is_starved=True)
 
@@ -272,15 +246,17 @@ class Groups(Selector):
 
         Half of the budget is kept for starved queues, which would otherwise deliver nothing.
         """
-        budget = self._budget
-        if self.behind + len(self._deliverable) > 2 * self._backlog.ready + self._stale_allowed:
+        budget, index = self._budget, self._index
+        if index.behind + len(index.deliverable) > 2 * self._backlog.ready + self._stale_allowed:
             self._start_again()
-        if self._bytes < self._share or budget.has_room(0 if is_starved else budget.limit >> 1):
+        if index.size_bytes < self._share or budget.has_room(
+            0 if is_starved else budget.limit >> 1
+        ):
             return True
         if is_starved:
             # Other queues may give back some of the budget.
             self._retry.set_if_sooner(self._queue.scheduler.now_ms + _RETRY_MS)
-            self._queue.broker.hint_log.warning(
+            self._log.warning(
                 "%r cannot look past its held groups. Raise group_index_bytes.",
                 self._queue.description(),
             )
@@ -289,33 +265,23 @@ class Groups(Selector):
     def _due_retries_first(self) -> Subqueue | None:
         """Return the subqueue of due retries that goes before every indexed message, if any."""
         subqueue = self._queue.first_due_retries()
-        if subqueue is not None and self._deliverable:
-            priority = self._priority_max - (i64(self._deliverable[0]) >> _PRIORITY_SHIFT)
+        if subqueue is not None and self._index.deliverable:
+            priority = self._priority_max - (i64(self._index.deliverable[0]) >> _PRIORITY_SHIFT)
             if priority > subqueue.key - FIRST_DUE_RETRY_SUBQUEUE:
                 return None
         return subqueue
 
-    def _group_of(self, message: Message) -> _Group | None:
-        key = key_in_header(message, GROUP_ID)
-        if not len(key):
-            return None
-        if len(key) >= _KEY_BYTES_MAX:
-            key = blake2s(key).digest()
-        group = self._groups.get(key)
-        if group is None:
-            group = self._groups[key] = _Group(key)
-            self._charge(_GROUP_BYTES)
-        return group
-
     def _find_hold(self, entry: QueueEntry) -> None:
         assert entry.message is not None
-        group = None if _location_of(entry) in self._holders else self._group_of(entry.message)
+        group = (
+            None if _location_of(entry) in self._holders else self._index.group_of(entry.message)
+        )
         if group is not None:
             group.holds += 1
             self._holders[_location_of(entry)] = group
         entry.subqueue.page_out_entry(entry)
 
-    def _index(self, entry: QueueEntry) -> None:
+    def _add_to_index(self, entry: QueueEntry) -> None:
         message, priority = entry.message, entry.subqueue.key
         assert message is not None
         sort_key = entry.position
@@ -325,21 +291,13 @@ class Groups(Selector):
                 message.scan()  # A message that was read back from disk has not been scanned.
                 priority = min(message.priority, self._priority_max)
         sort_key |= (self._priority_max - priority) << _PRIORITY_SHIFT
-        group = self._group_of(message)
-        if group is None:
-            self._add_ungrouped(sort_key)
-        elif group.first == _NONE and not group.holds:
-            group.first = sort_key
-            self._make_deliverable(group)
-        else:
-            group.later = append(group.later, sort_key)
-            self.behind += 1
-            self._charge(_SORT_KEY_BYTES)
-            if group.later_count() > _KEPT_IN_MEMORY:
-                entry.subqueue.page_out_entry(entry)
+        group = self._index.group_of(message)
+        self._index.add(sort_key, group)
+        if group is not None and group.later_count() > _KEPT_IN_MEMORY:
+            entry.subqueue.page_out_entry(entry)
 
     def _take_deliverable(self) -> QueueEntry | None:
-        sort_key: i64 = self._deliverable[0]
+        sort_key: i64 = self._index.deliverable[0]
         subqueue, position = self._subqueue_of(sort_key), sort_key & POSITION_MASK
         if position >= subqueue.committed_until:
             self.is_searching = True
@@ -351,15 +309,13 @@ class Groups(Selector):
             return None
         self._steps += 1
         self._taken_since_read += 1
-        heapq.heappop(self._deliverable)
-        group = self._deliverable_groups.pop(sort_key, None)
+        group = self._index.pop()
         if group is None:
-            self._charge(-_UNGROUPED_BYTES)
             if entry is not None:
                 self._ungrouped[_location_of(entry)] = sort_key
         elif entry is None:
-            group.first = _NONE
-            self._make_deliverable(group)
+            group.first = NO_MESSAGE
+            self._index.make_deliverable(group)
         else:
             group.holds += 1
             self._holders[_location_of(entry)] = group
@@ -381,13 +337,15 @@ class Groups(Selector):
         segments = subqueue.open_segment_list()
         if segments.is_loading:
             return
-        bytes_max: i64 = self._queue.broker.store.limits.message_memory_bytes // 4
+        bytes_max = self._read_ahead_bytes
         message_bytes = segments.segment_of(position).mean_size() + _OBJECT_BYTES
         count = min(_READ_AHEAD_GROWTH * self._taken_since_read, bytes_max // message_bytes)
         self._taken_since_read = 0
         later: list[int] = [position]
         earlier: list[int] = []
-        for sort_key in self._forecast(min(count, i64(_READ_AHEAD_MAX))):
+        forecast = self._index.forecast(min(count, i64(_READ_AHEAD_MAX)))
+        self._steps += len(forecast) >> 1
+        for sort_key in forecast:
             other = i64(sort_key) & POSITION_MASK
             if other != position and self._subqueue_of(sort_key) is subqueue:
                 (later if other > position else earlier).append(other)
@@ -396,56 +354,11 @@ class Groups(Selector):
             [other for other in positions if is_paged_out(subqueue, other)], bytes_max
         )
 
-    def _forecast(self, count: i64) -> list[int]:
-        """Return the sort keys that would be delivered next if each were acknowledged at once."""
-        deliverable = self._deliverable
-        sort_keys: list[int] = []
-        # A heap of sort keys, each with its index in `_deliverable` or in its group's `later`.
-        candidates: list[tuple[int, int, _Group | None]] = [(deliverable[0], 0, None)]
-        while candidates and len(sort_keys) < count:
-            sort_key, index, group = heapq.heappop(candidates)
-            sort_keys.append(sort_key)
-            following: i64 = index + 1
-            if group is None:
-                for child in range(2 * index + 1, min(2 * index + 3, len(deliverable))):
-                    heapq.heappush(candidates, (deliverable[child], child, None))
-                group = self._deliverable_groups.get(sort_key)
-                if group is not None:
-                    following = group.later_at
-            if group is not None and following < len(group.later):
-                heapq.heappush(candidates, (group.later[following], following, group))
-        self._steps += len(sort_keys) >> 1
-        return sort_keys
-
-    def _release(self, group: _Group) -> None:
+    def _release(self, group: Group) -> None:
         group.holds -= 1
         if not group.holds:
-            self._make_deliverable(group)
+            self._index.make_deliverable(group)
             self._queue.mark_changed()
-
-    def _make_deliverable(self, group: _Group) -> None:
-        """Let the first message of a group go, or forget a group that has none."""
-        if group.first == _NONE:
-            if not group.later_count():
-                del self._groups[group.key]
-                self._charge(-_GROUP_BYTES)
-                return
-            group.first = group.later[group.later_at]
-            group.later_at += 1
-            self.behind -= 1
-            self._charge(-_SORT_KEY_BYTES)
-            if group.later_at > group.later_count():
-                group.later, group.later_at = group.later[group.later_at :], 0
-        self._deliverable_groups[group.first] = group
-        heapq.heappush(self._deliverable, group.first)
-
-    def _add_ungrouped(self, sort_key: i64) -> None:
-        heapq.heappush(self._deliverable, sort_key)
-        self._charge(_UNGROUPED_BYTES)
-
-    def _charge(self, size: i64) -> None:
-        self._bytes += size
-        self._budget.used += size
 
 
 def _location_of(entry: QueueEntry) -> int:

@@ -1,11 +1,13 @@
-"""Waits for a queue's dead letters to leave, before a cluster agrees on its deletion.
+"""Waits for a queue's dead letters to leave, before its deletion or a change of leader.
 
-The agreement takes the queue's replicas away at once, and with them whatever they still hold.
+A cluster's deletion takes the queue's replicas away at once, and whatever they still hold.
 """
 
 from typing import Final
 
 from leveret.broker.errors import not_found, precondition_failed
+from leveret.broker.queue.local.local_queue import feature_of
+from leveret.broker.queue.moves.mover import Mover
 from leveret.broker.queue.queue import Queue
 
 _POLL_MS: Final = 5
@@ -30,3 +32,12 @@ async def drain(queue: Queue) -> None:
         await scheduler.sleep(_POLL_MS)
     if queue.backlog is not backlog or not queue.is_local():
         raise not_found(f"{queue.description()} has changed its leader")
+
+
+def prepare_hand_over(queue: Queue) -> bool:
+    """Pause a queue's forwarding, and return whether the queue can stop being served now.
+
+    The next leader or start would send a dead letter that is still in flight again.
+    """
+    mover = feature_of(queue, Mover)
+    return mover is None or mover.prepare_hand_over()

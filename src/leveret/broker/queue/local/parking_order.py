@@ -9,6 +9,7 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
+from leveret.broker.queue.features.length_limit import NO_LIMIT
 from leveret.broker.queue.local.order import SubqueueOrder
 from leveret.broker.queue.parking import PARKED_AT_LEAST_ONCE, parked_at
 from leveret.message.message import Message
@@ -20,7 +21,6 @@ from leveret.storage.subqueue_keys import FIRST_PARKING_SUBQUEUE, MAIN_SUBQUEUE
 
 # The subqueues of at-least-once messages, which are never dropped, start at this key.
 _FIRST_KEPT_SUBQUEUE: Final = 2 * FIRST_PARKING_SUBQUEUE
-_NO_LIMIT: Final = 1 << 61
 _DISK_MARGIN_BYTES: Final = 384 << 20  # For the journal, and one second's dead letters.
 _OVERHEAD_BYTES: Final = 512  # About what a dead letter takes beside its body.
 _UNKNOWN: Final = -(1 << 64)
@@ -80,8 +80,8 @@ class ParkingOrder(SubqueueOrder):
         self._oldest = _Ranking()
         self._largest = _Ranking()
         self._sweep_at = _STALE_ALLOWED
-        self._disk_room_bytes: i64 = _NO_LIMIT
-        self._bytes_allowed: i64 = _NO_LIMIT
+        self._disk_room_bytes: i64 = NO_LIMIT
+        self._bytes_allowed: i64 = NO_LIMIT
         self._overhead_bytes: i64 = _OVERHEAD_BYTES  # The average of recent messages.
         for subqueue in backlog.subqueues.values():
             if subqueue.is_deliverable:

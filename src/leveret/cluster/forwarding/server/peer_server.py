@@ -210,7 +210,7 @@ class PeerServer(ServerHandler):
             return await _after(queue.backlog.committed())
         if is_replicated or queue_key in self._queues.replicated_ids:
             raise not_found("the queue has changed its leader")
-        return await _after(self._broker.store.journal.committed())
+        return await _after(self._broker.record_store.committed())
 
     # Shared steps
 

@@ -135,7 +135,7 @@ def _current_parameter(call: Call) -> views.Parameter | None:
 def _with_stored_passwords(call: Call, value: object) -> object:
     """Restore the password in each URI that is sent back masked, if this user had set it."""
     path = call.path
-    record = call.broker.parameters.by_key.get((path["vhost"], path["component"], path["name"]))
+    record = call.broker.parameters.get(path["vhost"], path["component"], path["name"])
     stored = None if record is None or record.set_by != call.user.name else changes.value_of(record)
     if not (isinstance(stored, dict) and isinstance(value, dict)):
         return value
@@ -194,7 +194,7 @@ async def delete_parameter(call: Call) -> Impact | None:
 
     def delete() -> Future:
         # It may have gone during the analysis.
-        return broker.delete_definition(found(broker.parameters.by_key.get(key)))
+        return broker.delete_definition(found(broker.parameters.get(*key)))
 
     return await execute(call, lambda analysis: analyse_parameter(analysis, key, None), delete)
 
@@ -208,7 +208,7 @@ async def list_global_parameters(call: Call) -> Listing[views.GlobalParameter]:
 @routes.add("GET /api/global-parameters/{name}", Right.POLICYMAKER)
 async def get_global_parameter(call: Call) -> views.GlobalParameter:
     """Show one global parameter."""
-    record = found(call.broker.parameters.by_key.get(("", "", call.path["name"])))
+    record = found(call.broker.parameters.get("", "", call.path["name"]))
     return _as_shown(call, views.GlobalParameter(record.name, changes.value_of(record)))
 
 

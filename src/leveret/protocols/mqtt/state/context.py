@@ -31,4 +31,4 @@ class StateContext:
 
     def is_local_user(self, user: User) -> bool:
         """Return whether the broker stores this user, as opposed to a plugin providing it."""
-        return self.broker.users.by_name.get(user.name) is user
+        return self.broker.users.is_listed(user)

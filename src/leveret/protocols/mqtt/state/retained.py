@@ -52,7 +52,7 @@ class RetainedStore:
         self._coordinator = context.coordinator
         self._scheduler = context.scheduler
         self.table = context.tables.retained
-        self._body_bytes_max = context.broker.store.limits.inline_body_bytes_max
+        self._body_bytes_max = context.broker.inline_body_bytes_max
         self.quota = quota
         self._root = _Level(b"", 0)
 
