@@ -1,7 +1,7 @@
 """Measure failover and catching up: python -m benchmarks.failover [options] [SCENARIO...]
 
 It needs Linux, etcd, the compiled build, and a machine that is otherwise idle. The nodes have the
-default lease. It exits 1 if a reading is not under its bound.
+default lease. It stack 1 if a reading is not under its bound.
 """
 
 import argparse
@@ -39,10 +39,10 @@ def fresh_cluster():
         yield cluster
 
 
-def seconds_until_in_sync(cluster, copies):
+def seconds_until_in_sync(cluster, replicas):
     began = time.monotonic()
-    while any(len(each.in_sync) != copies for each in cluster.groups().values()):
-        assert time.monotonic() < began + _PATIENCE_SECONDS, "the copies did not catch up"
+    while any(len(each.in_sync) != replicas for each in cluster.groups().values()):
+        assert time.monotonic() < began + _PATIENCE_SECONDS, "the replicas did not catch up"
         time.sleep(0.25)
     return time.monotonic() - began
 
@@ -69,7 +69,7 @@ def many_queues(options):
     names = queue_names(options.queues)
     many = f"{len(names):,} quorum queues"
     with fresh_cluster() as cluster:
-        leader, ingress, other = cluster.nodes
+        leader, follower, other = cluster.nodes
         yield Reading("CPU of an idle node with no queue", idle_percent(cluster), "%", None)
 
         def declare(first):
@@ -79,7 +79,7 @@ def many_queues(options):
         with ThreadPoolExecutor(_DECLARERS) as threads:
             list(threads.map(declare, range(_DECLARERS)))
         yield Reading(f"Declaring {many}", time.monotonic() - began, "s", None)
-        publisher, consumer = Confirming(ingress.url), Load(other.url)
+        publisher, consumer = Confirming(follower.url), Load(other.url)
         consumer.consume(names, auto_ack=True)
         publisher.publish_to_each(names)
         consumer.receive(len(names), acks=False)
@@ -88,16 +88,16 @@ def many_queues(options):
         yield Reading(f"CPU of an idle node with {many}", idle_percent(cluster), "%", 2)
         yield Reading("Writes to etcd meanwhile", cluster.etcd.revision() - revision, "", 1)
 
-        cpu_before, began = cpu_seconds(ingress), time.monotonic()
+        cpu_before, began = cpu_seconds(follower), time.monotonic()
         leader.kill()
         publisher.publish_to_each(names)
         what = f"From the kill of their leader until {many} have all confirmed"
         yield Reading(what, time.monotonic() - began, "s", max(10, len(names) // 100))
         yield Reading(
-            "CPU that this took on one node", cpu_seconds(ingress) - cpu_before, "s", None
+            "CPU that this took on one node", cpu_seconds(follower) - cpu_before, "s", None
         )
         leader.start()
-        what = "From its return until all its copies are in sync"
+        what = "From its return until all its replicas are in sync"
         yield Reading(what, seconds_until_in_sync(cluster, 3), "s", None)
         yield Reading("Peak memory", max(map(peak_memory, cluster.nodes)) / MB, "MB", None)
 
@@ -113,23 +113,23 @@ def _longest_wait_for_confirms(url, stop):
 
 def catching_up(options):
     with fresh_cluster() as cluster:
-        leader, ingress, absent = cluster.nodes
+        leader, follower, absent = cluster.nodes
         load = Load(leader.url)
         load.declare(["q"], queue_type="quorum")
         absent.kill()
         load.fill(["q"], options.messages, persistent=True)
-        for copy in ("returning", "new"):
-            if copy == "new":
+        for replica in ("returning", "new"):
+            if replica == "new":
                 absent.kill()
                 wipe(absent)
             seconds_until_in_sync(cluster, 2)
             stop = Event()
-            with ThreadPoolExecutor() as threads, contextlib.ExitStack() as exits:
-                exits.callback(stop.set)
-                longest = threads.submit(_longest_wait_for_confirms, ingress.url, stop)
+            with ThreadPoolExecutor() as threads, contextlib.ExitStack() as stack:
+                stack.callback(stop.set)
+                longest = threads.submit(_longest_wait_for_confirms, follower.url, stop)
                 absent.start()
                 seconds = seconds_until_in_sync(cluster, 3)
-            what = f"A {copy} copy catches up on {options.messages:,} messages, under traffic"
+            what = f"A {replica} replica catches up on {options.messages:,} messages, under traffic"
             yield Reading(what, seconds, "s", None)
             yield Reading("The longest wait for a confirm", 1000 * longest.result(), "ms", 2000)
             yield Reading("Its node's peak memory", peak_memory(absent) / MB, "MB", 300)

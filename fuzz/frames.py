@@ -20,7 +20,7 @@ LIMITS = BrokerLimits(
     unacked_max=8,
     unacked_share=2,
     transaction_operations_max=16,
-    half_sent_memory_bytes=64,
+    partial_body_bytes=64,
 )
 
 

@@ -27,7 +27,7 @@ def api_of(node):
 
 
 def durable(channel, arguments=None, **flags):
-    """Its home is the channel's node."""
+    """The channel's node owns the new queue."""
     return channel.queue_declare(fresh(), durable=True, arguments=arguments, **flags).method.queue
 
 
@@ -87,7 +87,7 @@ class Clients:
         return flood
 
     def when_reached(self, node, queue):
-        """A channel, as soon as that node serves and has a link to the queue's home."""
+        """A channel, as soon as that node serves and has a link to the queue's node."""
 
         def attempt():
             with suppress(AMQPError), node.connect() as connection:

@@ -138,15 +138,15 @@ def test_what_passes_through_a_node_that_is_behind_keeps_its_times(clocks, joini
         return closing(Raw(socket.create_connection(address, DEADLINE_S)).connect())
 
     with (
-        clocks.broker(0, node_name="home", mqtt_port=0, **joining) as home,
+        clocks.broker(0, node_name="home", mqtt_port=0, **joining) as owner,
         clocks.broker(-HOUR_MS, node_name="behind", mqtt_port=0, **joining) as behind,
     ):
-        Api.of(home).put("queues/%2F/q", durable=True)
+        Api.of(owner).put("queues/%2F/q", durable=True)
         publish_each_kind(behind)
         with connect(behind) as client:
             client.publish("t", retain=True, MessageExpiryInterval=600)
-        with connect(home) as client:
+        with connect(owner) as client:
             client.subscribe("t")
             assert 500 < client.expect(PUBLISH).properties["MessageExpiryInterval"] <= 600
 
-        assert_each_kind_is_on_time(home)
+        assert_each_kind_is_on_time(owner)

@@ -30,8 +30,8 @@ def test_each_test_finds_a_clean_broker(channel, leveret_broker, havoc):
     arguments = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
     channel.queue_declare("q", durable=True, arguments=arguments | {"x-message-ttl": 0})
     channel.basic_publish("", "q", b"m")
-    [letter] = leveret_broker.messages("dead")
-    assert letter.headers["x-death"][0]["time"].seconds <= time.time() + 1
+    [dead_letter] = leveret_broker.messages("dead")
+    assert dead_letter.headers["x-death"][0]["time"].seconds <= time.time() + 1
     if havoc == "block":
         leveret_broker.block_publishers()
     elif havoc == "advance":

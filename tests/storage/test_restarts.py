@@ -183,8 +183,10 @@ def test_parked_messages_survive_in_order(broker, ending):
     channel = broker.restart(ending).channel()
 
     parked = drain_messages(channel, "leveret.parked")
-    assert [letter.body for letter in parked] == [b"one", b"two", b"one"]
-    assert {letter.headers["x-parked-reason"] for letter in parked} == {"exchange_missing"}
+    assert [dead_letter.body for dead_letter in parked] == [b"one", b"two", b"one"]
+    assert {dead_letter.headers["x-parked-reason"] for dead_letter in parked} == {
+        "exchange_missing"
+    }
     assert depth(channel, "one") == depth(channel, "two") == 0
 
 

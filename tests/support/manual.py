@@ -29,7 +29,7 @@ TINY_STORAGE = StorageLimits(
     dead_bytes_allowed=64,
     inline_body_bytes_max=64,
     deadline_index_rows=4,
-    lapsed_keys_allowed=4,
+    expired_keys_allowed=4,
     stale_sort_keys_allowed=4,
 )
 

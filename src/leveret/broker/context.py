@@ -39,7 +39,7 @@ class BrokerContext:
         self.transaction_budget = Budget(limits.transaction_bytes_max)
         self.deduplication_budget = Budget(limits.deduplication_keys_max)
         self.group_index_budget = Budget(limits.group_index_bytes)
-        self.partial_body_budget = Budget(limits.half_sent_memory_bytes)
+        self.partial_body_budget = Budget(limits.partial_body_bytes)
         self.output_budget = Budget(limits.unsent_bytes)
 
         self.discards = Discards(None)

@@ -3,14 +3,14 @@
 from typing import Final, final
 
 # In a queue with no dead-letter exchange, the reasons for dead-lettering are causes too.
-UNROUTABLE: Final = "unroutable"  # It had no route, and was not mandatory.
-REFUSED: Final = "refused"  # A full queue refused it.
+UNROUTABLE: Final = "unroutable"  # The message had no route, and was not mandatory.
+REFUSED: Final = "refused"  # A full queue refused the message.
 PURGED: Final = "purged"
-QUEUE_DELETED: Final = "queue_deleted"  # Its queue or its delayed exchange was deleted.
-NODE_DOWN: Final = "node_down"  # Its queue's owner node was unreachable.
+QUEUE_DELETED: Final = "queue_deleted"  # The queue or the delayed exchange was deleted.
+NODE_DOWN: Final = "node_down"  # The queue's owner node was unreachable.
 DUPLICATE: Final = "duplicate"
-CANCELLED: Final = "cancelled"  # An operator cancelled it before it was due.
-NOT_PARKED: Final = "not_parked"  # It had nowhere to go, and its queue has `x-park: false`.
+CANCELLED: Final = "cancelled"  # An operator cancelled a delayed message.
+NOT_PARKED: Final = "not_parked"  # An unroutable dead letter of a queue with `x-park: false`.
 
 
 @final

@@ -33,7 +33,7 @@ class RefusalError(OperationError):
         super().__init__(f"{code.name} - {detail}")
         self.code = code
         self.detail = detail
-        # These let a client of the HTTP API word the refusal itself. Each may be empty.
+        # These let a client of the HTTP API write its own text for the refusal. Each may be empty.
         self.cause = ""
         self.parameters: dict[str, str | int] = {}
         self.field = ""

@@ -36,7 +36,7 @@ CHANGING: Final = (
     "runtime.scheduler:*",
     "storage.*",
 )
-# The exceptions, by module: functions that check or parse a peer's input, or only wait, and that
+# The exemptions, by module: functions that check or parse a peer's input, or only wait, and that
 # leave every change to another function. A function that is missing here stops the broker
 # needlessly, but never lets half a change through.
 _CHECKING_BY_MODULE: Final = {
@@ -137,9 +137,10 @@ def _interrupted_a_change(error: BaseException, *, is_spawned: bool) -> bool:
         name = f"{entry.tb_frame.f_globals.get('__name__')}:{code.co_name}"
         is_spawned = is_spawned or name.startswith(_RUNNER)
         # A coroutine that the scheduler runs counts as a function, which is all that it looks like
-        # when compiled. One of asyncio only waits for changes, and may be cancelled while it does.
+        # when compiled. An asyncio coroutine only waits for changes, and may be cancelled while it
+        # does.
         only_waits = code.co_flags & inspect.CO_COROUTINE and not is_spawned
-        is_function = code.co_name.isidentifier() and not only_waits  # Not a lambda, for one.
+        is_function = code.co_name.isidentifier() and not only_waits  # A lambda is not counted.
         if is_function and _CHANGING.match(name) and not _CHECKING.match(name):
             return True
         entry = entry.tb_next

@@ -10,7 +10,7 @@ from leveret.storage.limits import KIB, MIB
 
 @dataclass(frozen=True)
 class BrokerLimits:
-    """The limits of a node. A `share` is what one client may still take at the node-wide limit."""
+    """The limits of a node. At a node-wide limit, each client may still use its `*_share`."""
 
     body_bytes_max: int = 128 * MIB
     parked_bytes_max: int | None = None
@@ -28,7 +28,7 @@ class BrokerLimits:
     group_index_bytes: int = 128 * MIB
     group_index_bytes_share: int = 64 * KIB
     # Bodies still arriving stay in memory up to this sum. Others stream to disk.
-    half_sent_memory_bytes: int = 16 * MIB
+    partial_body_bytes: int = 16 * MIB
     # Past this sum of bytes that sockets have not taken, each client is sent less at a time.
     unsent_bytes: int = 16 * MIB
     # A commit or removal that exceeds these takes several turns, and holds its journal batch open.

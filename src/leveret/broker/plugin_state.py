@@ -1,4 +1,4 @@
-"""Small values that plugins keep across restarts, by virtual host, owner and key.
+"""Small values that plugins keep across restarts, by virtual host, owner (a plugin) and key.
 
 A change joins the turn's journal batch, so it is atomic with that turn's enqueues and settlements.
 All values are held in memory, and each owner must bound its own.

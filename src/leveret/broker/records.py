@@ -18,7 +18,9 @@ class NodeRecord(msgspec.Struct, frozen=True, tag="node"):
     name: str = ""  # The node's name in that cluster.
     joined_at: int = 0  # The revision of etcd when it joined with an empty disk.
     revision: int = 0  # The latest revision of etcd that it has seen.
-    last_gap: int = 0  # The number of the last rollback of etcd that it knows of.
+    last_rollback: int = msgspec.field(
+        default=0, name="last_gap"
+    )  # The number of the last rollback of etcd that it knows of.
     changed_at: int = 0  # The revision of the last change in etcd that it has applied.
     writers: dict[str, int] = {}  # By node: the revision of the last such change that it made.
     members: dict[str, bytes] = {}  # The `node/` keys as they were then.

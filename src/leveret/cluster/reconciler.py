@@ -1,4 +1,4 @@
-"""Brings a node's definitions in step with the cluster's when it starts, and keeps them so.
+"""Makes a node's definitions match the cluster's when it starts, and applies later changes.
 
 etcd decides which definitions exist, but its lack of a queue never deletes messages. Only a drop
 order does, which a deletion writes for each node that may hold some. A queue that has lost its

@@ -4,8 +4,8 @@ Work of several steps is an `async def` that awaits futures, and `Scheduler.spaw
 of asyncio can await the same futures.
 
 Anything may change during an `await`, so a coroutine checks its preconditions again after one. It
-must not await inside `except` or `finally`: compiled, it would leave its exception in force for
-the code that runs meanwhile.
+must not await inside `except` or `finally`: once compiled, it would leave its exception as the
+current one for the code that runs meanwhile.
 """
 
 from __future__ import annotations

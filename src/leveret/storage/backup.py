@@ -37,7 +37,7 @@ class BackupSnapshot:
         await store.journal.committed()
         while not checkpointer.running.done:
             await checkpointer.running
-        # This poses as a running checkpoint, so that none starts until the catalog is read.
+        # Occupy `running`, so that no checkpoint starts until the catalog has been read.
         checkpointer.running = listed = Future()
         start, end = checkpointer.journal_start, store.journal.synced_offset
         listing = store.scheduler.run_in_thread(partial(self._list_files, start, end))

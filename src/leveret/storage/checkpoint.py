@@ -99,7 +99,7 @@ class Checkpointer:
 
         start = journal.start_file(self._spare_journal)
         self._spare_journal = None
-        resources.writer.freeze()
+        resources.writer.stop_merging()
         changes = self.definitions.take()
         subqueues, resources.dirty_subqueues = resources.dirty_subqueues, []
         obsolete, self._segment_files.replaced = self._segment_files.replaced, []
@@ -128,14 +128,14 @@ class Checkpointer:
         """Add a subqueue's rows to `changes`, and the files that they need to `unsynced`."""
         scheduler = self._scheduler
         bytes_max = _BYTES_PER_STEP
-        while subqueue.has_unstored_durable():
+        while subqueue.has_journal_only_messages():
             bytes_max += _BYTES_PER_STEP >> 4  # The step grows, to overtake the publishers.
             is_wall_clock = subqueue.key == WALL_CLOCK_SUBQUEUE
             now_ms = scheduler.wall_ms() if is_wall_clock else scheduler.now_ms
             if not subqueue.write_to_segments(bytes_max, now_ms + _DUE_SOON_MS):
                 await scheduler.sleep(RETRY_MS)
                 self._begin_turn()
-            elif subqueue.has_unstored_durable():
+            elif subqueue.has_journal_only_messages():
                 await self._end_step()
         rows = self._take_rows(subqueue, changes)
         await self._end_step()
@@ -151,7 +151,7 @@ class Checkpointer:
 
         Return the unfinished row of each changed segment, and whether its file needs a sync.
         """
-        self._resources.writer.freeze()
+        self._resources.writer.stop_merging()
         subqueue.dirty = False
         queue_id, key = subqueue.backlog.id, subqueue.key
         row = subqueue.row()

@@ -1,4 +1,4 @@
-"""Which I/O errors the broker outlives.
+"""Watches the free space, and decides which I/O errors the broker survives.
 
 Running out of disk space or file descriptors is temporary, so the write is made again later. Any
 other error of a write, and every failed sync, stops the broker.
@@ -127,7 +127,7 @@ class DiskSpace:
         if is_low and not self.is_low:
             _log.warning("The disk is nearly full: publishers are blocked, consumers go on.")
         elif self.is_low and not is_low:
-            _log.info("The disk has room again.")
+            _log.info("The disk has free space again: publishers are unblocked.")
         if (is_low, is_critical) != (self.is_low, self.is_critical):
             self.is_low, self.is_critical = is_low, is_critical
             self._on_change()

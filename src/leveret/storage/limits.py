@@ -30,6 +30,6 @@ class StorageLimits:
     catch_up_settles_max: int = 1 << 16
     deadline_index_rows: int = 1 << 19  # Shared by all segments.
     # How many expired de-duplication keys a queue may store, beyond one for each live key.
-    lapsed_keys_allowed: int = 256
+    expired_keys_allowed: int = 256
     # How many stale items the index of a queue's ordered groups may have, likewise.
     stale_sort_keys_allowed: int = 1 << 14

@@ -1,7 +1,7 @@
 """The encoding of a message in the journal, in segments and between replicas.
 
-The fields are flags, body size, address, properties, hidden headers if any, and then the body or
-the id of its file.
+The fields are flags, body size, address, properties, `routing_metadata` if any, and then the body
+or the id of its file.
 """
 
 from typing import Final
@@ -14,7 +14,7 @@ from leveret.storage.bodies import BodyFiles
 
 _PERSISTENT: Final = 1
 _BODY_FILE: Final = 2
-_HIDDEN_HEADERS: Final = 4
+_ROUTING_METADATA: Final = 4
 
 
 def write_message(out: BytesWriter, message: Message) -> None:
@@ -29,12 +29,12 @@ def write_head(out: BytesWriter, message: Message) -> None:
     if file is not None:
         flags |= _BODY_FILE
     if len(message.routing_metadata):
-        flags |= _HIDDEN_HEADERS
+        flags |= _ROUTING_METADATA
     out.append(u8(flags))
     write_u32_be(out, u32(message.size()))
     out.write(message.address)
     write_sized(out, message.properties)
-    if flags & _HIDDEN_HEADERS:
+    if flags & _ROUTING_METADATA:
         write_sized(out, message.routing_metadata)
     if file is not None:
         write_i64_be(out, file.id)
@@ -66,7 +66,7 @@ def read_message(data: bytes, at: i64, bodies: BodyFiles) -> Message:
     message = Message(data[at + 5 : address_end], properties, b"")
     message.persistent = flags & _PERSISTENT != 0
     at = address_end + 4 + len(properties)
-    if flags & _HIDDEN_HEADERS:
+    if flags & _ROUTING_METADATA:
         message.routing_metadata = read_sized(data, at)
         at += 4 + len(message.routing_metadata)
     if flags & _BODY_FILE:

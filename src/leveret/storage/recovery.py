@@ -66,7 +66,7 @@ class Recovery:
             # Only a first start that was cut short leaves a file: the empty journal file 0.
             if any(number or size for number, size in numbered(self._disk.sizes(folder)).items()):
                 raise DamageError(CATALOG, 0, f"it is empty, but {folder}/ holds data")
-        sync_folder(self._disk, ".")  # No start comes here again after the first commit.
+        sync_folder(self._disk, ".")  # Only a first start syncs the top folder.
         self._disk.open(file_name(JOURNAL, 0), create=True).close()
         return StateRow(salt, 0, stopped_cleanly=True)
 

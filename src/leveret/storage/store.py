@@ -128,7 +128,7 @@ class Store:
         self.checkpointer.definitions.add(key, value, is_new=is_new)
 
     async def next_checkpoint(self) -> None:
-        """Wait for a checkpoint that begins after this call. A stop makes its own instead."""
+        """Wait for a checkpoint that begins after this call. While stopping, start none."""
         await self.checkpointer.running
         if not self.space.stopping:
             await self.checkpointer.start()

@@ -37,9 +37,9 @@ def mortal(new_queue, to_graveyard):
 @pytest.fixture
 def retry_loop(channel, new_queue, name):
     """Declare a work queue whose rejects wait in a second queue and then come back."""
-    waiting_room = new_queue(leading_to(name) | {"x-message-ttl": 1})
-    channel.queue_declare(name, arguments=leading_to(waiting_room))
-    return name, waiting_room
+    retry_queue = new_queue(leading_to(name) | {"x-message-ttl": 1})
+    channel.queue_declare(name, arguments=leading_to(retry_queue))
+    return name, retry_queue
 
 
 def test_a_rejected_message_tells_how_it_died(channel, new_exchange, mortal, graveyard):
@@ -48,12 +48,16 @@ def test_a_rejected_message_tells_how_it_died(channel, new_exchange, mortal, gra
     publish(channel, "k", b"dead", exchange=exchange, headers={"mine": 1}, message_id="m")
     reject_next(channel, mortal)
 
-    letter = get(channel, graveyard)
-    assert (letter.body, letter.properties.message_id, letter.headers["mine"]) == (b"dead", "m", 1)
-    assert (letter.method.exchange, letter.method.routing_key) == ("", graveyard)
-    assert not letter.redelivered
-    assert summary(letter, "first") == [mortal, "rejected", exchange]
-    [death] = letter.headers["x-death"]
+    dead_letter = get(channel, graveyard)
+    assert (dead_letter.body, dead_letter.properties.message_id, dead_letter.headers["mine"]) == (
+        b"dead",
+        "m",
+        1,
+    )
+    assert (dead_letter.method.exchange, dead_letter.method.routing_key) == ("", graveyard)
+    assert not dead_letter.redelivered
+    assert summary(dead_letter, "first") == [mortal, "rejected", exchange]
+    [death] = dead_letter.headers["x-death"]
     assert abs(death.pop("time") - datetime.now(UTC)) < timedelta(hours=1)
     assert death == {
         "count": 1,
@@ -77,7 +81,7 @@ def test_the_death_record_uses_the_field_types_of_rabbitmq(wire, channel, mortal
 def test_a_multiple_nack_dead_letters_in_order(channel, mortal, graveyard):
     publish(channel, mortal, *numbered(5))
     channel.basic_nack(take(channel, mortal, 5)[-1].tag, multiple=True, requeue=False)
-    assert [letter.body for letter in take(channel, graveyard, 5)] == numbered(5)
+    assert [dead_letter.body for dead_letter in take(channel, graveyard, 5)] == numbered(5)
 
 
 @pytest.mark.parametrize(
@@ -103,9 +107,9 @@ def test_ack_purge_and_deletion_make_no_dead_letters(channel, mortal, graveyard)
 def test_expiration_moves_into_the_death_record(channel, mortal, graveyard):
     publish(channel, mortal, b"dead", expiration=str(HOUR_MS))
     reject_next(channel, mortal)
-    letter = get(channel, graveyard)
-    assert letter.properties.expiration is None
-    assert letter.headers["x-death"][0]["original-expiration"] == str(HOUR_MS)
+    dead_letter = get(channel, graveyard)
+    assert dead_letter.properties.expiration is None
+    assert dead_letter.headers["x-death"][0]["original-expiration"] == str(HOUR_MS)
 
 
 @pytest.mark.parametrize("size", [4, 2_000_000])
@@ -114,8 +118,8 @@ def test_a_persistent_message_stays_whole_and_persistent(channel, new_queue, siz
     queue = new_queue(leading_to(graveyard), durable=True)
     publish(channel, queue, b"x" * size, delivery_mode=2)
     reject_next(channel, queue)
-    letter = get(channel, graveyard)
-    assert (letter.body.count(b"x"), letter.properties.delivery_mode) == (size, 2)
+    dead_letter = get(channel, graveyard)
+    assert (dead_letter.body.count(b"x"), dead_letter.properties.delivery_mode) == (size, 2)
 
 
 def test_the_original_keys_route_a_dead_letter(channel, new_exchange, new_queue, bound_queue):
@@ -125,18 +129,18 @@ def test_the_original_keys_route_a_dead_letter(channel, new_exchange, new_queue,
     publish(channel, queue, b"dead", headers={"CC": ["cc"], "BCC": ["bcc"]})
     reject_next(channel, queue)
     for target in targets:
-        letter = get(channel, target)
-        assert (letter.method.exchange, letter.method.routing_key) == (exchange, queue)
-        assert (letter.headers["CC"], letter.headers.get("BCC")) == (["cc"], None)
-        assert letter.headers["x-death"][0]["routing-keys"] == [queue, "cc"]
+        dead_letter = get(channel, target)
+        assert (dead_letter.method.exchange, dead_letter.method.routing_key) == (exchange, queue)
+        assert (dead_letter.headers["CC"], dead_letter.headers.get("BCC")) == (["cc"], None)
+        assert dead_letter.headers["x-death"][0]["routing-keys"] == [queue, "cc"]
 
 
 def test_a_dead_letter_key_replaces_all_the_keys(channel, mortal, graveyard, queue):
     publish(channel, mortal, b"dead", headers={"CC": [queue]})
     reject_next(channel, mortal)
-    letter = get(channel, graveyard)
-    assert "CC" not in letter.headers
-    assert letter.headers["x-death"][0]["routing-keys"] == [mortal, queue]
+    dead_letter = get(channel, graveyard)
+    assert "CC" not in dead_letter.headers
+    assert dead_letter.headers["x-death"][0]["routing-keys"] == [mortal, queue]
     assert drain(channel, queue) == [b"dead"]  # Only the original copy.
 
 
@@ -177,17 +181,17 @@ def test_deaths_are_listed_newest_first_and_the_first_is_remembered(
     origin = new_queue(leading_to(mortal) | {"x-message-ttl": 0})
     publish(channel, origin, b"twice")
     reject_next(channel, mortal)
-    letter = get(channel, graveyard)
-    assert history(letter) == [(mortal, "rejected", 1), (origin, "expired", 1)]
-    assert summary(letter, "first") == [origin, "expired", ""]
+    dead_letter = get(channel, graveyard)
+    assert history(dead_letter) == [(mortal, "rejected", 1), (origin, "expired", 1)]
+    assert summary(dead_letter, "first") == [origin, "expired", ""]
 
 
 def test_a_retry_loop_with_a_rejection_goes_round_and_counts(channel, retry_loop):
-    work, waiting_room = retry_loop
+    work, retry_queue = retry_loop
     publish(channel, work, b"stubborn")
     for _ in range(3):
         reject_next(channel, work)
-    assert history(get(channel, work)) == [(waiting_room, "expired", 3), (work, "rejected", 3)]
+    assert history(get(channel, work)) == [(retry_queue, "expired", 3), (work, "rejected", 3)]
 
 
 def test_a_repeated_death_moves_to_the_front(channel, new_exchange, new_queue, queue):
@@ -207,9 +211,9 @@ def test_a_republished_message_continues_its_count(channel, mortal, graveyard):
     for _ in range(3):
         publish(channel, mortal, b"again", headers=headers)
         reject_next(channel, mortal)
-        letter = get(channel, graveyard)
-        headers = letter.headers
-    assert history(letter) == [(mortal, "rejected", 3)]
+        dead_letter = get(channel, graveyard)
+        headers = dead_letter.headers
+    assert history(dead_letter) == [(mortal, "rejected", 3)]
 
 
 def test_a_cycle_without_a_rejection_is_cut_but_other_queues_get_the_dead_letter(

@@ -30,9 +30,11 @@ def test_the_overflow_mode_decides_what_a_full_queue_gives_up(
     queue = new_queue(to_graveyard | limit | ({"x-overflow": overflow} if overflow else {}))
     assert sum(is_accepted(channel, queue, body) for body in numbered(4)) == accepted
     assert b"".join(drain(channel, queue)) == kept
-    letters = take(channel, graveyard, len(dead))
-    assert b"".join(letter.body for letter in letters) == dead
-    assert all(letter.headers["x-first-death-reason"] == "maxlen" for letter in letters)
+    dead_letters = take(channel, graveyard, len(dead))
+    assert b"".join(dead_letter.body for dead_letter in dead_letters) == dead
+    assert all(
+        dead_letter.headers["x-first-death-reason"] == "maxlen" for dead_letter in dead_letters
+    )
     assert drain(channel, graveyard) == []
 
 

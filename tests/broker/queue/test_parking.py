@@ -47,9 +47,9 @@ def next_parked(channel):
     return get(channel, PARKED)
 
 
-def why(letter):
-    death = letter.headers["x-death"][0]
-    return letter.headers["x-parked-reason"], death["queue"], death["reason"]
+def why(dead_letter):
+    death = dead_letter.headers["x-death"][0]
+    return dead_letter.headers["x-parked-reason"], death["queue"], death["reason"]
 
 
 def test_the_durable_parking_queue_appears_on_first_need(connection, channel, new_queue):
@@ -57,10 +57,10 @@ def test_the_durable_parking_queue_appears_on_first_need(connection, channel, ne
     publish(channel, queue, b"stranded", message_id="m", headers={"mine": 1})
     assert not queue_exists(connection, PARKED)
     reject_next(channel, queue)
-    letter = next_parked(channel)
-    assert why(letter) == ("exchange_missing", queue, "rejected")
-    assert (letter.body, letter.properties.message_id) == (b"stranded", "m")
-    assert letter.headers["mine"] == 1
+    dead_letter = next_parked(channel)
+    assert why(dead_letter) == ("exchange_missing", queue, "rejected")
+    assert (dead_letter.body, dead_letter.properties.message_id) == (b"stranded", "m")
+    assert dead_letter.headers["mine"] == 1
     assert channel.queue_declare(PARKED, durable=True).method.queue == PARKED
 
 
@@ -118,9 +118,13 @@ def test_the_bound_evicts_from_the_origin_that_holds_most(channel, dying_queue):
     quiet, noisy = dying_queue(), dying_queue()
     publish(channel, quiet, b"precious")
     publish(channel, noisy, *[bytes(10_000)] * 30)
-    letters = drain_messages(channel, PARKED)
-    assert letters[0].body == b"precious"
-    assert PARKED_BYTES_MAX / 2 < sum(len(letter.body) for letter in letters) <= PARKED_BYTES_MAX
+    dead_letters = drain_messages(channel, PARKED)
+    assert dead_letters[0].body == b"precious"
+    assert (
+        PARKED_BYTES_MAX / 2
+        < sum(len(dead_letter.body) for dead_letter in dead_letters)
+        <= PARKED_BYTES_MAX
+    )
 
 
 def test_a_deleted_parking_queue_comes_back_when_needed(channel, dying_queue):

@@ -148,8 +148,8 @@ def test_a_quorum_queue_has_ttls_and_length_limits(
     channel, new_quorum_queue, graveyard, to_graveyard, arguments, reason
 ):
     publish(channel, new_quorum_queue(to_graveyard | arguments), b"old", b"new")
-    letter = get(channel, graveyard)
-    assert (letter.body, letter.headers["x-first-death-reason"]) == (b"old", reason)
+    dead_letter = get(channel, graveyard)
+    assert (dead_letter.body, dead_letter.headers["x-first-death-reason"]) == (b"old", reason)
 
 
 def test_at_least_once_dead_lettering_delivers(channel, new_quorum_queue, graveyard, to_graveyard):

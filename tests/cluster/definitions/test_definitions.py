@@ -61,7 +61,7 @@ def keys_of(cluster, text):
     return [key for key in cluster.etcd.values() if text in key]
 
 
-def homes_of(nodes, vhost):
+def owner_nodes_of(nodes, vhost):
     return [queue["node"] for queue in api_of(nodes[0]).get(f"queues/{vhost}")]
 
 
@@ -249,13 +249,13 @@ def test_a_bind_that_races_an_auto_delete_holds_or_is_refused(nodes, on, kind):
 
 @pytest.mark.parametrize("kind", ["auto-delete", "durable auto-delete"])
 def test_an_auto_delete_queue_goes_with_its_last_consumer_anywhere(nodes, on, kind):
-    home, *others = [on(node) for node in nodes]
-    queue, exchange = home.queue_declare(fresh(), **KINDS[kind]).method.queue, fresh()
-    home.exchange_declare(exchange, auto_delete=True)
-    home.queue_bind(queue, exchange)
+    owner, *others = [on(node) for node in nodes]
+    queue, exchange = owner.queue_declare(fresh(), **KINDS[kind]).method.queue, fresh()
+    owner.exchange_declare(exchange, auto_delete=True)
+    owner.queue_bind(queue, exchange)
     at_once(*[Inbox(channel, queue).cancel for channel in others])
 
-    for channel in (home, *others):
+    for channel in (owner, *others):
         assert not queue_exists(channel.connection, queue)
         assert not exchange_exists(channel.connection, exchange)
 
@@ -270,14 +270,14 @@ def test_a_queue_that_expires_at_once_can_still_be_declared(nodes, on):
 
 
 def test_a_delayed_exchange_with_messages_on_another_node_is_in_use(nodes, on):
-    home, exchange = on(nodes[0]), fresh()
-    home.exchange_declare(exchange, **DELAYED)
-    publish(home, "", b"waits", exchange=exchange, headers={"x-delay": HOUR_MS})
+    owner, exchange = on(nodes[0]), fresh()
+    owner.exchange_declare(exchange, **DELAYED)
+    publish(owner, "", b"waits", exchange=exchange, headers={"x-delay": HOUR_MS})
 
     with refused(406, "in use"):
         on(nodes[1]).exchange_delete(exchange, if_unused=True)
     on(nodes[1]).exchange_delete(exchange)
-    assert not exchange_exists(home.connection, exchange)
+    assert not exchange_exists(owner.connection, exchange)
 
 
 def test_a_queue_lives_where_its_locator_says(nodes):
@@ -289,18 +289,18 @@ def test_a_queue_lives_where_its_locator_says(nodes):
     api.put(f"queues/{vhost}/c", durable=False)
     api.put(f"queues/{vhost}/d", arguments={"x-queue-leader-locator": "client-local"})
 
-    *plain, by_argument, by_policy, overridden = homes_of(nodes, vhost)
+    *plain, by_argument, by_policy, overridden = owner_nodes_of(nodes, vhost)
     assert {*plain, overridden} == {"n2"}
     assert "n2" not in (by_argument, by_policy)
     api.delete(f"vhosts/{vhost}")
 
 
 def test_a_queue_that_is_deleted_with_dead_letters_to_park_does_not_hold_up_its_name(nodes, on):
-    home, other = on(nodes[0]), on(nodes[1])
-    queue = durable(home, {"x-dead-letter-exchange": "missing"})
-    publish(home, queue, b"parked")
-    reject_next(home, queue)
-    home.queue_delete(queue)
+    owner, other = on(nodes[0]), on(nodes[1])
+    queue = durable(owner, {"x-dead-letter-exchange": "missing"})
+    publish(owner, queue, b"parked")
+    reject_next(owner, queue)
+    owner.queue_delete(queue)
     other.queue_declare(queue, durable=True)
 
     assert drain(other, "leveret.parked") == [b"parked"]

@@ -12,13 +12,13 @@ pytestmark = pytest.mark.leveret_only
 
 def test_a_thawed_node_does_not_expire_a_queue_that_nobody_could_reach(tmp_path, on):
     with Cluster(tmp_path, size=2, lease=5) as cluster:
-        home, other = cluster.nodes
-        channel = on(home)
+        owner, other = cluster.nodes
+        channel = on(owner)
         queue = durable(channel, {"x-expires": 3000})
         publish(channel, queue, b"kept", delivery_mode=2)
-        home.freeze()
-        wait_until(lambda: home.name not in cluster.live())
-        home.thaw()
+        owner.freeze()
+        wait_until(lambda: owner.name not in cluster.live())
+        owner.thaw()
 
         assert drain(on.when_reached(other, queue), queue) == [b"kept"]
         wait_until(lambda: not api_of(other).names("queues"))

@@ -94,7 +94,7 @@ class Publisher(_Worker):
 
     def __init__(self, history, node, queues):
         super().__init__(history, node, queues)
-        self.is_resting = False
+        self.is_paused = False
         self.unconfirmed = {}
         self.nacks = 0
         self.longest_wait = 0  # For a confirm, in seconds.
@@ -104,7 +104,7 @@ class Publisher(_Worker):
 
     def _do_round(self, client):
         self._owes_round = len(self.unconfirmed) >= _UNCONFIRMED_MAX
-        if self.is_resting or self._owes_round:
+        if self.is_paused or self._owes_round:
             return
         for queue in self.queues * _BURST:
             self._tag += 1

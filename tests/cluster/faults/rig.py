@@ -42,19 +42,19 @@ class Rig:
         self.outage = 0  # The longest of this fault, in seconds.
         self._fault_at = 0
         self._spared = set()
-        self._exits = ExitStack()
+        self._stack = ExitStack()
 
     def __enter__(self):
-        with ExitStack() as exits:
-            exits.enter_context(self.cluster)
-            self._exits = exits
+        with ExitStack() as stack:
+            stack.enter_context(self.cluster)
+            self._stack = stack
             self._begin_load()
             self.expect_recovery()
-            self._exits = exits.pop_all()
+            self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *error):
-        return self._exits.__exit__(*error)
+        return self._stack.__exit__(*error)
 
     def others(self, *nodes):
         return [node for node in self.nodes if node not in nodes]
@@ -139,8 +139,8 @@ class Rig:
         self._spared = set(self.nodes)
 
     def compare_replicas(self):
-        """With the load at rest, kill every node, read its directory, and start it again."""
-        self._rest([queue for queue in self.queues if not queue.endswith(_KEPT)])
+        """With the load stopped, kill every node, read its directory, and start it again."""
+        self._quiesce([queue for queue in self.queues if not queue.endswith(_KEPT)])
         groups = self.cluster.groups()
         self._spared = set()
         for node in self.nodes:
@@ -153,14 +153,14 @@ class Rig:
             assert min(found.values())[0] >= confirmed, f"{queue} lacks messages: {found}"
         self.cluster.start(*self.nodes)
         for publisher in self.publishers:
-            publisher.is_resting = False
+            publisher.is_paused = False
         self.expect_recovery()
 
     def drain_and_check(self):
         for node, kind in zip(self.nodes, _TYPES, strict=False):
             self._start_worker(self.consumers, Consumer(self.history, node, f"{kind}-{_KEPT}"))
         try:
-            self._rest(self.queues)
+            self._quiesce(self.queues)
         finally:
             violations = list(self.history.violations())
             assert not violations, "; ".join(violations)
@@ -184,7 +184,7 @@ class Rig:
 
     def _start_worker(self, clients, client):
         clients.append(client.start())
-        self._exits.callback(client.stop)
+        self._stack.callback(client.stop)
 
     def _hurry(self):
         for publisher in self.publishers:
@@ -204,10 +204,10 @@ class Rig:
             lambda: [consumer.queues for consumer in consumers if consumer.served_at < since],
         )
 
-    def _rest(self, queues):
+    def _quiesce(self, queues):
         """Stop publishing, and wait until these are empty and nothing changes any more."""
         for publisher in self.publishers:
-            publisher.is_resting = True
+            publisher.is_paused = True
         expect("publishes got no answer", lambda: [*filter(None, map(_owed, self.publishers))])
         with self.nodes[0].connect() as connection:
             channel = connection.channel()

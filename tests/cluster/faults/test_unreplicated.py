@@ -341,16 +341,16 @@ def test_dead_letters_and_due_messages_arrive_though_a_node_is_killed(nodes, on,
 
     channel = on.when_reached(nodes[2], queue)
     returned = Inbox(channel, queue)  # Rejections that had not reached the disk.
-    letters = Inbox(on.when_reached(nodes[2], graveyard), graveyard)
+    dead_letters = Inbox(on.when_reached(nodes[2], graveyard), graveyard)
 
     def has_all():
         channel.connection.process_data_events(0)
-        return {*letters.bodies, *returned.bodies} == {*numbered(count), b"due"}
+        return {*dead_letters.bodies, *returned.bodies} == {*numbered(count), b"due"}
 
-    wait_on(letters.channel, has_all)
+    wait_on(dead_letters.channel, has_all)
 
 
-def test_letters_for_a_node_that_is_down_wait_and_hold_up_nothing(nodes, on):
+def test_dead_letters_for_a_node_that_is_down_wait_and_hold_up_nothing(nodes, on):
     first, second, third = nodes
     api, vhost = api_of(first), fresh()
     source = on(first)

@@ -27,7 +27,7 @@ def nodes(cluster):
 
 
 @pytest.mark.parametrize("kind", [{}, QUORUM], ids=["classic", "quorum"])
-def test_a_small_letter_does_not_overtake_a_large_one_that_did_not_fit(nodes, on, kind):
+def test_a_small_dead_letter_does_not_overtake_a_large_one_that_did_not_fit(nodes, on, kind):
     channel, bodies = on(nodes[1]), [b"a" * 60, b"b" * 60, b"c"]
     target = durable(channel, kind | {"x-max-length-bytes": 100, "x-overflow": "reject-publish"})
     source = durable(on(nodes[0]), AT_LEAST_ONCE | dead_letters_to(target))

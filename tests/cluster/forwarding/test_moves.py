@@ -58,8 +58,10 @@ def held_by(node, queue):
 def parked_from(channel, queue):
     if not queue_exists(channel.connection, PARKED):
         return []
-    letters = drain_messages(channel, PARKED)
-    return [message for message in letters if message.headers.get("x-first-death-queue") == queue]
+    dead_letters = drain_messages(channel, PARKED)
+    return [
+        message for message in dead_letters if message.headers.get("x-first-death-queue") == queue
+    ]
 
 
 @pytest.mark.parametrize("target_at", [0, 1], ids=["beside", "elsewhere"])
@@ -84,8 +86,10 @@ def test_deleting_a_delayed_exchange_sends_what_is_due_first(nodes, on):
     publish(channel, "", b"due", exchange=exchange, headers={"x-delay": 1})
     wait_until(lambda: not api_of(nodes[0]).get(f"exchanges/%2F/{exchange}/delayed"))
     other.exchange_delete(exchange)
-    (letter,) = [message for message in drain_messages(other, PARKED) if message.body == b"due"]
-    assert letter.headers["x-parked-reason"] == "target_down"
+    (dead_letter,) = [
+        message for message in drain_messages(other, PARKED) if message.body == b"due"
+    ]
+    assert dead_letter.headers["x-parked-reason"] == "target_down"
 
 
 def test_the_messages_of_a_deleted_replicated_queue_are_counted(nodes, on):
@@ -120,7 +124,9 @@ def test_a_queue_does_not_expire_while_its_dead_letters_wait(nodes, on, kind):
     [({}, {"durable": True}), (QUORUM, {"durable": True}), ({}, {"exclusive": True})],
     ids=["classic", "quorum", "exclusive"],
 )
-def test_deleting_a_queue_parks_the_letters_for_a_node_that_is_down(nodes, on, arguments, flags):
+def test_deleting_a_queue_parks_the_dead_letters_for_a_node_that_is_down(
+    nodes, on, arguments, flags
+):
     channel, target, source = on(nodes[0]), durable(on(nodes[1])), fresh()
     channel.queue_declare(source, arguments=arguments | dead_letters_to(target), **flags)
     nodes[1].stop()
@@ -128,8 +134,11 @@ def test_deleting_a_queue_parks_the_letters_for_a_node_that_is_down(nodes, on, a
     reject_next(channel, source)
     channel.queue_delete(source)
     channel.queue_declare(source)
-    (letter,) = wait_until(lambda: parked_from(channel, source))
-    assert (letter.body, letter.headers["x-parked-reason"]) == (b"stranded", "target_down")
+    (dead_letter,) = wait_until(lambda: parked_from(channel, source))
+    assert (dead_letter.body, dead_letter.headers["x-parked-reason"]) == (
+        b"stranded",
+        "target_down",
+    )
 
 
 @pytest.mark.parametrize("source_kind", ["classic", "quorum", "delayed"])
@@ -163,7 +172,9 @@ def test_a_target_that_is_down_holds_up_no_other_and_keeps_its_order(nodes, on, 
 
 
 @pytest.mark.parametrize("kind", [{}, QUORUM], ids=["restart", "failover"])
-def test_letters_for_a_node_that_is_down_outlive_their_own_node(shared_cluster, nodes, on, kind):
+def test_dead_letters_for_a_node_that_is_down_outlive_their_own_node(
+    shared_cluster, nodes, on, kind
+):
     channel, target = on(nodes[0]), durable(on(nodes[1]))
     source = durable(channel, kind | dead_letters_to(target) | {"x-message-ttl": 0})
     wait_until_in_sync(shared_cluster)
@@ -188,7 +199,7 @@ def test_at_least_once_keeps_the_order_for_a_full_queue_elsewhere(nodes, on, kin
     assert received == numbered(30)
 
 
-def test_a_letter_is_parked_only_if_every_target_refuses_it(nodes, on):
+def test_a_dead_letter_is_parked_only_if_every_target_refuses_it(nodes, on):
     channel, exchange = on(nodes[0]), fresh()
     channel.exchange_declare(exchange, "fanout")
     full = {"x-max-length": 0, "x-overflow": "reject-publish"}
@@ -201,10 +212,10 @@ def test_a_letter_is_parked_only_if_every_target_refuses_it(nodes, on):
     publish(channel, source, b"taken")
     wait_for_depth(channel, roomy, 1)
     wait_until(lambda: not held_by(nodes[0], source))
-    assert [letter.body for letter in parked_from(channel, source)] == [b"refused"]
+    assert [dead_letter.body for dead_letter in parked_from(channel, source)] == [b"refused"]
 
 
-def test_a_queue_whose_letters_have_no_safe_place_is_not_deleted(tmp_path, on):
+def test_a_queue_whose_dead_letters_have_no_safe_place_is_not_deleted(tmp_path, on):
     with Cluster(tmp_path, size=2, lease=3) as cluster:
         owner, other = cluster.nodes
         channel, target = on(owner), durable(on(other))

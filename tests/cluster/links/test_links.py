@@ -130,7 +130,9 @@ async def test_a_call_fails_when_its_peer_goes(parts):
 async def test_a_message_in_step_waits_for_its_senders_revision(parts, network):
     a, b = parts.member("a"), parts.member("b", network=network)
     seen = []
-    b.handle("step", int, lambda _, n: seen.append((n, "k" in b.mirror.entries)), in_step=True)
+    b.handle(
+        "step", int, lambda _, n: seen.append((n, "k" in b.mirror.entries)), after_metadata=True
+    )
     b.handle("ping", type(None), lambda *_: None)
     await parts.linked(a, b)
     network.block([("etcd", "b")])
@@ -150,7 +152,7 @@ async def test_the_forwarding_link_opens_after_the_initial_state_and_reopens(par
     a, b = parts.member("a"), parts.member("b")
     at_a, at_b = Recorder(a, first_bytes=b"hello"), Recorder(b)
     a.on_up.append(lambda peer: a.send(peer.name, "state", None))
-    b.handle("state", type(None), lambda *_: at_b.events.append("state"), in_step=True)
+    b.handle("state", type(None), lambda *_: at_b.events.append("state"), after_metadata=True)
     await parts.linked(a, b)
     await until(lambda: at_b.received == b"hello")
     data = os.urandom(8 << 20)

@@ -146,7 +146,7 @@ def test_leaders_are_rebalanced_and_drained(cluster, api, ctl):
     assert drained.status("GET", "health/checks/ready-to-serve-clients") == 200
     api.post(f"queues/{ROOT}/q0/promote", node="n3")
     wait_for_queue(api, "q0", leader="n3", messages=1)
-    assert "enough copies" in ctl.attempt("force_promote", "q0", "n1", "--yes").stderr
+    assert "enough replicas" in ctl.attempt("force_promote", "q0", "n1", "--yes").stderr
 
 
 def test_a_rolling_restart_nacks_nothing(cluster, api, ctl):
@@ -259,7 +259,7 @@ def test_a_queue_without_enough_replicas_waits_for_an_operators_order(tmp_path):
         assert api.status("GET", f"queues/{ROOT}/mirrored/messages") == 503
         forgetting = ctl.attempt("forget_cluster_node", "n2", "--yes")
         assert forgetting.returncode == 0
-        assert "queue 'mirrored' in vhost '/', but for a stale copy" in forgetting.stderr
+        assert "queue 'mirrored' in vhost '/', but for a stale replica" in forgetting.stderr
         assert "'quorum'" not in forgetting.stderr
         forcing = ctl.attempt("force_promote", "mirrored", "n3", "--yes")
         assert (forcing.returncode, "lost for good" in forcing.stderr) == (0, True)

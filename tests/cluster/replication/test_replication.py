@@ -50,12 +50,12 @@ def channel_on():
     """Return a function that opens a channel to a node, on a connection of its own."""
 
     def open_channel(node, confirms=True):
-        channel = exits.enter_context(node.connect()).channel()
+        channel = stack.enter_context(node.connect()).channel()
         if confirms:
             channel.confirm_delivery()
         return channel
 
-    with ExitStack() as exits:
+    with ExitStack() as stack:
         yield open_channel
 
 
@@ -318,18 +318,18 @@ def test_a_leader_that_cannot_read_a_body_for_a_returning_replica_is_replaced(cl
 
 def test_a_deleted_queue_leaves_no_replica_even_on_a_node_that_was_down(cluster, channel_on):
     n1, n2, n3 = cluster.nodes
-    doomed = set(declare(cluster, n1, "doomed", QUORUM, numbered(5)).in_sync)
+    replica_ids = set(declare(cluster, n1, "deleted", QUORUM, numbered(5)).in_sync)
     n3.kill()
-    assert doomed & set(replicas_in(n3))
+    assert replica_ids & set(replicas_in(n3))
 
-    assert channel_on(n2).queue_delete("doomed").method.message_count == 5
+    assert channel_on(n2).queue_delete("deleted").method.message_count == 5
     n3.start()
 
     wait_until(lambda: not cluster.etcd.values("/leveret/default/drop/"))
-    assert "doomed" not in cluster.groups()
+    assert "deleted" not in cluster.groups()
     for node in cluster.nodes:
         node.kill()
-        assert not doomed & set(replicas_in(node))
+        assert not replica_ids & set(replicas_in(node))
 
 
 def test_the_quorum_queues_of_a_first_node_grow_as_others_join(tmp_path, channel_on):

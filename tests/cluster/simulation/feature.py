@@ -48,7 +48,7 @@ class Feature:
         """Return whether the queue may have discarded a copy that was never acked."""
         return False
 
-    def explains_death(self, letter):
+    def explains_death(self, dead_letter):
         """Return whether the queue had cause to dead-letter it for that reason."""
         return False
 

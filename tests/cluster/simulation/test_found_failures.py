@@ -41,8 +41,8 @@ class Script(Feature):
     def consume(self, queue, node):
         self.world.spawn(Consumer(self.world, "script", self.world.nodes[node], queue).drain())
 
-    def explains_death(self, letter):
-        return letter.death_reason == "expired"
+    def explains_death(self, dead_letter):
+        return dead_letter.death_reason == "expired"
 
 
 def play(script):
@@ -50,7 +50,7 @@ def play(script):
 
 
 def test_a_dead_letter_waits_for_a_target_whose_disk_is_lost():
-    """The target's node said that it was full, so the letter was parked, or else discarded."""
+    """The target's node said that it was full, so the dead letter was parked, or else discarded."""
 
     class LostTarget(Script):
         def __init__(self, world, random):
@@ -70,7 +70,7 @@ def test_a_dead_letter_waits_for_a_target_whose_disk_is_lost():
 
 
 def test_a_new_dead_letter_overtakes_none_that_waited_for_a_route():
-    """A letter with another routing key went at once, and those that waited a second later."""
+    """A dead letter with another routing key went at once, and those that waited a second later."""
 
     class LateRoute(Script):
         def __init__(self, world, random):

@@ -149,7 +149,7 @@ def test_a_name_with_stray_spaces_does_not_look_like_its_twin(console, api, vhos
     expect(console.rows.get_by_role("link")).to_have_text(marked)
     console.follow("orders␣")
     console.expect_heading("orders␣")
-    console.expect_text("Its dead-letter exchange 'dead␣' does not exist")
+    console.expect_text("The dead-letter exchange 'dead␣' does not exist")
     console.visit("bindings", vhost=vhost)
     expect(console.rows).to_contain_text("orders␣key␣")
     console.visit("connections", vhost=vhost)

@@ -60,7 +60,7 @@ def test_a_finding_has_a_sentence_and_only_a_warning_needs_attention(api, vhost)
             "code": "only_delayed",
             "severity": "info",
             "parameters": {"messages": 1},
-            "sentence": "Nothing is due yet: it has 1 message waiting for a delay or retry.",
+            "sentence": "Nothing is due yet: 1 message waiting for a delay or retry.",
         }
     ]
     assert api.names(f"queues/{vhost}?needs_attention=true") == []

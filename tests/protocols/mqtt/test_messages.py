@@ -172,8 +172,8 @@ def test_a_message_too_large_for_its_subscriber_is_counted_and_skipped(node):
 @pytest.mark.parametrize(("qos", "answer"), [(1, PUBACK), (2, PUBREC)])
 def test_a_message_that_its_subscriber_refuses_is_dead_lettered(mqtt, operator, amqp, qos, answer):
     amqp.queue_declare("dead")
-    letters = {"dead-letter-exchange": "", "dead-letter-routing-key": "dead"}
-    operator.set_policy(letters, pattern="^mqtt-")
+    definition = {"dead-letter-exchange": "", "dead-letter-routing-key": "dead"}
+    operator.set_policy(definition, pattern="^mqtt-")
     client = mqtt(ReceiveMaximum=1)
     client.subscribe("t", qos)
     for payload in (b"bad", b"good"):

@@ -36,8 +36,8 @@ def left_in(node, *queues):
 
 
 def test_a_queue_is_shared_with_prefetch_and_acks(cluster, at):
-    home, other = at(0), at(1)
-    home.send("/queue/shared", b"0")
+    owner, other = at(0), at(1)
+    owner.send("/queue/shared", b"0")
     other.send("/queue/shared", b"1", b"2", b"3", persistent="true")
     other.subscribe("/queue/shared", ack="client", prefetch_count=2)
     second = other.messages(2)[1]
@@ -94,9 +94,9 @@ def test_a_reply_finds_a_temporary_queue_on_another_node(at):
 
 
 def test_a_transaction_commits_on_the_owner_node_or_not_at_all(cluster, at):
-    home, other = at(0), at(1)
-    home.send("/queue/in", *numbered(2))
-    home.send("/queue/out", b"first", x_max_length=2, x_overflow="reject-publish")
+    owner, other = at(0), at(1)
+    owner.send("/queue/in", *numbered(2))
+    owner.send("/queue/out", b"first", x_max_length=2, x_overflow="reject-publish")
     other.subscribe("/queue/in", ack="client-individual")
     for message in other.messages(2):
         other.cast("BEGIN", transaction="t")
@@ -109,7 +109,7 @@ def test_a_transaction_commits_on_the_owner_node_or_not_at_all(cluster, at):
 
 
 def test_no_receipt_confirms_what_a_lost_node_has_not_stored(cluster, at):
-    home = cluster.nodes[0]
+    owner = cluster.nodes[0]
     at(0).send("/queue/q", b"acked", b"unacked", persistent="true")
     direct, later, leaving, acking, committing, bystander = clients = [at(1) for _ in range(6)]
     acking.subscribe("/queue/q", ack="client-individual", prefetch_count=2)
@@ -120,7 +120,7 @@ def test_no_receipt_confirms_what_a_lost_node_has_not_stored(cluster, at):
     acking.call("ACK", id=acked["ack"])
     assert acking.message().body == b"covered"
 
-    home.freeze()
+    owner.freeze()
     direct.cast("SEND", receipt="false", **stored)
     later.write(frame("SEND", **stored) + frame("BEGIN", transaction="t", receipt="false"))
     leaving.write(frame("SEND", **stored) + frame("DISCONNECT", receipt="false"))
@@ -129,15 +129,15 @@ def test_no_receipt_confirms_what_a_lost_node_has_not_stored(cluster, at):
     committing.cast("SEND", transaction="t", receipt="false", **stored)
     committing.cast("COMMIT", transaction="t")
     bystander.send("/topic/nobody", b"")
-    home.kill()
+    owner.kill()
     for client in clients[:-1]:
         assert {answer.command for answer in iter(client.read, None)} == {"ERROR"}
 
     bystander.cast("SEND", **stored)
     bystander.cast("DISCONNECT", receipt="false")
     assert "node is down" in bystander.last_error()[1]
-    home.start()
-    assert left_in(home, "q") == [[b"unacked", b"covered"]]
+    owner.start()
+    assert left_in(owner, "q") == [[b"unacked", b"covered"]]
 
 
 def test_a_single_active_subscriber_is_followed_in_order(at):

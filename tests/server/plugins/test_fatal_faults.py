@@ -192,11 +192,11 @@ def test_a_fault_on_a_link_stops_the_node_that_has_it(tmp_path):
         etcd = stack.enter_context(Cluster(tmp_path, size=0)).etcd
         joining = {"etcd": [etcd.url], "cluster_secret": SECRET, "cluster_port": 0}
         other = stack.enter_context(Broker(node_name="other", **joining))
-        with pytest.raises(MemoryError), Broker(node_name="home", **joining) as home:  # noqa: PT012
-            prepare(Api.of(home))
-            on_its_loop(home, set_trap)
+        with pytest.raises(MemoryError), Broker(node_name="home", **joining) as owner:  # noqa: PT012
+            prepare(Api.of(owner))
+            on_its_loop(owner, set_trap)
             by_amqp(other)
-            wait_until(lambda: has_stopped(home))
+            wait_until(lambda: has_stopped(owner))
 
         assert not has_stopped(other)
 

@@ -79,7 +79,7 @@ def test_a_queue_whose_deletion_is_lost_does_not_displace_its_successor(broker, 
 def test_a_recovered_queue_is_in_the_vhost_of_its_original():
     stored = [encode_record(QueueRecord(id_, "shop", "q", False, b"")) for id_ in (1, 2)]
     definitions = SurvivingDefinitions(stored, Report())
-    definitions.share_vhost(3, 2)
+    definitions.inherit_vhost(3, 2)
     for queue_id, vhost in [(1, "shop"), (3, "shop"), (4, "/")]:
         definitions.add_recovered_queue(queue_id)
         assert definitions.queues[queue_id].vhost == vhost

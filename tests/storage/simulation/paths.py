@@ -19,7 +19,7 @@ PATHS = (
     "body file read",
     "journal tail cut",
     "held dead letter",
-    "parked letter",
+    "parked message",
     "publishers blocked",
     "commit over several turns",
     "removal over several turns",
@@ -119,7 +119,7 @@ class PathWatcher:
                 "delayed exchange on disk",
                 delay_queue and _has_paged_out(delay_queue.backlog.subqueues.get(DELAY_SUBQUEUE)),
             )
-        self._count("parked letter", node.vhost.parking.parked)
+        self._count("parked message", node.vhost.parking.parked)
         self._count("publishers blocked", node.store.space.is_low)
 
     def _is_over_budget(self):

@@ -69,7 +69,7 @@ def small_limits(random):
         dead_bytes_allowed=random.choice([0, 1000]),
         inline_body_bytes_max=random.choice([400, 900]),
         deadline_index_rows=16,
-        lapsed_keys_allowed=4,
+        expired_keys_allowed=4,
         stale_sort_keys_allowed=4,
     )
 

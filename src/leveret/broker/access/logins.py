@@ -52,7 +52,7 @@ class Login:
 
 
 class Logins:
-    """Decides the logins of every protocol and of the HTTP API."""
+    """Accepts or refuses the logins of every protocol and of the HTTP API."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Virtual hosts, queues, exchanges, bindings, policies and parameters: how they come and go.
+"""Creates and deletes virtual hosts, queues, exchanges, bindings, policies and parameters.
 
 A change takes three steps, on a single node and in a cluster alike:
 

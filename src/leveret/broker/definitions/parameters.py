@@ -31,7 +31,7 @@ class ParameterComponent(Protocol):
         """Refuse an invalid parameter. `vhosts` are those that will exist when it is stored."""
 
     def on_changed(self, vhost: str, name: str) -> None:
-        """React to a parameter being set or deleted. This may run in a turn, so must not raise."""
+        """React to a parameter being set or deleted. An exception here stops the broker."""
 
 
 class Parameters:

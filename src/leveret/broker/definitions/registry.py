@@ -1,4 +1,4 @@
-"""The interface behind which a single node and a cluster differ.
+"""The interface for creating and deleting definitions, on a single node or across a cluster.
 
 `LocalRegistry` implements it for a single node, and `cluster.definitions` for a cluster.
 """
@@ -59,7 +59,7 @@ class DefinitionRegistry(ABC):
 
     @abstractmethod
     def last_removal(self) -> Future:
-        """Return what a deletion of something absent must wait for: it may only just have gone."""
+        """Return a future for the latest deletion, which a repeated delete must also wait for."""
 
     # Virtual hosts, users, permissions, policies and parameters
 
@@ -78,8 +78,9 @@ class DefinitionRegistry(ABC):
     ) -> Future:
         """Choose an owner node for a new queue, and create the queue.
 
-        The future is done when this node has the queue, whose `committed` says the rest. It may
-        also succeed without the queue, as when another took the name first: look, and try again.
+        The future is done when this node has the queue, and `Queue.committed` when it is durable.
+        If another queue took the name first, the future succeeds too: the caller checks and
+        retries.
         """
 
     @abstractmethod

@@ -49,16 +49,16 @@ class Removals:
         self._removed: dict[Destination, Future] = {}
         self._draining: dict[Queue, None] = {}  # Deleted queues that still send dead letters.
 
-    def pending(self, kind: str, name: str) -> Future | None:
+    def in_progress_for(self, kind: str, name: str) -> Future | None:
         """Return the removal that still holds the name of a "queue" or an "exchange"."""
         return self.in_progress.get((kind, name)) if self.in_progress else None
 
     async def wait_until_free(self, kind: str, name: str) -> None:
         """Wait until no removal holds the name of a "queue" or an "exchange"."""
-        removal = self.pending(kind, name)
+        removal = self.in_progress_for(kind, name)
         while removal is not None:
             await removal.wait()
-            removal = self.pending(kind, name)
+            removal = self.in_progress_for(kind, name)
 
     def remove(self, destination: Destination) -> Future:
         """Remove a queue or an exchange. The future is done when that is durable."""

@@ -65,8 +65,8 @@ class SurvivingDefinitions(Definitions):
                 self._vhosts[record.id] = record.vhost
             if identity(record) in self._records:
                 report.add(
-                    f"{_describe(record)} was declared anew, and its deletion is lost",
-                    "the later definition stands",
+                    f"{_describe(record)} was declared again, and its deletion is lost",
+                    "the later definition is kept",
                 )
             self._records[identity(record)] = record
         self._drop_dangling()
@@ -89,7 +89,7 @@ class SurvivingDefinitions(Definitions):
     def describe(self, stored: bytes) -> str:
         return _describe(decode_record(stored))
 
-    def has_owner(self, queue_id: int) -> bool:
+    def has_definition(self, queue_id: int) -> bool:
         return (
             queue_id in self.queues
             or queue_id in self._delayed_exchanges
@@ -119,7 +119,7 @@ class SurvivingDefinitions(Definitions):
     def vhost_of(self, queue_id: int) -> str:
         return self._vhosts.get(self._queue_of(queue_id), DEFAULT_VHOST)
 
-    def share_vhost(self, queue_id: int, original_id: int) -> None:
+    def inherit_vhost(self, queue_id: int, original_id: int) -> None:
         self._vhosts[queue_id] = self.vhost_of(original_id)
 
     def may_keep_transient(self, queue_id: int) -> bool:
@@ -171,7 +171,7 @@ class SurvivingDefinitions(Definitions):
                 self._exists(record.vhost, record.source, is_queue=False)
                 and self._exists(record.vhost, record.destination, is_queue=record.to_queue)
             ):
-                self._report.add(f"{_describe(record)} has lost an end", "the binding is dropped")
+                self._report.add(f"{_describe(record)} has lost one of its ends", "it is dropped")
                 del self._records[key]
             elif (
                 isinstance(record, PermissionRecord | TopicPermissionRecord)

@@ -1,4 +1,4 @@
-"""Creates what a record describes, at start-up or on word from the cluster.
+"""Creates what a record describes, at start-up or when another node has declared it.
 
 The record was accepted once, so nothing here refuses it.
 """

@@ -197,7 +197,7 @@ class VirtualHost(VhostView):
 
         The caller must first await `removals.wait_until_free`.
         """
-        assert self.removals.pending("exchange", name) is None
+        assert self.removals.in_progress_for("exchange", name) is None
         record_id = self.context.store.new_id()
         record = ExchangeRecord(
             record_id, self.name, name, exchange_type, auto_delete, internal, arguments, durable
@@ -308,7 +308,7 @@ class VirtualHost(VhostView):
         if queue.is_local():
             make_local_queue(queue, queue.backlog).start()
 
-    # What its queues ask of it. `VhostView` describes these.
+    # The methods of `VhostView`, which queues call
 
     def is_being_deleted(self) -> bool:
         return self.deletion is not None

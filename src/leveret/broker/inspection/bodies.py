@@ -11,7 +11,7 @@ from leveret.storage.reader import ReadRequest
 
 
 class BodyChunks:
-    """The chunks of a body file, which the caller must keep retained.
+    """Reads the chunks of a body file. The caller must hold a reference to the file meanwhile.
 
     Damage ends the reading, and stops the queue that the message came from.
     """

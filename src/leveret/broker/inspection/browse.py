@@ -17,7 +17,7 @@ from leveret.storage.entry import QueueEntry
 from leveret.storage.errors import DamageError
 from leveret.storage.queue.delay_queue import due_time_ms
 from leveret.storage.queue.scan import find_soonest
-from leveret.storage.queue.seek import is_stored, preview_first
+from leveret.storage.queue.seek import is_in_segment, preview_first
 from leveret.storage.queue.subqueue import Subqueue
 
 DEPTH_MAX = 10_000
@@ -39,7 +39,7 @@ class BrowsedMessage:
 
 
 class Browse:
-    """One listing. When `done` resolves, `found` has the messages, or `damage` says why not.
+    """Starts a listing. When `done` resolves, `found` has the messages, or `damage` says why not.
 
     The listing ends early at `BYTES_MAX`. A message that is consumed meanwhile is left out.
     """
@@ -48,7 +48,7 @@ class Browse:
         self, queue: Queue, offset: int, count: int, body_bytes_max: int, delayed: bool = False
     ) -> None:
         if offset + count > DEPTH_MAX:
-            raise precondition_failed(f"only the first {DEPTH_MAX} messages can be looked at")
+            raise precondition_failed(f"only the first {DEPTH_MAX} messages can be browsed")
         queue.require_undamaged()
         self._queue, self._context = queue, queue.vhost.context
         self._wall_clock = queue.scheduler.wall_clock
@@ -99,7 +99,7 @@ class Browse:
                     if len(aged) >= depth and age > aged[depth - 1][0]:
                         break
                     aged.append((age, entry))
-                    if is_stored(entry):
+                    if is_in_segment(entry):
                         entry.message = None
                 if (index + 1) % _ENTRIES_PER_STEP == 0:
                     await next_turn()
@@ -110,10 +110,10 @@ class Browse:
     async def _fetch(self, entries: list[QueueEntry], index: int) -> None:
         """Load one entry's message from disk, along with some of those that follow it."""
         entry = entries[index]
-        while entry.message is None and is_stored(entry) and self.damage is None:
+        while entry.message is None and is_in_segment(entry) and self.damage is None:
             wanted, size = [], 0
             for other in entries[index : index + _ENTRIES_PER_STEP]:
-                if other.message is None and is_stored(other) and size < _FETCH_BYTES:
+                if other.message is None and is_in_segment(other) and size < _FETCH_BYTES:
                     wanted.append(other)
                     size += other.size
             await self._queue.backlog.fetch(wanted)

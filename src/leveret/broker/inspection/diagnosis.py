@@ -32,95 +32,96 @@ SENTENCES: dict[str, tuple[Severity, str]] = {
     ),
     "home_down": (
         "error",
-        "Its node '{node}' is down or out of reach. Publishes to it are refused, and its messages"
-        " wait there.",
+        "The queue's node '{node}' is down or unreachable. Publishes are refused, and the queue's"
+        " messages stay on that node.",
     ),
     "disk_replaced": (
         "error",
-        "Its messages were on an earlier disk of node '{node}'. Delete it, or restore the disk.",
+        "The queue's messages were on an earlier disk of node '{node}'. Delete the queue, or"
+        " restore that disk.",
     ),
     "no_leader": (
         "error",
-        "It has no leader. Publishes wait, and are then refused. Only a copy that was in sync can"
-        " take over: {nodes}.",
+        "The queue has no leader. Publishes wait, and are then refused. Only a replica that was in"
+        " sync can take over: {nodes}.",
     ),
     "etcd_restored": (
         "error",
-        "etcd was restored, so its copies must be compared before one leads. It awaits: {nodes}.",
+        "etcd was restored, so the replicas must be compared to elect a leader. Waiting for:"
+        " {nodes}.",
     ),
     "minority": (
         "error",
-        "It confirms and delivers nothing: it needs {needed} of its {members} copies in sync, and"
-        " can reach {in_sync}.",
+        "The queue cannot confirm or deliver: it needs {needed} of its {members} replicas in sync,"
+        " and can reach {in_sync}.",
     ),
     "unprotected": (
         "warning",
-        "It is unprotected: {in_sync} of {members} copies are in sync, and one more failure"
-        " would stop it.",
+        "Only {in_sync} of {members} replicas are in sync. One more failure would stop the queue.",
     ),
-    "catching_up": ("info", "A copy is catching up, and cannot take over yet: {nodes}."),
+    "catching_up": ("info", "A replica is catching up, and cannot take over yet: {nodes}."),
     "misspelt_argument": (
         "warning",
         "The argument '{argument}' does nothing. Did you mean '{likely}'?",
     ),
     "dead_letter_exchange_missing": (
         "warning",
-        "Its dead-letter exchange '{exchange}' does not exist.",
+        "The dead-letter exchange '{exchange}' does not exist.",
     ),
     "dead_letters_held": (
         "warning",
-        "It holds {messages} that died here, because their targets are down, full or missing.",
+        "Dead-lettering waits for targets that are down, full or missing: {messages} held.",
     ),
-    "parked": ("warning", "It holds {messages} that died and had nowhere to go."),
+    "parked": ("warning", "The queue holds {messages} that could not reach any target queue."),
     "parking_filling": (
         "error",
-        "It holds {megabytes} MB of the {megabytes_max} MB that it may. Past that, it drops the"
-        " oldest messages.",
+        "The queue holds {megabytes} MB. At its limit of {megabytes_max} MB, it drops the oldest"
+        " messages.",
     ),
-    "full_dropping": ("warning", "It is at its length limit: a new message pushes the oldest out."),
-    "full_refusing": ("warning", "It is at its length limit: new messages are refused."),
-    "no_consumer": ("warning", "It has {messages} ready and no consumer."),
+    "full_dropping": ("warning", "The queue is full: each new message pushes the oldest out."),
+    "full_refusing": ("warning", "The queue is full: new messages are refused."),
+    "no_consumer": ("warning", "The queue has {messages} ready and no consumer."),
     "prefetch_full": (
         "warning",
-        "Its consumers have reached their prefetch limit with {messages} unacknowledged, and have"
+        "The consumers have reached their prefetch limit with {messages} unacknowledged, and have"
         " acknowledged nothing in the last few seconds.",
     ),
     "consumer_not_reading": (
         "warning",
-        "A consumer has stopped reading from its connection, and no other has room.",
+        "A consumer has stopped reading from its connection, and no other can take more.",
     ),
     "consumer_not_acknowledging": (
         "warning",
-        "It has {messages} held by consumers that have acknowledged nothing lately.",
+        "Consumers that have acknowledged nothing lately hold {messages}.",
     ),
     "held_without_consumer": (
         "warning",
-        "It has {messages} held by basic.get or by a cancelled consumer, and not acknowledged"
-        " lately.",
+        "The queue has {messages} held by basic.get or by a cancelled consumer, and not"
+        " acknowledged lately.",
     ),
     "groups_blocked": (
         "warning",
-        "It has {messages} waiting behind an earlier message of the same group, which is"
+        "The queue has {messages} waiting behind an earlier message of the same group, which is"
         " unacknowledged or waiting for a retry.",
     ),
     "groups_busy": (
         "info",
-        "Every group has a message in progress, so more consumers would not drain it faster.",
+        "Every group has a message in progress, so more consumers would not help.",
     ),
     "consumers_busy": (
         "info",
-        "Its consumers are taking all they can. More consumers or a higher prefetch would drain"
-        " it faster.",
+        "The consumers are taking all they can. More consumers or a higher prefetch would drain"
+        " the queue faster.",
     ),
     "not_acknowledging": (
         "info",
-        "Its consumers hold {messages}, and have acknowledged nothing in the last few seconds.",
+        "The consumers hold {messages}, and have acknowledged nothing in the last few seconds.",
     ),
     "waiting_to_expire": (
         "info",
-        "It has no consumer: its messages wait to expire, and are then dead-lettered.",
+        "The queue has no consumer: its messages wait to expire, and are then dead-lettered.",
     ),
-    "only_delayed": ("info", "Nothing is due yet: it has {messages} waiting for a delay or retry."),
+    "only_delayed": ("info", "Nothing is due yet: {messages} waiting for a delay or retry."),
 }
 
 
@@ -246,7 +247,7 @@ def _consumer_findings(queue: Queue, is_progressing: bool) -> Iterator[Finding]:
 def _unacked_findings(
     queue: Queue, is_progressing: Callable[[Queue | BaseSession], bool]
 ) -> Iterator[Finding]:
-    """Report consumers and gets that hold messages without ever reaching a prefetch limit.
+    """Report unacked messages that are stuck, although no prefetch limit has been reached.
 
     A consumer that has a limit and has acknowledged before is left out: its task may just be long.
     """

@@ -26,10 +26,11 @@ class Hop:
 def trace_route(
     vhost: VirtualHost, exchange: Exchange, message: Message
 ) -> tuple[list[Queue], list[Hop]]:
-    """Return the queues that a scanned message would reach and the hops there, without sending it.
+    """Return the queues that a message would reach and the hops there, without sending it.
 
-    This raises the refusal that a publish would get, but checks no permissions. Past a delayed
-    exchange, the route is the one that the message would take once it is due.
+    The message must have been through `Message.scan`. This raises the refusal that a publish would
+    get, but checks no permissions. Past a delayed exchange, the route is the one that the message
+    would take once it is due.
     """
     immediate_targets(vhost, exchange, message)
     message.scan_flags &= ~HAS_DELAY

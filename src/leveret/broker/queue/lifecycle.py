@@ -19,7 +19,7 @@ class QueueState(Enum):
     DELETING = auto()
     DELETING_SEALED = auto()  # It takes no message either, since it was found empty.
     # A deletion that has timed out may still go through, so what it relied on must stay true.
-    DELETE_IN_DOUBT = auto()  # It takes no consumer.
+    DELETE_IN_DOUBT = auto()  # A deletion timed out and may yet commit. No consumer is taken.
     SEALED = auto()  # It takes no message.
     DELETED = auto()  # Only the dead letters that it has already made still move.
 
@@ -33,7 +33,7 @@ class QueueEvent(Enum):
     LOSE_DISK = auto()
     BEGIN_DELETE = auto()
     BEGIN_SEALED_DELETE = auto()
-    DOUBT_DELETE = auto()
+    DELETE_TIMED_OUT = auto()
     ABORT_DELETE = auto()
     UNSEAL = auto()
     DELETE = auto()
@@ -57,7 +57,7 @@ TRANSITIONS: Final[dict[QueueEvent, dict[QueueState, QueueState]]] = {
         QueueState.DAMAGED: QueueState.DELETING_SEALED,
         QueueState.SEALED: QueueState.DELETING_SEALED,
     },
-    QueueEvent.DOUBT_DELETE: {QueueState.RUNNING: QueueState.DELETE_IN_DOUBT},
+    QueueEvent.DELETE_TIMED_OUT: {QueueState.RUNNING: QueueState.DELETE_IN_DOUBT},
     QueueEvent.ABORT_DELETE: {
         QueueState.DELETING: QueueState.RUNNING,
         QueueState.DELETING_SEALED: QueueState.SEALED,

@@ -289,10 +289,10 @@ class Queue(Destination):
         self.pending_delete = deletion
         self.transition(QueueEvent.BEGIN_SEALED_DELETE if seal else QueueEvent.BEGIN_DELETE)
 
-    def doubt_delete(self, decided: Future) -> None:
+    def await_delete_outcome(self, decided: Future) -> None:
         """Take no consumer until it is certain whether a timed-out deletion has gone through."""
         self.pending_delete = decided
-        self.transition(QueueEvent.DOUBT_DELETE)
+        self.transition(QueueEvent.DELETE_TIMED_OUT)
 
     def end_delete(self) -> None:
         """Follow the end of `pending_delete`: unless it was deleted, the queue serves again."""

@@ -96,7 +96,7 @@ async def delete_queue(
     while True:
         check()
         client.require_permission(CONFIGURE, "queue", name)
-        removal = vhost.removals.pending("queue", name)
+        removal = vhost.removals.in_progress_for("queue", name)
         if removal is not None:
             await removal.wait()
         elif name not in vhost.queues:

@@ -176,7 +176,7 @@ class Transaction:
         store, is_large = self._context.store, self._is_large()
         journal = store.journal
         # Otherwise a settlement could extend the last entry, and leave the offset as it is.
-        store.writer.freeze()
+        store.writer.stop_merging()
         offset_before = journal.end_offset()
         if is_large:
             journal.hold_batch_open()

@@ -18,7 +18,7 @@ class RunContext:
     topology: Topology
     pool: ConnectionPool
     meter: Meter
-    stall_timeout_s: float  # How long messages may stand still. Replies have the pool's timeout.
+    stall_timeout_s: float  # How long no message may move. Replies have the pool's timeout.
     admin: PerfConnection  # Declares queues and counts their messages.
     producer_address: Address
     consumer_address: Address

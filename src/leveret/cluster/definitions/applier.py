@@ -77,7 +77,7 @@ class Applier:
         """Wait until a deleted queue, or the delayed exchange that it belongs to, is gone."""
         vhost, exchange = vhost_of(queue), queue.delayed_exchange
         kind, name = ("queue", queue.name) if exchange is None else ("exchange", exchange.name)
-        removal = vhost.removals.pending(kind, name)
+        removal = vhost.removals.in_progress_for(kind, name)
         if removal is not None:
             await self._await_removal(vhost, removal, name)
 
@@ -158,7 +158,7 @@ class Applier:
                 self._track_removal(vhost.removals.remove(current))
             if isinstance(current, Queue):
                 self._on_queue_replaced(current)
-            removal = vhost.removals.pending(kind, name)
+            removal = vhost.removals.in_progress_for(kind, name)
             if removal is None:
                 return True
             await self._await_removal(vhost, removal, name)

@@ -10,7 +10,7 @@ _CASCADE_DEPTH_AWAITED = 8
 
 
 class ChangeBarrier:
-    """What a change passes before its client is answered, so that any node shows its effects."""
+    """Delays the reply to a change until every node has applied it."""
 
     def __init__(self, members: Members, proposer: Proposer) -> None:
         self._members = members

@@ -51,8 +51,8 @@ class ExchangeDeletions:
         self._auto_deleting: set[Exchange] = set()
         for topic, if_unused in ((_DELETE, False), (_DELETE_IF_UNUSED, True)):
             handler = partial(self._on_peer_request, if_unused=if_unused)
-            members.handle(topic, int, handler, in_step=True)
-        members.handle(_COUNT_DELAYED, int, self._on_count_request, in_step=True)
+            members.handle(topic, int, handler, after_metadata=True)
+        members.handle(_COUNT_DELAYED, int, self._on_count_request, after_metadata=True)
 
     async def delete(self, exchange: Exchange, *, if_unused: bool) -> None:
         """Delete an exchange on every node.
@@ -71,7 +71,7 @@ class ExchangeDeletions:
             await asyncio.sleep(_LEADER_POLL_SECONDS)
 
     def on_unused(self, vhost: VirtualHost, exchange: Exchange) -> None:
-        """Begin an auto-delete. Every node does, since the one that unbound it may have died."""
+        """Begin an auto-delete. This runs on every node, in case the unbinding node dies."""
         if exchange not in self._auto_deleting and _is_unused(vhost, exchange):
             self._auto_deleting.add(exchange)
             # Only the first attempt holds up the barrier. Otherwise transient queues, which need
@@ -147,7 +147,7 @@ class ExchangeDeletions:
         await self._proposer.wait(deletion)
 
     async def _propose(self, exchange: Exchange, plan: Plan) -> None:
-        """Commit the deletion, and then remove the exchange's bindings from etcd at leisure."""
+        """Commit the deletion, and then remove the exchange's bindings in the background."""
         bindings = list(exchange.bindings.values())
         await self._proposer.propose(plan)
         binding_keys = [

@@ -22,12 +22,12 @@ from leveret.message.table import comparable, split_table
 # Each of these prefixes is followed by the name of a virtual host.
 IN_VHOST = ("perm/", "topicperm/", "policy/", "param/", "q/", "ex/", "bind/")
 DEFINITIONS = ("vhost/", "user/", *IN_VHOST)
-NAMES = "name/"  # A leased claim on the name of a queue that is not stored.
+NAME_CLAIMS = "name/"  # A leased claim on the name of a queue that is not stored.
 REPLICA_GROUPS = "state/"  # The leader and the in-sync replicas of a replicated queue.
-DROPS = "drop/"  # An order to a node to delete the messages of a queue or a virtual host.
+DROP_ORDERS = "drop/"  # An order to a node to delete the messages of a queue or a virtual host.
 CHANGED = "changed"  # Written by every change, so that a node can tell if etcd has lost some.
-CHANGED_BY = "changed/"  # The same for each node. It stays when the node is forgotten.
-GAP = "gap"  # Records that etcd was restored from a backup, and how far it is repaired.
+CHANGED_BY = "changed/"  # Likewise, one key per writing node. It outlives `forget_node`.
+ROLLBACKS = "gap"  # Records that etcd was restored from a backup, and how far it is repaired.
 MARK_CHANGED = Put(CHANGED, b"")
 
 
@@ -56,16 +56,17 @@ def exchange_key(vhost: str, name: str) -> str:
     return _path("ex/", vhost, name)
 
 
-def name_key(vhost: str, name: str) -> str:
-    return _path(NAMES, vhost, name)
+def name_claim_key(vhost: str, name: str) -> str:
+    return _path(NAME_CLAIMS, vhost, name)
 
 
 def group_key(vhost: str, queue_id: int) -> str:
     return _path(REPLICA_GROUPS, vhost, f"{queue_id:x}")
 
 
-def queue_id_of_group_key(group_key: str) -> int:
-    return int(group_key.rpartition("/")[2], 16)
+def record_id_in(key: str) -> int:
+    """Return the id with which the key of a replica group or of a drop order ends."""
+    return int(key.rpartition("/")[2], 16)
 
 
 def starts_key(node: str) -> str:
@@ -77,7 +78,7 @@ def changed_by_key(node: str) -> str:
 
 
 def drops_prefix(node: str) -> str:
-    return _path(DROPS, node, "")
+    return _path(DROP_ORDERS, node, "")
 
 
 def drop_key(node: str, record_id: int) -> str:

@@ -12,7 +12,7 @@ from functools import partial
 from leveret.broker.definitions.vhost import VirtualHost, vhost_of
 from leveret.broker.queue.queue import Queue
 from leveret.cluster.definitions.batches import Proposal
-from leveret.cluster.definitions.keys import NAMES, name_key
+from leveret.cluster.definitions.keys import NAME_CLAIMS, name_claim_key
 from leveret.cluster.definitions.plans import Plans, claimed_queue_id
 from leveret.cluster.definitions.proposer import Proposer
 from leveret.cluster.membership.members import Members
@@ -59,14 +59,14 @@ class NameClaims:
 
     def release(self, vhost: str, name: str, queue_id: int) -> None:
         if self._plans.holds_name(vhost, name, queue_id):
-            self._release(name_key(vhost, name), queue_id)
+            self._release(name_claim_key(vhost, name), queue_id)
 
     def _release(self, key: str, queue_id: int) -> None:
         plan = partial(self._plans.release_name, key, queue_id)
         self._members.spawn(self._proposer.propose_until_done(plan))
 
     def _on_revision(self, revision: int, changes: list[Change]) -> None:
-        for key, old, new in [change for change in changes if change.key.startswith(NAMES)]:
+        for key, old, new in [change for change in changes if change.key.startswith(NAME_CLAIMS)]:
             old_id, new_id = (
                 claimed_queue_id(entry, self._members.boot_id) for entry in (old, new)
             )
@@ -79,7 +79,7 @@ class NameClaims:
         vhost = vhost_of(queue)
 
         def is_claimed() -> bool:
-            return name_key(vhost.name, queue.name) in self._members.mirror.entries
+            return name_claim_key(vhost.name, queue.name) in self._members.mirror.entries
 
         def plan() -> Proposal | None:
             if is_claimed() or queue.deleted or vhost.deletion is not None:
@@ -92,5 +92,5 @@ class NameClaims:
         if self._plans.holds_name(vhost.name, queue.name, queue.id):
             self._on_reacquired(queue)
         elif is_claimed():
-            _log.warning("Deleted %r: another node has its name.", queue.description())
+            _log.warning("Deleted %r: another node has declared that name.", queue.description())
             self._on_lost(queue)

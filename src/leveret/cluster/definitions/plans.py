@@ -70,9 +70,11 @@ class Plans:
                 return None
         compares: list[Compare] = [self._unchanged(key)]
         if not isinstance(record, VhostRecord | UserRecord) and record.vhost:
-            compares.append(self._alive(keys.vhost_key(record.vhost), f"vhost '{record.vhost}'"))
+            compares.append(
+                self._still_exists(keys.vhost_key(record.vhost), f"vhost '{record.vhost}'")
+            )
         if isinstance(record, PermissionRecord | TopicPermissionRecord):
-            compares.append(self._alive(keys.user_key(record.user), f"user '{record.user}'"))
+            compares.append(self._still_exists(keys.user_key(record.user), f"user '{record.user}'"))
         return Proposal(compares, [Put(key, encode_record(record))])
 
     def delete_admin_record(self, record: AdminRecord) -> Proposal | None:
@@ -88,7 +90,7 @@ class Plans:
             if vhost.protected_from_deletion:
                 refusal = precondition_failed(f"vhost '{record.name}' is protected from deletion")
                 raise refusal.because("protected")
-            kinds = (*keys.IN_VHOST, keys.NAMES, keys.REPLICA_GROUPS)
+            kinds = (*keys.IN_VHOST, keys.NAME_CLAIMS, keys.REPLICA_GROUPS)
             changes += [Delete(keys.vhost_prefix(kind, record.name), prefix=True) for kind in kinds]
             changes += [Put(keys.drop_key(node, vhost.id), b"") for node in self._all_nodes()]
         elif isinstance(record, UserRecord):
@@ -107,12 +109,12 @@ class Plans:
         self, vhost: VirtualHost, record: QueueRecord, group: Put | None, *, is_limited: bool
     ) -> Proposal | None:
         """Create a stored queue. If `is_limited`, do so only below `max-queues`."""
-        proposal = self._free_name(vhost, record.name)
+        proposal = self._while_name_is_free(vhost, record.name)
         if proposal is None or (is_limited and is_at_queue_limit(vhost)):
             return None
         proposal.changes.extend([] if group is None else [group])
         proposal.changes.append(Put(keys.key_of(record), encode_record(record)))
-        if (claim := keys.name_key(vhost.name, record.name)) in self._mirror.entries:
+        if (claim := keys.name_claim_key(vhost.name, record.name)) in self._mirror.entries:
             proposal.changes.append(Delete(claim))
         if is_limited:  # Touching the virtual host makes every other node count again.
             entry = self._mirror.entries[keys.vhost_key(vhost.name)]
@@ -123,15 +125,15 @@ class Plans:
     def claim_name(self, vhost: VirtualHost, name: str, queue_id: int) -> Proposal | None:
         if self.holds_name(vhost.name, name, queue_id):
             return None
-        proposal = self._free_name(vhost, name, queue_id)
+        proposal = self._while_name_is_free(vhost, name, queue_id)
         if proposal is not None:
             claim = f"{queue_id:x} {self._members.boot_id}".encode()
-            key = keys.name_key(vhost.name, name)
+            key = keys.name_claim_key(vhost.name, name)
             proposal.changes.append(Put(key, claim, self._members.lease.id))
         return proposal
 
     def holds_name(self, vhost: str, name: str, queue_id: int) -> bool:
-        claim = self._mirror.entries.get(keys.name_key(vhost, name))
+        claim = self._mirror.entries.get(keys.name_claim_key(vhost, name))
         return claim is not None and claim.value.startswith(f"{queue_id:x} ".encode())
 
     def release_name(self, key: str, queue_id: int) -> Proposal | None:
@@ -153,7 +155,7 @@ class Plans:
         entry = self._entry_of(queue.vhost.name, queue.delayed_exchange or queue)
         if entry is None:
             return None
-        compares: list[Compare] = [self._unchanged(entry.key), self._same_group(queue)]
+        compares: list[Compare] = [self._unchanged(entry.key), self._group_unchanged(queue)]
         return Proposal(compares, [Put(entry.key, entry.value)])
 
     def delete_queue(self, queue: Queue) -> Proposal | None:
@@ -161,7 +163,7 @@ class Plans:
         if entry is None:
             return None
         return Proposal(
-            [self._unchanged(entry.key), self._same_group(queue)],
+            [self._unchanged(entry.key), self._group_unchanged(queue)],
             [
                 Delete(entry.key),
                 Delete(keys.bindings_prefix(queue.vhost.name, queue), prefix=True),
@@ -179,7 +181,7 @@ class Plans:
         owner_node = self._members.local_name if exchange.type == DELAYED_EXCHANGE_TYPE else ""
         record = replace(exchange.to_record(), owner_node=owner_node)
         key = keys.key_of(record)
-        compares = [self._vhost_alive(vhost), Unchanged(key, 0)]
+        compares = [self._vhost_still_exists(vhost), Unchanged(key, 0)]
         return Proposal(compares, [*filter(None, [group]), Put(key, encode_record(record))])
 
     def delete_exchange(self, exchange: Exchange, *, if_unused: bool) -> Proposal | None:
@@ -198,7 +200,7 @@ class Plans:
             Delete(keys.bindings_prefix(vhost, exchange), prefix=True),
         ]
         if exchange.delay_queue is not None:
-            compares.append(self._same_group(exchange.delay_queue))
+            compares.append(self._group_unchanged(exchange.delay_queue))
             changes += self._drop_orders(exchange.delay_queue)
         return Proposal(compares, changes)
 
@@ -224,7 +226,7 @@ class Plans:
         return Proposal([self._unchanged(key)], [Put(key, moved)])
 
     def bind(self, vhost: VirtualHost, binding: Binding) -> Proposal | None:
-        compares = [self._vhost_alive(vhost)]
+        compares = [self._vhost_still_exists(vhost)]
         for end in [end for end in (binding.source, binding.destination) if end.id]:
             entry = self._entry_of(vhost.name, end)
             if entry is None:
@@ -237,7 +239,7 @@ class Plans:
         value = encode_record(binding_record(binding))
         return Proposal([*compares, Unchanged(key, 0)], [Put(key, value)])
 
-    def _same_group(self, queue: Queue) -> Unchanged:
+    def _group_unchanged(self, queue: Queue) -> Unchanged:
         return self._unchanged(keys.group_key(queue.vhost.name, queue.id))
 
     def _still_leads(self, queue: Queue, epoch: int) -> bool:
@@ -258,17 +260,19 @@ class Plans:
         orders = [Put(keys.drop_key(node, queue.id), b"") for node in nodes]
         return [Delete(keys.group_key(queue.vhost.name, queue.id)), *orders]
 
-    def _free_name(self, vhost: VirtualHost, name: str, for_id: int = 0) -> Proposal | None:
-        """Return compares that hold while a name is free. None if a queue but `for_id` has it."""
+    def _while_name_is_free(
+        self, vhost: VirtualHost, name: str, for_id: int = 0
+    ) -> Proposal | None:
+        """Return compares that hold while a name is free. None if another queue has it."""
         if name in vhost.queues and vhost.queues[name].id != for_id:
             return None
-        key, claim_key = keys.queue_key(vhost.name, name), keys.name_key(vhost.name, name)
+        key, claim_key = keys.queue_key(vhost.name, name), keys.name_claim_key(vhost.name, name)
         claim = self._mirror.entries.get(claim_key)
         # A claim by this node is a leftover. Another node's queue will soon be announced or gone.
         if claim is not None and not claimed_queue_id(claim, self._members.boot_id):
             raise RetryLaterError
         return Proposal(
-            [self._vhost_alive(vhost), Unchanged(key, 0), self._unchanged(claim_key)], []
+            [self._vhost_still_exists(vhost), Unchanged(key, 0), self._unchanged(claim_key)], []
         )
 
     def _entry_of(self, vhost: str, end: Destination) -> Entry | None:
@@ -277,11 +281,11 @@ class Plans:
         entry = self._mirror.entries.get(key_of(vhost, end.name))
         return entry if entry is not None and decode_record(entry.value).id == end.id else None
 
-    def _vhost_alive(self, vhost: VirtualHost) -> Compare:
+    def _vhost_still_exists(self, vhost: VirtualHost) -> Compare:
         vhost.require_open()
-        return self._alive(keys.vhost_key(vhost.name), f"vhost '{vhost.name}'")
+        return self._still_exists(keys.vhost_key(vhost.name), f"vhost '{vhost.name}'")
 
-    def _alive(self, key: str, description: str) -> Compare:
+    def _still_exists(self, key: str, description: str) -> Compare:
         entry = self._mirror.entries.get(key)
         if entry is None:
             raise RefusalError(ReplyCode.NOT_FOUND, f"no {description}")

@@ -138,13 +138,13 @@ class Proposer:
         except RefusalError as refusal:
             return refusal
         except PeerDownError as error:
-            return RefusalError(ReplyCode.NOT_FOUND, f"the queue's home is out of reach: {error}")
+            return RefusalError(ReplyCode.NOT_FOUND, f"the queue's node is unreachable: {error}")
         except (ClusterError, StorageError):
             raise
         except Exception as error:  # As on a single node, a fault in a check stops nothing.
             if stop_if_fatal(self._scheduler, error):
                 raise
-            _log.exception("A fault in Leveret on a change of definitions.")
+            _log.exception("A change of definitions failed with an internal error.")
             return RefusalError(ReplyCode.INTERNAL_ERROR, "a fault in the broker; see its log")
         return None
 
@@ -166,25 +166,25 @@ class Proposer:
                 finished.fail(refusal)
 
 
-class SerialChanges:
+class ChangeLock:
     """A first-come lock for changes. If one times out, those that wait behind it fail too."""
 
     def __init__(self) -> None:
         self._lock = asyncio.Lock()
-        self._outage: RefusalError | None = None  # The refusal of the last that timed out.
+        self._last_timeout: RefusalError | None = None  # The refusal of the last that timed out.
 
     @contextlib.asynccontextmanager
-    async def lock(self) -> AsyncIterator[None]:
-        earlier = self._outage
+    async def held(self) -> AsyncIterator[None]:
+        earlier = self._last_timeout
         async with self._lock:
-            if self._outage is not None and self._outage is not earlier:
+            if self._last_timeout is not None and self._last_timeout is not earlier:
                 # Otherwise each waiter would take a whole timeout of its own.
-                raise RefusalError(self._outage.code, self._outage.detail)
+                raise RefusalError(self._last_timeout.code, self._last_timeout.detail)
             try:
                 yield
             except RefusalError as refusal:
                 if refusal.code == ReplyCode.INTERNAL_ERROR:
-                    self._outage = refusal
+                    self._last_timeout = refusal
                 raise
 
 

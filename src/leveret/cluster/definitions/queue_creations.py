@@ -14,7 +14,7 @@ from leveret.cluster.definitions.barrier import ChangeBarrier
 from leveret.cluster.definitions.local_records import vhost_named
 from leveret.cluster.definitions.placement import LeaderLocator
 from leveret.cluster.definitions.plans import Plans, is_at_queue_limit
-from leveret.cluster.definitions.proposer import Proposer, SerialChanges
+from leveret.cluster.definitions.proposer import ChangeLock, Proposer
 from leveret.cluster.definitions.transient_queues import TransientQueues
 from leveret.cluster.errors import PeerDownError
 from leveret.cluster.membership.members import Members
@@ -55,8 +55,8 @@ class QueueCreations:
         self._locator = locator
         self._prepare_replicas = prepare_replicas
         self._attempts: dict[tuple[str, str], _Attempt] = {}  # By virtual host and name.
-        self._limited = SerialChanges()  # Under `max-queues`, each must see the ones before it.
-        members.handle("queue.declare", QueueRecord, self._on_peer_request, in_step=True)
+        self._limited_lock = ChangeLock()  # Under `max-queues`, each must see the ones before it.
+        members.handle("queue.declare", QueueRecord, self._on_peer_request, after_metadata=True)
 
     def create(self, record: QueueRecord, declaration: QueueDeclaration) -> Future:
         """Try to create a queue. See `DefinitionRegistry.create_queue`."""
@@ -100,7 +100,7 @@ class QueueCreations:
     ) -> None:
         """Create the queue, or nothing if the limit is reached meanwhile."""
         vhost.require_open()
-        in_order = self._limited.lock() if is_limited else contextlib.nullcontext()
+        in_order = self._limited_lock.held() if is_limited else contextlib.nullcontext()
         if declaration.is_stored():
             group = await self._prepare_replicas(vhost, record)
             plan = partial(self._plans.declare_queue, vhost, record, group, is_limited=is_limited)

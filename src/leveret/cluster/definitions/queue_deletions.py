@@ -1,8 +1,8 @@
-"""Deletes queues in a cluster. The owner node does, since only it knows if one is empty or unused.
+"""Deletes a queue on its owner node, which alone knows whether the queue is empty or unused.
 
-A stored queue is frozen while etcd decides, so that what was checked stays true: it takes no new
-consumer and, if sealed, no message. A proposal that timed out may still be committed later. So the
-queue thaws only after its key has been rewritten, which makes such a proposal fail.
+While etcd decides, a stored queue takes no new consumer and, if sealed, no message, so that what
+was checked stays true. A proposal that timed out may still be committed later. So the queue returns
+to service only after its key has been rewritten, which makes such a proposal fail.
 """
 
 import asyncio
@@ -56,7 +56,7 @@ class QueueDeletions:
         self._groups = groups
         self._retrying: set[Queue] = set()
         self._automatic: set[Queue] = set()  # Being deleted by auto-delete or `x-expires`.
-        members.handle("queue.delete", int, self._on_peer_request, in_step=True)
+        members.handle("queue.delete", int, self._on_peer_request, after_metadata=True)
 
     def delete(self, queue: Queue, *, seal: bool) -> Future:
         """Delete a queue. Meanwhile it takes no consumer, and with `seal` no message."""
@@ -84,9 +84,9 @@ class QueueDeletions:
     def delete_unused(self, queue: Queue) -> Future | None:
         """Delete a queue by auto-delete or `x-expires`. Return None if that is put off.
 
-        A replicated queue may be in use on a node that its leader cannot reach: consumers there
-        are not cancelled, but wait for a leader. Nor does a stored queue expire while the clients
-        of such a node cannot reach it.
+        It is put off while a running node is unreachable. A replicated queue may have consumers
+        there, which are not cancelled but wait for a leader. And a stored queue must not expire
+        merely because the clients there cannot reach it.
         """
         if not queue.is_local():
             return None
@@ -105,7 +105,7 @@ class QueueDeletions:
         return partial(self._plans.as_leader, queue, self._epoch_of(queue), plan)
 
     def begin(self, queue: Queue, deletion: Coroutine[Any, Any, None], *, seal: bool) -> Future:
-        """Freeze a stored queue of this node, let its dead letters leave, and run `deletion`."""
+        """Close a local stored queue to consumers, send its dead letters, and run `deletion`."""
         finished = self._proposer.start(self._run_after_draining(queue, deletion))
         queue.begin_delete(finished, seal=seal)
         finished.then(partial(self._on_finished, queue, finished))
@@ -123,7 +123,7 @@ class QueueDeletions:
 
     async def _delete_stored(self, queue: Queue, plan: Plan) -> None:
         await self._proposer.propose(plan)
-        removal = vhost_of(queue).removals.pending("queue", queue.name)
+        removal = vhost_of(queue).removals.in_progress_for("queue", queue.name)
         if removal is not None:  # Its last dead letters are on their way.
             await self._proposer.wait(removal)
         await self._barrier.wait()
@@ -138,7 +138,7 @@ class QueueDeletions:
         timed_out = isinstance(error, RefusalError) and error.code == ReplyCode.INTERNAL_ERROR
         if was_automatic and timed_out:  # It may yet be committed, so no consumer may come.
             cancelled = self._proposer.start(self._cancel_proposals(queue))
-            queue.doubt_delete(cancelled)
+            queue.await_delete_outcome(cancelled)
             cancelled.then(partial(self._on_finished, queue, cancelled))
             return
         if queue.is_sealed() and queue.down_reason is None:
@@ -155,7 +155,7 @@ class QueueDeletions:
             queue.transition(QueueEvent.UNSEAL)
 
     def _epoch_of(self, queue: Queue) -> int:
-        """Return the queue's epoch. Without replicas it is 0, as it still is when it gains some."""
+        """Return the queue's epoch. It is 0 without replicas, and adding some leaves it at 0."""
         group = self._groups.get(queue.id)
         return 0 if group is None else group.epoch
 

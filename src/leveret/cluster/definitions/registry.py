@@ -22,7 +22,7 @@ from leveret.cluster.definitions.exchange_deletions import ExchangeDeletions
 from leveret.cluster.definitions.local_records import is_transient_queue, vhost_named
 from leveret.cluster.definitions.placement import LeaderLocator
 from leveret.cluster.definitions.plans import Plans
-from leveret.cluster.definitions.proposer import Plan, Proposer, SerialChanges, Wait
+from leveret.cluster.definitions.proposer import ChangeLock, Plan, Proposer, Wait
 from leveret.cluster.definitions.queue_creations import QueueCreations
 from leveret.cluster.definitions.queue_deletions import QueueDeletions
 from leveret.cluster.definitions.transient_queues import (
@@ -92,8 +92,8 @@ class ClusterRegistry(DefinitionRegistry):
             queue_deletions=self._queue_deletions,
             queues_by_id=self.queues_by_id,
         )
-        self._admin_changes = SerialChanges()  # A permission may be set right after its user.
-        members.handle("queue.link", BindingChange, self._on_peer_binding, in_step=True)
+        self._admin_lock = ChangeLock()  # A permission may be set right after its user.
+        members.handle("queue.link", BindingChange, self._on_peer_binding, after_metadata=True)
 
     def in_effect(self, change: Future | None) -> Future:
         return change or Future(done=True)
@@ -115,7 +115,7 @@ class ClusterRegistry(DefinitionRegistry):
 
     async def _propose_in_order(self, plan: Plan, *, repeat: bool) -> None:
         """Propose after earlier changes. With `repeat`, go on until the plan has nothing left."""
-        async with self._admin_changes.lock():
+        async with self._admin_lock.held():
             while await self.proposer.propose(plan) and repeat:
                 pass
         await self.applier.wait_for_removals()

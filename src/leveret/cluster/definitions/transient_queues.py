@@ -72,10 +72,12 @@ class TransientQueues:
         self._claims = NameClaims(
             members, proposer, plans, self._local, on_reacquired=self.announce, on_lost=self.delete
         )
-        members.handle(_QUEUE_EXISTS, Announcement, self._on_queue_exists, in_step=True)
-        members.handle(_BINDING_CHANGED, BindingChange, self._on_binding_changed, in_step=True)
-        members.handle(_QUEUE_DELETED, int, self._on_queue_deleted, in_step=True)
-        members.handle(_ALL_QUEUE_IDS, list[int], self._keep_only, in_step=True)
+        members.handle(_QUEUE_EXISTS, Announcement, self._on_queue_exists, after_metadata=True)
+        members.handle(
+            _BINDING_CHANGED, BindingChange, self._on_binding_changed, after_metadata=True
+        )
+        members.handle(_QUEUE_DELETED, int, self._on_queue_deleted, after_metadata=True)
+        members.handle(_ALL_QUEUE_IDS, list[int], self._keep_only, after_metadata=True)
         members.on_up.append(self._announce_all)
         members.on_gone.append(partial(self._keep_only, queue_ids=[]))
         broker.admin_records.on_vhost_deleted.append(self._on_vhost_deleted)

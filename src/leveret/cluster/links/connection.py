@@ -199,7 +199,7 @@ class PeerConnection(asyncio.Protocol):
             self.drop()
         except BaseException as error:
             if not stop_if_fatal(self.scheduler, error):
-                _log.exception("A fault in Leveret ended the link with %s.", self.endpoint.peer())
+                _log.exception("An internal error ended the link with %s.", self.endpoint.peer())
             self.drop()
             if not isinstance(error, Exception):
                 raise

@@ -43,7 +43,7 @@ class Topic:
 
     decode: Callable[[Raw], Any]
     handle: Callable[[Any, Any], Any]
-    in_step: bool
+    after_metadata: bool
 
 
 class ControlLink:
@@ -106,7 +106,7 @@ class ControlLink:
             unsent_bytes = self.connection.write(parts)
             self._is_writable = not unsent_bytes
             if unsent_bytes > _BACKLOG_BYTES_MAX:
-                _log.warning("Closed the link with node %r: it does not read.", self._peer_name)
+                _log.warning("Closed the link with node %r: it stopped reading.", self._peer_name)
                 self.connection.abort()
 
     async def _request(self, kind: FrameKind, call_id: int, body: Raw, topic: str = "") -> Frame:
@@ -173,7 +173,7 @@ class ControlLink:
                 ReplyCode.NOT_IMPLEMENTED, f"a node does not know {frame.topic!r}"
             )
             self._refuse(frame.call_id, refusal)
-        elif topic.in_step and (self._held or frame.revision > self._mirror.revision):
+        elif topic.after_metadata and (self._held or frame.revision > self._mirror.revision):
             self._hold(frame)
         else:
             self._handle(frame)
@@ -239,7 +239,9 @@ class ControlLink:
             return
         if not isinstance(error, RefusalError):
             _log.error(
-                "A fault in Leveret on a message of node %r.", self._peer_name, exc_info=error
+                "Internal error while handling a message from node %r.",
+                self._peer_name,
+                exc_info=error,
             )
             error = RefusalError(ReplyCode.INTERNAL_ERROR, "a fault on another node; see its log")
             if not call_id:

@@ -1,4 +1,4 @@
-"""Upgrades a cluster of b2f73c3 from plain stored values to encrypted ones, and undoes tampering.
+"""Encrypts the values that the previous release (b2f73c3) stored plain, and undoes tampering.
 
 Once every member runs and can read encrypted values, the one whose name sorts first:
 

@@ -182,8 +182,8 @@ class ClusterJoiner:
             await asyncio.sleep(_RETRY_SECONDS)
         if node is not None and read_json(node, NodeRecord).disk_id != self._identity.disk_id:
             _log.warning(
-                "Node %r has come back with ANOTHER DATA DIRECTORY. Whatever only the former one"
-                " held is out of reach until that returns.",
+                "Node %r has come back with ANOTHER DATA DIRECTORY. Messages that were only in the"
+                " former one are unavailable until it is put back.",
                 self._name,
             )
         return lease, result.revision

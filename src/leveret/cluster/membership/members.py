@@ -83,8 +83,10 @@ class Members:
         self.on_pause = self.routing_lease.on_pause
         self.on_resume = self.routing_lease.on_resume
         self.handle(HEARTBEAT, Heartbeat, monitor.on_heartbeat)
-        self.handle(INITIAL_STATE_SENT, type(None), monitor.on_initial_state_sent, in_step=True)
-        self.handle(_FLUSH, type(None), lambda _peer, _body: None, in_step=True)
+        self.handle(
+            INITIAL_STATE_SENT, type(None), monitor.on_initial_state_sent, after_metadata=True
+        )
+        self.handle(_FLUSH, type(None), lambda _peer, _body: None, after_metadata=True)
 
     @property
     def uuid(self) -> str:
@@ -173,17 +175,17 @@ class Members:
         message_type: type[_T],
         handler: Callable[[Peer, _T], object],
         *,
-        in_step: bool = False,
+        after_metadata: bool = False,
     ) -> None:
         """Register the handler of a topic on the control link.
 
         The handler returns a result, an awaitable of one, or an async generator for `call_stream`.
-        With `in_step`, a message waits until this node has applied the metadata that its sender
-        had, and stays in order with the other messages of such topics.
+        With `after_metadata`, a message waits until this node has applied the metadata that its
+        sender had, and stays in order with the other messages of such topics.
         """
         assert topic not in self._link_context.topics
         decode = msgspec.msgpack.Decoder(message_type).decode
-        self._link_context.topics[topic] = Topic(decode, handler, in_step)
+        self._link_context.topics[topic] = Topic(decode, handler, after_metadata)
 
     def serve_forwarding(self, factory: ReceiverFactory) -> None:
         """Pass each new forwarding link to `factory`, after the last one's receiver was `lost`."""

@@ -131,8 +131,8 @@ class NodeLease:
         mirror, live_key, node_key = self._mirror, self._live_key, self._node_key
         reads = [Get(live_key), Get(node_key)]
         result = await self._metadata.txn([NoneNewer(LIVE_PREFIX, mirror.revision)], reads, reads)
-        # While no unknown node runs, the peers' heartbeats tell of every change. A newer revision
-        # is then another program's, and not worth the cost of making sure.
+        # If no node has joined unseen, the peers' heartbeats announce every change. A newer
+        # revision then comes from another user of the store, so the mirror need not chase it.
         if self._is_needed or not result.succeeded:
             mirror.catch_up_to(result.revision)
         live, node = result.entries

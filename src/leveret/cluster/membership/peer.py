@@ -26,7 +26,7 @@ class Heartbeat(Struct):
     alarm: str | None = None
     hears: dict[str, int] = {}  # The nodes that the sender has a link with, and their revisions.
     sent_bytes: dict[str, int] = {}  # On each of its data links to the receiver, by purpose.
-    # b2f73c3 sends none of the following.
+    # The previous release, b2f73c3, sends none of the following.
     grace: float = 0  # The sender stops routing within this time of being cut off.
     is_leaving: bool = False
     encryption: str = ""  # Of stored values: "able", or "required" once it rejects plain ones.

@@ -80,8 +80,8 @@ class PublishHold:
         elif self._warn_at <= now:
             self._warn_at = math.inf
             _log.warning(
-                "Publishers wait: this node hears from neither etcd nor all other nodes, so it may"
-                " be missing new bindings."
+                "Publishers are blocked: etcd and at least one other node are unreachable, so this"
+                " node may be missing new bindings."
             )
         if scope is not self.scope:
             self.scope = scope

@@ -91,11 +91,11 @@ class RoutingLease:
         self.review_at = math.inf if reason else min(expires_at, self.publish_hold.review_at)
         if reason is None and self.pause_reason is not None:
             if self.pause_reason != _STARTING:
-                _log.info("This node is in step with the cluster again, and takes clients.")
+                _log.info("This node has caught up with the cluster, and accepts clients again.")
             self.pause_reason = None
             self._tasks.notify(self.on_resume)
         elif reason is not None and self.pause_reason is None:
-            _log.warning("This node closes its clients' connections and pauses: %s.", reason)
+            _log.warning("Pausing this node, and closing its client connections: %s.", reason)
             self.pause_reason = reason
             self._tasks.notify(self.on_pause, reason)
 

@@ -121,7 +121,7 @@ class ValueProtection:
             substitutes[entry.key] = None if value is None else entry._replace(value=value)
             self.rejected[entry.key] = entry.mod_revision
         _log.warning(
-            "Rejected %d values in etcd that are plain, altered or outdated: %s.",
+            "Rejected %d values in etcd that are unencrypted, altered or outdated: %s.",
             len(untrusted),
             ", ".join(repr(entry.key[:200]) for entry in untrusted[:_KEYS_LOGGED_MAX]),
         )

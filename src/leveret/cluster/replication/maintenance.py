@@ -130,9 +130,9 @@ class Maintenance:
             if await self._still_has_replica(member, queue)
         ]
         if len(intact) >= group.minimum:
-            raise precondition_failed(f"{queue.description()} has enough copies in sync")
+            raise precondition_failed(f"{queue.description()} has enough replicas in sync")
         if intact and node not in intact:
-            raise precondition_failed(f"node '{intact[0]}' has a copy in sync; promote that one")
+            raise precondition_failed(f"node '{intact[0]}' has a replica in sync; promote that one")
         await self._send(node, _FORCE_PROMOTE, queue, node)
 
     async def rebalance(self, queues: list[Queue]) -> int:
@@ -191,7 +191,7 @@ class Maintenance:
 
     def _require_quorum(self, queue: Queue) -> None:
         if not queue.options.quorum:
-            raise precondition_failed(f"the copies of {queue.description()} follow its policy")
+            raise precondition_failed(f"the replicas of {queue.description()} follow its policy")
 
     def _require_node(self, node: str) -> None:
         if node != self._members.local_name and node not in self._members.peers:
@@ -252,7 +252,7 @@ class Maintenance:
                 await asyncio.sleep(_POLL_SECONDS)
                 host, leader = await self._wait_until_serving(command.queue_id)
             if not leader.can_hand_over_to(command.node):
-                raise precondition_failed(f"node '{command.node}' has no copy that is in sync")
+                raise precondition_failed(f"node '{command.node}' has no replica that is in sync")
             leader.hand_over(command.node)
             await self._wait_until(lambda: host.member.group.epoch > leader.epoch)
 
@@ -275,7 +275,7 @@ class Maintenance:
         assert isinstance(replica, StoredReplica)
         if replica.backlog.damage is not None:
             raise precondition_failed(
-                "its copy is damaged; run 'leveret check --repair' there first"
+                "its replica is damaged; run 'leveret check --repair' there first"
             )
         replica.save(replace(replica.record, is_retired=False))
         await self._replication.registry.wait(self._broker.record_store.committed())

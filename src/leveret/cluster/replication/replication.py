@@ -117,12 +117,12 @@ class Replication:
             if change.new is not None:
                 self._on_group_written(change.new)
             else:
-                self._on_group_deleted(keys.queue_id_of_group_key(change.key))
+                self._on_group_deleted(keys.record_id_in(change.key))
         if any(change.key.startswith(("node/", "live/")) for change in changes):
             self._review_all()  # A node has joined, left, or gained or lost its lease.
 
     def _on_group_written(self, entry: Entry) -> None:
-        queue_id, revision = keys.queue_id_of_group_key(entry.key), entry.mod_revision
+        queue_id, revision = keys.record_id_in(entry.key), entry.mod_revision
         queue = self.forwarding.all_queues.get(queue_id)
         if queue is None or queue.deleted:
             return

@@ -17,7 +17,7 @@ from leveret.storage.replica.operations import (
     OperationWriter,
     SharedMessages,
     apply_operations,
-    record_index,
+    journal_log_index,
 )
 from leveret.storage.replica.replicator import LogReplicator
 from leveret.storage.subqueue_keys import MAIN_SUBQUEUE
@@ -119,7 +119,7 @@ class StoredReplica:
         self.backlog.subqueue(MAIN_SUBQUEUE)  # It must exist for the floor to apply to it.
         self.backlog.raise_position_floor(floor)
         LogReplicator(self.backlog, self._store.sharing, on_entry)  # Sets `backlog.replicator`.
-        record_index(self.backlog, self.index + 1)
+        journal_log_index(self.backlog, self.index + 1)
 
     def commit(self, index: int) -> None:
         if self.backlog.replicator is not None:
@@ -188,7 +188,7 @@ class StoredReplica:
 
     def _advance_index(self, index: int) -> None:
         if self.index < index:
-            record_index(self.backlog, index)
+            journal_log_index(self.backlog, index)
 
     def _report_syncs(self) -> None:
         while self._syncs and self._syncs[0][0].done:

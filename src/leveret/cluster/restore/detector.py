@@ -4,7 +4,7 @@ The store's revision cannot show a restore, since the restore may raise it. So e
 writes the keys `changed` and `changed/NODE`, and each node stores the revisions at which it last
 saw them. That shows nothing to a node that was down from the snapshot until the restore. Such a
 node assumes a restore if an operator says so, or if the store has compacted revisions that no
-change accounts for.
+change accounts for. That is the trace of a restore with `--bump-revision` and `--mark-compacted`.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ from leveret.cluster.membership.publish_hold import HoldScope
 from leveret.cluster.membership.records import NODE_PREFIX
 from leveret.cluster.restore.forks import CreateReplica, forked_queues, split_off_replicas
 from leveret.cluster.restore.repair import repair_store
-from leveret.cluster.restore.rollbacks import Position, RollbackLog, position_of
+from leveret.cluster.restore.rollbacks import MetadataVersion, RollbackLog, version_of
 
 # This many revisions may pass without a change of definitions, as leases end and nodes register.
 _STRAY_REVISIONS_MAX = 32
@@ -32,7 +32,7 @@ class MirrorState(NamedTuple):
     """What a node saves about its mirror, in order to notice and repair a restore later."""
 
     revision: int
-    position: Position
+    version: MetadataVersion
     node_keys: dict[str, bytes]  # The `node/` keys and their values.
 
 
@@ -46,15 +46,15 @@ class RestoreDetector:
         self._mirror = members.mirror
         self._create_replica = create_replica
 
-    async def check_at_start(self, is_declared: bool) -> None:
+    async def check_at_start(self, is_reported: bool) -> None:
         """Repair the store if it has been restored since this node last ran.
 
-        `is_declared` is true if an operator has said that it was.
+        `is_reported` is true if an operator has said that it was.
         """
         deadline = self._members.now() + self._members.timing.lease
         while self._broker.node_record.cluster:
             try:
-                return await self._check_against_disk(is_declared)
+                return await self._check_against_disk(is_reported)
             except MetadataError as error:
                 if self._members.now() > deadline:
                     raise ClusterError(f"cannot tell whether etcd was restored: {error}") from None
@@ -69,15 +69,15 @@ class RestoreDetector:
         """Return the mirror's state, for `save` once this node has applied `revision`."""
         entries = [self._mirror.entries.get(NODE_PREFIX + name) for name in self._node_names()]
         node_keys = {entry.key: entry.value for entry in entries if entry is not None}
-        return MirrorState(revision, self._mirror_position(), node_keys)
+        return MirrorState(revision, self._mirror_version(), node_keys)
 
     def save(self, state: MirrorState) -> None:
         """Record in the data directory that its definitions match that state of the mirror."""
         self._update_node_record(
             revision=state.revision,
-            last_gap=state.position.rollback,
-            changed_at=state.position.changed_at,
-            writers=state.position.writers,
+            last_rollback=state.version.rollback,
+            changed_at=state.version.changed_at,
+            writers=state.version.writers,
             members=state.node_keys,
         )
 
@@ -89,8 +89,8 @@ class RestoreDetector:
     def _node_names(self) -> list[str]:
         return [self._members.local_name, *self._members.peers]
 
-    def _mirror_position(self) -> Position:
-        return position_of(self._mirror.entries, self._node_names())
+    def _mirror_version(self) -> MetadataVersion:
+        return version_of(self._mirror.entries, self._node_names())
 
     async def _keep_saving_revision(self) -> None:
         """Follow a shared store's revision, so that a compaction is not taken for a restore."""
@@ -102,17 +102,17 @@ class RestoreDetector:
                 if not self._broker.stopping:
                     self._update_node_record(revision=self._mirror.revision)
 
-    async def _check_against_disk(self, is_declared: bool) -> None:
+    async def _check_against_disk(self, is_reported: bool) -> None:
         broker, record, entries = self._broker, self._broker.node_record, self._mirror.entries
-        own = Position(
-            rollback=record.last_gap,
+        own = MetadataVersion(
+            rollback=record.last_rollback,
             changed_at=record.changed_at,
             writers=record.writers,
             is_complete=False,
         )
-        if not await self._repair_if_restored(own, record.revision, is_declared=is_declared):
+        if not await self._repair_if_restored(own, record.revision, is_reported=is_reported):
             return
-        await self._mirror.wait_applied((await self._metadata.get(keys.GAP)).revision)
+        await self._mirror.wait_applied((await self._metadata.get(keys.ROLLBACKS)).revision)
         rollback = RollbackLog.read(entries).first_after(own)
         for queue in forked_queues(broker, entries, rollback.nodes_diverged_from(own)):
             split_off_replicas(broker, queue, rollback.number, self._create_replica)
@@ -121,22 +121,22 @@ class RestoreDetector:
         broker.node_record = replace(broker.node_record, joined_at=joined_at)
 
     async def _check_against_mirror(self) -> bool:
-        return await self._repair_if_restored(self._mirror_position(), self._mirror.revision)
+        return await self._repair_if_restored(self._mirror_version(), self._mirror.revision)
 
     async def _repair_if_restored(
-        self, own: Position, known_revision: int, *, is_declared: bool = False
+        self, own: MetadataVersion, known_revision: int, *, is_reported: bool = False
     ) -> bool:
         """Repair the store if it has been restored since `own`. Return whether it had been."""
         markers = map(keys.changed_by_key, own.writers)
-        result = await self._metadata.get(keys.GAP, keys.CHANGED, *markers)
+        result = await self._metadata.get(keys.ROLLBACKS, keys.CHANGED, *markers)
         entries = {entry.key: entry for entry in result.entries if entry is not None}
-        log, stored = RollbackLog.read(entries), position_of(entries, own.writers)
+        log, stored = RollbackLog.read(entries), version_of(entries, own.writers)
         number = log.last_number
         is_recorded = number > own.rollback or (log.is_unrepaired and number == own.rollback)
         if not is_recorded:
             known_revision = max(known_revision, stored.changed_at)
             if not (
-                is_declared
+                is_reported
                 or own.has_change_missing_from(stored)
                 or await self._has_unexplained_revisions(known_revision, is_running=own.is_complete)
             ):
@@ -158,7 +158,7 @@ class RestoreDetector:
             return False
         if is_running:
             return True
-        # After a long absence this is normal. Any node that has kept running knows better.
+        # After a long absence this is normal. A node that has kept running would have noticed.
         probe, peers = self._members.dialer.probe, self._members.peers.values()
         probes = [probe(peer.record.host, peer.record.port, peer.name) for peer in peers]
         return not any(await asyncio.gather(*probes))
@@ -172,5 +172,5 @@ class RestoreDetector:
         """Return whether the other nodes still wait for this one before confirming a change."""
         lease = self._members.routing_lease
         if lease.pause_reason is None:
-            lease.review()  # The process may just have been thawed.
+            lease.review()  # The process may have been suspended until just now.
         return lease.pause_reason is None and lease.publish_hold.scope is HoldScope.NOTHING

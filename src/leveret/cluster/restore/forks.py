@@ -1,4 +1,4 @@
-"""Keeps this node's replica of a queue that another node has led from an older replica.
+"""Keeps this node's replica of a queue whose leader, after a restore, had an outdated replica.
 
 A node that has been down since a snapshot may not notice that the store was restored from it. It
 then leads a mirrored queue alone, and each side has confirmed messages that the other lacks: the
@@ -53,7 +53,8 @@ def split_off_replicas(
     new_id = int.from_bytes(digest)
     name = recovered_name(queue.name, new_id)
     _log.warning(
-        "%r was led from an older replica after etcd was restored. Its messages here are in %r.",
+        "After etcd was restored, an outdated replica became the leader of %r."
+        " This node's messages are kept in the new queue %r.",
         queue.description(),
         name,
     )

@@ -242,7 +242,7 @@ def _rename(queue: Queue, name: str) -> None:
     """
     vhost, exchange = vhost_of(queue), delayed_exchange_of(queue)
     write = vhost.context.record_store.write
-    _log.warning("%r is now called %r: another has its name.", queue.description(), name)
+    _log.warning("Renamed %r to %r: its name was declared again.", queue.description(), name)
     for binding in list((exchange or queue).inbound_bindings):
         vhost.removals.unbind(binding)
     if exchange is None:

@@ -20,14 +20,14 @@ from leveret.cluster.restore.forks import forked_queues
 from leveret.cluster.restore.repair_plan import (
     ClientChanges,
     RepairPlan,
-    copy_from_disk,
-    copy_from_mirror,
+    keys_in_mirror,
+    keys_on_disk,
 )
 from leveret.cluster.restore.rollbacks import (
-    Position,
+    MetadataVersion,
     Rollback,
     RollbackLog,
-    position_of,
+    version_of,
     writers_in,
 )
 
@@ -37,19 +37,23 @@ _KEYS_LOGGED_MAX = 20
 _log = logging.getLogger("leveret.cluster")
 
 
-async def repair_store(broker: Broker, members: Members, own: Position, number_min: int) -> None:
-    """Bring the store up to this node's position, and reset its replica groups.
+async def repair_store(
+    broker: Broker, members: Members, own: MetadataVersion, number_min: int
+) -> None:
+    """Bring the store up to this node's version, and reset its replica groups.
 
     A new rollback is recorded unless the store has one numbered `number_min` or higher.
     """
     while not await _try_repair(broker, members, own, number_min):
         last_seen = None
-        while (current := (await members.metadata.get(keys.GAP)).entries) != last_seen:
+        while (current := (await members.metadata.get(keys.ROLLBACKS)).entries) != last_seen:
             last_seen = current
             await asyncio.sleep(_QUIET_SECONDS)
 
 
-async def _try_repair(broker: Broker, members: Members, own: Position, number_min: int) -> bool:
+async def _try_repair(
+    broker: Broker, members: Members, own: MetadataVersion, number_min: int
+) -> bool:
     """Make one attempt. Return False if another node wrote first."""
     metadata = members.metadata
     revision, raw = await metadata.load_raw()
@@ -57,24 +61,24 @@ async def _try_repair(broker: Broker, members: Members, own: Position, number_mi
     log = RollbackLog.read(entries)
     if log.last_number < number_min:
         number = max(number_min, broker.scheduler.wall_ms())
-        found = position_of(entries, writers_in(entries))
+        found = version_of(entries, writers_in(entries))
         log = log.with_rollback(Rollback(number, revision, found))
     rollback = log.first_after(own)
     if own.is_complete and forked_queues(broker, entries, rollback.nodes_diverged_from(own)):
         raise ClusterError(
-            "etcd has been restored, and another node has led queues from older replicas since;"
-            " start this node again, and it keeps its messages in queues of their own"
+            "etcd was restored, and outdated replicas on another node have since become leaders;"
+            " restart this node, which then keeps its messages in new queues"
         )
     is_ahead = rollback.needs_definitions_of(own)
     if not log.is_unrepaired and not is_ahead:
         return True
     _log.warning(
-        "etcd may have been restored from a snapshot. Replicated queues compare their replicas.%s",
+        "etcd may have been restored from a snapshot. Comparing the replicas of each queue.%s",
         " This node writes back its newer definitions." if is_ahead else "",
     )
     newer, client_changes = None, ClientChanges()
     if is_ahead:
-        newer = copy_from_mirror(members.mirror) if own.is_complete else copy_from_disk(broker)
+        newer = keys_in_mirror(members.mirror) if own.is_complete else keys_on_disk(broker)
         client_changes = await _read_client_changes(
             members,
             log,
@@ -82,7 +86,7 @@ async def _try_repair(broker: Broker, members: Members, own: Position, number_mi
             through=revision_of(entries.get(keys.CHANGED)),
         )
     plan = RepairPlan(entries, newer, client_changes, is_first_repair=log.is_unrepaired)
-    log_revision = revision_of(entries.get(keys.GAP))
+    log_revision = revision_of(entries.get(keys.ROLLBACKS))
     for batch in _in_batches(plan.proposals(raw)):
         if not (log_revision := await _write(metadata, batch, log, log_revision)):
             return False
@@ -128,8 +132,8 @@ async def _write(
 ) -> int:
     """Write a batch and the log. Return the new revision, or 0 if another node wrote first."""
     result = await metadata.txn(
-        [*batch.compares, Unchanged(keys.GAP, log_revision)],
-        [*batch.changes, put_json(keys.GAP, log)],
+        [*batch.compares, Unchanged(keys.ROLLBACKS, log_revision)],
+        [*batch.changes, put_json(keys.ROLLBACKS, log)],
     )
     return result.revision if result.succeeded else 0
 

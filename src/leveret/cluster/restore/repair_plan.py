@@ -30,34 +30,34 @@ from leveret.cluster.replica_group import EPOCHS_SKIPPED, ReplicaGroup
 from leveret.cluster.replication_policy import replication_policy_of
 
 _DEFINITION_PREFIXES = (*keys.DEFINITIONS, NODE_PREFIX)
-_REPAIRED_PREFIXES = (*_DEFINITION_PREFIXES, keys.REPLICA_GROUPS, keys.DROPS)
+_REPAIRED_PREFIXES = (*_DEFINITION_PREFIXES, keys.REPLICA_GROUPS, keys.DROP_ORDERS)
 _ACCESS_PREFIXES = ("user/", "perm/", "topicperm/")
 
 
 @dataclass(frozen=True)
-class NodeCopy:
+class KnownKeys:
     """A node's own copy of the keys that a repair writes back."""
 
     values: dict[str, bytes]  # By key.
     is_complete: bool  # If not, it lacks transient exchanges, and its replica groups are assumed.
 
 
-def copy_from_mirror(mirror: MetadataMirror) -> NodeCopy:
-    """Return the copy of a running node."""
+def keys_in_mirror(mirror: MetadataMirror) -> KnownKeys:
+    """Return a running node's keys, from its mirror."""
     entries = mirror.entries.items()
     values = {key: entry.value for key, entry in entries if key.startswith(_REPAIRED_PREFIXES)}
-    return NodeCopy(values, is_complete=True)
+    return KnownKeys(values, is_complete=True)
 
 
-def copy_from_disk(broker: Broker) -> NodeCopy:
-    """Return the copy of a starting node, which has only its data directory."""
+def keys_on_disk(broker: Broker) -> KnownKeys:
+    """Return a starting node's keys, as far as its data directory has them."""
     values, node_keys = encoded_definitions(broker), broker.node_record.members
     for vhost in broker.vhosts.values():
         for queue in queues_and_delay_queues(vhost):
             if queue.id in broker.replica_records or replication_policy_of(queue) is not None:
                 group = assumed_group(queue, cluster_size=len(node_keys))
                 values[keys.group_key(vhost.name, queue.id)] = msgspec.json.encode(group)
-    return NodeCopy(values | node_keys, is_complete=False)
+    return KnownKeys(values | node_keys, is_complete=False)
 
 
 def assumed_group(queue: Queue, cluster_size: int) -> ReplicaGroup:
@@ -107,7 +107,7 @@ class RepairPlan:
     def __init__(
         self,
         entries: Mapping[str, Entry],
-        newer: NodeCopy | None,
+        newer: KnownKeys | None,
         client_changes: ClientChanges,
         *,
         is_first_repair: bool,
@@ -120,7 +120,7 @@ class RepairPlan:
         if newer is not None:
             self._restore_definitions(newer)
             self._restore_drop_orders(newer)
-        self._reset_groups(newer or NodeCopy({}, is_complete=False))
+        self._reset_groups(newer or KnownKeys({}, is_complete=False))
 
     def proposals(self, raw: Mapping[str, Entry]) -> list[Proposal]:
         """Return the writes, in an order that running nodes can apply.
@@ -137,11 +137,11 @@ class RepairPlan:
         key_groups += [[key] for key in writes if key not in grouped]
         return [self._proposal(key_group, raw) for key_group in key_groups]
 
-    def _restore_definitions(self, newer: NodeCopy) -> None:
+    def _restore_definitions(self, newer: KnownKeys) -> None:
         deleted_ids = {
-            keys.queue_id_of_group_key(key)
+            keys.record_id_in(key)
             for key, entry in self._entries.items()
-            if key.startswith(keys.DROPS) and not self._predates_restore(entry)
+            if key.startswith(keys.DROP_ORDERS) and not self._predates_restore(entry)
         }
         for key, value in newer.values.items():
             entry = self._entries.get(key)
@@ -170,22 +170,22 @@ class RepairPlan:
             return not any(key in self._entries for key in _group_keys(old))
         return not isinstance(old, BindingRecord)
 
-    def _restore_drop_orders(self, newer: NodeCopy) -> None:
+    def _restore_drop_orders(self, newer: KnownKeys) -> None:
         """Bring back lost orders to drop messages, and remove those that had been withdrawn.
 
         An operator withdraws such orders to let a forgotten node return.
         """
         existing_ids = {record.id for record in self._records_that_hold_messages()}
         for key, entry in self._entries.items():
-            is_old_order = key.startswith(keys.DROPS) and self._predates_restore(entry)
-            if is_old_order and keys.queue_id_of_group_key(key) in existing_ids:
+            is_old_order = key.startswith(keys.DROP_ORDERS) and self._predates_restore(entry)
+            if is_old_order and keys.record_id_in(key) in existing_ids:
                 self._writes[key] = None
         for key, value in newer.values.items():
-            is_lost_order = key.startswith(keys.DROPS) and key not in self._entries
-            if is_lost_order and keys.queue_id_of_group_key(key) not in existing_ids:
+            is_lost_order = key.startswith(keys.DROP_ORDERS) and key not in self._entries
+            if is_lost_order and keys.record_id_in(key) not in existing_ids:
                 self._writes[key] = value
 
-    def _reset_groups(self, newer: NodeCopy) -> None:
+    def _reset_groups(self, newer: KnownKeys) -> None:
         """Empty each in-sync set from before the restore, and delete the groups of no queue."""
         needed = {
             key for record in self._records_that_hold_messages() for key in _group_keys(record)

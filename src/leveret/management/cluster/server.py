@@ -42,7 +42,7 @@ class RelayServer:
             lambda peer, _: cluster.forwarding.standby_consumers(peer.name),
         )
         cluster.members.handle(
-            counting.CONTENTS_TOPIC, list[int], partial(_contents, cluster), in_step=True
+            counting.CONTENTS_TOPIC, list[int], partial(_contents, cluster), after_metadata=True
         )
         cluster.members.handle(
             counting.USAGE_TOPIC,

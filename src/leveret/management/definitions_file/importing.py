@@ -82,7 +82,7 @@ async def apply_plan(shared: SharedState, plan: Plan, importer: User) -> None:
             broker.hint_log.warning("An import ignores the key %r.", omission.parameters["key"])
     if plan.left_out:
         _log.warning(
-            "Left out %d imported entries with the reserved prefix 'amq.', or bindings of such.",
+            "Left out %d imported entries that use the reserved name prefix 'amq.'.",
             plan.left_out,
         )
     for warning in plan.warnings:

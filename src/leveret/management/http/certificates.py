@@ -1,4 +1,4 @@
-"""Reads when the server's certificates expire. The `ssl` module tells that only of a peer's."""
+"""Reads when the server's certificates expire, which the `ssl` module reports only for a peer."""
 
 from datetime import datetime
 from pathlib import Path

@@ -13,7 +13,7 @@ from leveret.management.errors import ApiError, Problem, bad_request, missing
 
 JSON = "application/json"
 DRY_RUN_PREFIX = "/api/dry-run/"
-NAME_MARK = "~"
+NAME_MARK = "~"  # With `names=marked`, it escapes a name that a path cannot hold, such as ".".
 BODY_BYTES_MAX = 256 << 10
 
 Handler = Callable[..., Awaitable[object]]

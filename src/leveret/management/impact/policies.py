@@ -122,7 +122,7 @@ class _Change:
         return [self._reach.queues(*route) for route in dead_letter_routes(queue, options)]
 
     def _has_limited(self, queues: frozenset[Queue]) -> bool:
-        """Whether dead letters could push messages out of one of these in turn."""
+        """Whether any of these queues has a length limit that dead letters could overflow."""
         if queues not in self._limited:
             options = (
                 options_under(self.policies.effective_policy(queue), queue) for queue in queues

@@ -64,7 +64,7 @@ async def replication_totals(call: Call) -> bytes:
         unavailable += not has_leader or len(replicas.in_sync) < replicas.needed
     rows = (
         ("led", "Replicated queues that this node leads", led),
-        ("unprotected", "Those of them that would stop if one more copy failed", unprotected),
+        ("unprotected", "Those of them that would stop if one more replica failed", unprotected),
         ("unavailable", "Replicated queues that serve no client of this node", unavailable),
     )
     return b"".join([family(f"leveret_queues_{name}", text, {"": n}) for name, text, n in rows])
@@ -74,8 +74,8 @@ async def replica_series(call: Call) -> AsyncIterator[bytes]:
     if call.context.cluster is None:
         return
     for name, field, text in (
-        ("leveret_queue_copies", "members", "Nodes that should have a copy"),
-        ("leveret_queue_copies_in_sync", "in_sync", "Copies that are in sync and can be reached"),
+        ("leveret_queue_copies", "members", "Nodes that should have a replica"),
+        ("leveret_queue_copies_in_sync", "in_sync", "Replicas that are in sync and can be reached"),
     ):
         yield family(name, text, {})
         async for queue in call.pacer.iterate(local_queues(_replicated(call))):

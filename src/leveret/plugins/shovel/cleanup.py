@@ -26,7 +26,7 @@ _RETRY_SECONDS_MIN = 0.1
 _RETRY_SECONDS_MAX = 30.0
 _GIVE_UP_SECONDS = 7 * 86_400
 _IDLE_SECONDS = 60.0
-_DESTINATION_REASON = re.compile("(the )?destination ")  # Begins a reason that blames that end.
+_DESTINATION_REASON = re.compile("(the )?destination ")  # Matches errors of the destination.
 
 _log = logging.getLogger("leveret.shovel")
 

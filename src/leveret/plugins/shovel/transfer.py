@@ -53,7 +53,7 @@ class Progress:
     """The counts and state of a shovel that outlast its connections."""
 
     held_bytes_max: Callable[[], int]
-    report: Callable[[str | None], None]  # Is given the reason for a hold-up, or None.
+    report: Callable[[str | None], None]  # Called with why the shovel is stalled, or None.
     forwarded: int = 0
     remaining: int | None = None
     is_blocked: bool = False

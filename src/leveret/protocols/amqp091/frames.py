@@ -42,7 +42,7 @@ def end_frame(out: BytesWriter) -> None:
 
 
 def show_octets(data: bytes) -> str:
-    """Format bytes as Erlang prints a binary, extent is how RabbitMQ's reply texts show them."""
+    """Format bytes as Erlang prints a binary, which is how RabbitMQ's reply texts show them."""
     if data and all(32 <= octet < 127 for octet in data):
         return f'<<"{data.decode()}">>'
     return f"<<{','.join([str(octet) for octet in data])}>>"

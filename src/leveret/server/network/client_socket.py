@@ -133,7 +133,7 @@ class ClientSocket(asyncio.Protocol):
         elif self._protocol.faults is not None:
             self._protocol.faults.report(f"in the connection of {peer}", error, log_text=False)
         else:
-            _log.error("A fault in Leveret ended the connection of %s.", peer, exc_info=error)
+            _log.error("An internal error ended the connection of %s.", peer, exc_info=error)
 
     def _end_after_fault(self, connection: Connection) -> None:
         if isinstance(connection, BaseConnection):

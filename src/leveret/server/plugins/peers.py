@@ -62,7 +62,7 @@ class PluginPeers:
                 answer = handler(peer.name, message)
             return self._await(topic, answer) if inspect.isawaitable(answer) else answer
 
-        self._members.handle(self._prefix + topic, kind, guarded, in_step=True)
+        self._members.handle(self._prefix + topic, kind, guarded, after_metadata=True)
 
     async def call(self, node: str, topic: str, message: object, answer: type[_T]) -> _T:
         calls, timeout = self._calls.get(node), asyncio.timeout(None)

@@ -54,7 +54,7 @@ class Catalog:
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
         self._file_bytes = 0  # Before the latest commit.
-        self.is_outdated = False  # The loaded format version is old. Any commit raises it.
+        self.is_outdated = False  # The file has an older format version, until the next commit.
         try:
             self._database = disk.connect_catalog()
         except sqlite3.Error as error:

@@ -91,6 +91,6 @@ class JournalWriter:
         self._settled_end = operation.end
         return True
 
-    def freeze(self) -> None:
+    def stop_merging(self) -> None:
         """Stop merging with or reusing what is already written, as a checkpoint may contain it."""
         self._settled_subqueue = self._message = None

@@ -14,18 +14,18 @@ from leveret.storage.queue.subqueue import Subqueue
 
 @final
 class Backlog(BacklogState):
-    """One queue's subqueues, by key. A dropped backlog removes itself from `registry`."""
+    """One queue's subqueues, by key. A dropped backlog removes itself from `all_backlogs`."""
 
     def __init__(
         self,
         resources: QueueResources,
-        registry: dict[int, Backlog],
+        all_backlogs: dict[int, Backlog],
         queue_id: i64,
         *,
         durable: bool,
     ) -> None:
         super().__init__(resources, queue_id, durable=durable)
-        self._registry = registry
+        self._all_backlogs = all_backlogs
         self.subqueues: dict[int, Subqueue] = {}
         self.last_followed_ms: i64 = 0  # When this replica last applied another leader's entry.
         self.dropped = False
@@ -84,7 +84,7 @@ class Backlog(BacklogState):
         for subqueue in self.subqueues.values():
             subqueue.drop()
         self.subqueues = {}
-        if self._registry.get(self.id) is self:
-            del self._registry[self.id]
+        if self._all_backlogs.get(self.id) is self:
+            del self._all_backlogs[self.id]
         self.on_progress = self.on_damage = do_nothing
         self.notify_progress()

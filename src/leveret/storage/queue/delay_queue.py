@@ -22,8 +22,8 @@ def due_time_ms(entry: QueueEntry) -> int:
 
 
 @final
-class DelayQueue:
-    """Gives the delayed messages of two subqueues in order of due time.
+class MergedDeadlineQueue:
+    """Takes the delayed messages of two subqueues in order of due time.
 
     Those in `delays` are due after a duration, and those in `scheduled` at a time of day.
     """

@@ -1,7 +1,7 @@
 """Where a subqueue's messages are: in memory at both ends, and in segments between.
 
-Invariant: a message is in a segment exactly if its position is below `stored_until`, and a ready
-message is in exactly one of three places.
+Invariant: a message is in a segment exactly if its position is below `in_segments_until`, and a
+ready message is in exactly one of three places.
 
 - `tail` has an entry for every message that is in no segment. Those from index `tail_next` on have
   never been taken in order.
@@ -41,7 +41,7 @@ class PagedSubqueue(SubqueueBase):
         self.segment_list: SegmentList | None = None
         self.tail: list[QueueEntry] = []
         self.tail_next: i64 = 0
-        self.stored_until: i64 = next_position
+        self.in_segments_until: i64 = next_position
         self.deadline_heap: DeadlineHeap | None = None  # Set while a `DeadlineQueue` takes from it.
         self._expiry_search: ExpirySearch | None = None
         self._deadline_ms: i64 = NEVER  # No ready entry in memory is due before this.
@@ -66,7 +66,7 @@ class PagedSubqueue(SubqueueBase):
         segment_list = self.segment_list
         return not self.memory_bytes and (segment_list is None or not segment_list.segments)
 
-    def has_unstored_durable(self) -> bool:
+    def has_journal_only_messages(self) -> bool:
         """Return whether a durable message is in no segment, so that only the journal has it."""
         return any(entry.durable and entry.state != SETTLED for entry in self.tail)
 
@@ -94,14 +94,14 @@ class PagedSubqueue(SubqueueBase):
         self._read_ahead_at = len(entries) * 3 // 4
 
     def release_message(self, entry: QueueEntry) -> None:
-        is_stored = entry.position < self.stored_until
-        if is_stored and entry.generation == self.generation and not self.dropped:
+        is_in_segment = entry.position < self.in_segments_until
+        if is_in_segment and entry.generation == self.generation and not self.dropped:
             self._free_message(entry)
             self._clear_if_unused()
 
     def page_out_entry(self, entry: QueueEntry) -> None:
-        if entry.position < self.stored_until:
-            self._page_out_stored(entry)
+        if entry.position < self.in_segments_until:
+            self._mark_paged_out(entry)
 
     def page_out(self, bytes_max: i64) -> bool:
         goal = self.memory_bytes - bytes_max
@@ -111,8 +111,8 @@ class PagedSubqueue(SubqueueBase):
         head = self.head.to_list()
         self.head.clear()
         for entry in head:
-            if entry.state == READY and entry.position < self.stored_until:
-                self._page_out_stored(entry)
+            if entry.state == READY and entry.position < self.in_segments_until:
+                self._mark_paged_out(entry)
             elif entry.state == READY:
                 self.head.add(entry)
         if head and self.segment_list is not None:
@@ -141,7 +141,7 @@ class PagedSubqueue(SubqueueBase):
             if stop == stored:
                 count = index_of(tail, chosen[stored].position, 0)
                 break
-            self.stored_until = chosen[stop - 1].position + 1
+            self.in_segments_until = chosen[stop - 1].position + 1
             for index in range(stored, stop):
                 entry = chosen[index]
                 if entry.state == TAKEN:
@@ -151,7 +151,7 @@ class PagedSubqueue(SubqueueBase):
                 elif self.deadline_heap is not None and entry.deadline_ms < keep_until_ms:
                     self.head.add(entry)
                 else:
-                    self._page_out_stored(entry)
+                    self._mark_paged_out(entry)
             stored = stop
         del tail[:count]
         self.tail_next = max(self.tail_next - count, i64(0))
@@ -185,7 +185,7 @@ class PagedSubqueue(SubqueueBase):
         entry.memory_bytes = 0
         entry.message = None
 
-    def _page_out_stored(self, entry: QueueEntry) -> None:
+    def _mark_paged_out(self, entry: QueueEntry) -> None:
         self.open_segment_list().page_out(entry)
         self._free_message(entry)
         entry.state = SETTLED  # Only this object is finished. The message lives on in its segment.
@@ -193,7 +193,7 @@ class PagedSubqueue(SubqueueBase):
     def _remove(self, entry: QueueEntry) -> None:
         """Remove a message from memory and from its segment. The caller updates the counts."""
         message = entry.message
-        if entry.position < self.stored_until:
+        if entry.position < self.in_segments_until:
             self.open_segment_list().settle(entry)
         elif message is not None and message.file is not None:
             self.backlog.resources.bodies.release(message.file)

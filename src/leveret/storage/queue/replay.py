@@ -123,7 +123,7 @@ class Replay:
             self._subqueue_checkpointed = self._checkpointed.get(subqueue, 0)
         if operation.code == ENQUEUE and cursor.message is None:
             raise ValueError("an operation enqueues no message")
-        # A follower's delivery counts share the index before them. To set one twice is harmless.
+        # On a follower, a DELIVER repeats the previous index. Applying one twice is harmless.
         if cursor.index < self._subqueue_checkpointed or (
             cursor.index == self._subqueue_checkpointed and operation.code != DELIVER
         ):

@@ -20,7 +20,7 @@ def is_paged_out(subqueue: Subqueue, position: i64) -> bool:
     return _flags(subqueue, position) & PAGED_OUT != 0
 
 
-def is_stored(entry: QueueEntry) -> bool:
+def is_in_segment(entry: QueueEntry) -> bool:
     """Return whether an entry's message can be read from a segment."""
     assert isinstance(entry.subqueue, Subqueue)
     return _flags(entry.subqueue, entry.position) != 0
@@ -28,7 +28,7 @@ def is_stored(entry: QueueEntry) -> bool:
 
 def is_live(subqueue: Subqueue, position: i64) -> bool:
     """Return whether the message at a position is ready or taken."""
-    if position < subqueue.stored_until:
+    if position < subqueue.in_segments_until:
         return _flags(subqueue, position) != 0
     entry = _in_memory(subqueue, position)
     return entry is not None and entry.state != SETTLED
@@ -41,7 +41,11 @@ def first_ready(subqueue: Subqueue, position: i64) -> i64:
     if entries:
         first = entries[0].position
     segment_list = subqueue.segment_list
-    if position < subqueue.stored_until and segment_list is not None and segment_list.paged_out:
+    if (
+        position < subqueue.in_segments_until
+        and segment_list is not None
+        and segment_list.paged_out
+    ):
         return segment_list.first_paged_out(position, first)
     return first
 
@@ -78,7 +82,7 @@ def preview_of(entry: QueueEntry) -> QueueEntry:
 
 
 def _in_memory(subqueue: Subqueue, position: i64) -> QueueEntry | None:
-    if position < subqueue.stored_until:
+    if position < subqueue.in_segments_until:
         return subqueue.head.find(position)
     entries = subqueue.tail
     index = i64(len(entries)) - (subqueue.next_position - position)  # Right, if there are no gaps.

@@ -70,7 +70,7 @@ class Replicator:
 
     @abstractmethod
     def barrier(self) -> Future:
-        """Return the commit of an entry sent after this call, which proves that we still lead."""
+        """Return the commit of an entry sent after this call, which proves leadership."""
 
     @abstractmethod
     def holds_lease(self) -> bool:
@@ -98,7 +98,7 @@ class Replicator:
 
 
 class BacklogState(ReadStatus):
-    """The part of a `Backlog` that its subqueues use."""
+    """The base class of `Backlog`: the part that its subqueues use."""
 
     def __init__(self, resources: QueueResources, queue_id: i64, *, durable: bool) -> None:
         super().__init__()

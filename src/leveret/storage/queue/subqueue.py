@@ -147,7 +147,7 @@ class Subqueue(PagedSubqueue):
         else:
             self._taken_transient_bytes -= i64(entry.size)
         if not entry.memory_bytes:
-            self._page_out_stored(entry)
+            self._mark_paged_out(entry)
             return
         self._track_deadline(entry)
         if self.tail_next < len(self.tail) and self.tail[self.tail_next].position <= entry.position:
@@ -180,7 +180,7 @@ class Subqueue(PagedSubqueue):
         for entry in self.head.to_list() + self.tail:
             if entry.state != SETTLED:
                 self._remove(entry)
-        self._credit_memory(self.memory_bytes)  # The rest is of taken entries, in neither list.
+        self._credit_memory(self.memory_bytes)  # Taken entries in segments are in neither list.
         self._clear_if_unused()
         if self.segment_list is not None:
             self.segment_list.drop()
@@ -221,7 +221,7 @@ class Subqueue(PagedSubqueue):
             entries = self.head.chunk_from(entries[-1].position + 1)
         self._remove_ready(self.tail, index_of(self.tail, first, 0), end)
         self._clear_if_unused()
-        if self.segment_list is not None and first < self.stored_until:
+        if self.segment_list is not None and first < self.in_segments_until:
             self.segment_list.settle_paged_out(first, end)
         self.durable_bytes = durable_bytes
         self.next_position = max(self.next_position, end)
@@ -265,12 +265,12 @@ class Subqueue(PagedSubqueue):
         self.deadline_heap = None
         self._expiry_search = None
         for entry in self.head.to_list():
-            if entry.state == READY and entry.position < self.stored_until:
-                self._page_out_stored(entry)
+            if entry.state == READY and entry.position < self.in_segments_until:
+                self._mark_paged_out(entry)
         unstored = [entry for entry in self.tail if entry.state != SETTLED]
         self.head.clear()
         self.tail, self.tail_next = [], 0
-        stale_bytes = self.memory_bytes  # What remains is of taken entries that are in segments.
+        stale_bytes = self.memory_bytes  # After the loop: the taken entries in segments.
         for old in unstored:
             stale_bytes -= i64(old.memory_bytes)
             entry = QueueEntry(self, old.position, i64(old.size), old.deadline_ms)
@@ -287,7 +287,7 @@ class Subqueue(PagedSubqueue):
         self.finish_replay()
 
     def _is_durable(self, entry: QueueEntry) -> bool:
-        # `make_durable` cannot reach an entry that is taken and already in a segment.
+        # `make_durable` cannot set the flag of an entry that is taken and already in a segment.
         return entry.durable or self.backlog.is_replica
 
     def _count_ready(self, messages: i64, size: i64) -> None:
@@ -307,7 +307,7 @@ class Subqueue(PagedSubqueue):
         """Record a new delivery count in the message's segment, if it is in one."""
         self._counted_until = max(self._counted_until, position + 1)
         segment_list = self.segment_list
-        if segment_list is not None and segment_list.segments and position < self.stored_until:
+        if segment_list is not None and segment_list.segments and position < self.in_segments_until:
             segment = segment_list.segment_of(position)
             if 0 <= position - segment.first < segment.span:
                 segment.set_deliveries(position - segment.first, deliveries)

@@ -18,7 +18,7 @@ class Definitions(ABC):
         """Name an encoded definition for the report. Damaged bytes may raise any exception."""
 
     @abstractmethod
-    def has_owner(self, queue_id: int) -> bool:
+    def has_definition(self, queue_id: int) -> bool:
         """Return whether the definition that a backlog belongs to has survived."""
 
     @abstractmethod
@@ -33,12 +33,12 @@ class Definitions(ABC):
         """Return whether a backlog may have stored transient messages as durable."""
 
     @abstractmethod
-    def share_vhost(self, queue_id: int, original_id: int) -> None:
+    def inherit_vhost(self, queue_id: int, original_id: int) -> None:
         """Put a queue that is yet to be recovered in the virtual host of another."""
 
     @abstractmethod
     def add_recovered_queue(self, queue_id: int) -> None:
-        """Define a new queue for a backlog that has no owner."""
+        """Define a new queue for a backlog that has lost its definition."""
 
     @abstractmethod
     def retire_replicas(self, may_be_incomplete: Callable[[int], bool]) -> None:

@@ -1,4 +1,4 @@
-"""What the journal says about each position, which replay forgets if no row names the position."""
+"""Collects the journal's operations by position, for segment files whose catalog row is lost."""
 
 from bisect import bisect_right
 from collections import defaultdict

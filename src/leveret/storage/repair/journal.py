@@ -40,7 +40,7 @@ class Gap:
         for stored in self.definitions:
             with suppress(Exception):  # The bytes failed their checksum, so anything may be wrong.
                 effects.append(f"it seems to have declared {definitions.describe(stored)}")
-        effects.append("messages settled and things deleted in that stretch may come back")
+        effects.append("messages and definitions that were removed in that stretch may come back")
 
 
 class JournalSalvage:

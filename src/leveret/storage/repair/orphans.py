@@ -2,10 +2,10 @@
 
 Invariant: a queue in use is never given back a message that it had settled.
 
-A file's label says whose it is, but only its row said which of its messages were settled. The
-messages that the journal and the other rows rule out are dropped. The rest return to their own
-subqueue only if their bodies add up to exactly the bytes that the subqueue lacks. Otherwise they go
-to a new, recovered queue.
+A file's label names its queue and subqueue, but only its row said which of its messages were
+settled. The messages that the journal and the other rows rule out are dropped. The rest return to
+their own subqueue only if their bodies add up to exactly the bytes that the subqueue lacks.
+Otherwise they go to a new, recovered queue.
 """
 
 from bisect import bisect_left, bisect_right, insort
@@ -158,7 +158,7 @@ class OrphanSegments:
         if not complete or key in METADATA_SUBQUEUES:  # To forget metadata loses no message.
             return
         # The whole backlog becomes a recovered queue.
-        if not self._definitions.has_owner(queue_id):
+        if not self._definitions.has_definition(queue_id):
             backlog = self._store.backlog(queue_id, durable=True)
         else:
             if evidence.has_exact_bytes and not any(orphan.is_damaged for orphan in orphans):
@@ -248,7 +248,7 @@ class OrphanSegments:
             owner = "whose labels are lost too"
             if queue_id is not None:
                 owner = f"of queue {self._definitions.queue_name(queue_id)!r}"
-                self._definitions.share_vhost(backlog.id, queue_id)
+                self._definitions.inherit_vhost(backlog.id, queue_id)
             self.reasons[backlog.id] = (
                 f"the catalog no longer names segment files {owner};"
                 " some of their messages may have been settled already"

@@ -76,7 +76,7 @@ class Survey:
         if history is not None:
             orphans.adopt(directory.numbered(SEGMENTS), rows, history, has_gaps=bool(gaps))
         for backlog in list(store.backlogs.values()):
-            if definitions.has_owner(backlog.id):
+            if definitions.has_definition(backlog.id):
                 self._keep_queue(backlog, definitions.queue_name(backlog.id))
             else:
                 reason = orphans.reasons.get(backlog.id, "a queue has lost its definition")
@@ -91,7 +91,7 @@ class Survey:
     def _write_replayed_to_segments(self) -> None:
         for backlog in self._store.backlogs.values():
             for subqueue in backlog.subqueues.values():
-                while subqueue.has_unstored_durable():
+                while subqueue.has_journal_only_messages():
                     if not subqueue.write_to_segments(4 * MIB):
                         raise OSError("could not write a segment")
 
@@ -111,7 +111,7 @@ class Survey:
         elif any(backlog.subqueues[key].ready for key in keys):
             self.report.add(
                 f"queue {name!r} may have de-duplication keys of messages that are lost",
-                "it forgets its keys, so that those can be published again; so can duplicates",
+                "its keys are dropped: lost messages can be published again, as can duplicates",
             )
 
     def _recover_queue(self, backlog: Backlog, definitions: Definitions, reason: str) -> None:

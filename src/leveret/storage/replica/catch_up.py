@@ -27,7 +27,7 @@ _FINAL_CHUNK_READS: Final = 16
 def final_chunk(backlog: Backlog, cursors: dict[int, int]) -> OperationWriter | None:
     """Return all the missing messages and delivery counts, if they are few and in memory."""
     subqueues = backlog.subqueues.values()
-    if any(_first_stored(subqueue, cursors) != NEVER for subqueue in subqueues):
+    if any(_first_in_segment(subqueue, cursors) != NEVER for subqueue in subqueues):
         return None
     room: i64 = _FINAL_CHUNK_READS * backlog.resources.limits.catch_up_read_bytes
     for subqueue in subqueues:
@@ -55,7 +55,7 @@ def read_chunk(
     read_bytes: i64 = backlog.resources.limits.catch_up_read_bytes
     size_max, writer = _CHUNK_READS * read_bytes, OperationWriter()
     for subqueue in backlog.subqueues.values():
-        position = _first_stored(subqueue, cursors)
+        position = _first_in_segment(subqueue, cursors)
         if position != NEVER:
             segment_list = subqueue.open_segment_list()
             segment = segment_list.segment_of(position)
@@ -71,10 +71,10 @@ def read_chunk(
     use(writer)
 
 
-def _first_stored(subqueue: Subqueue, cursors: dict[int, int]) -> i64:
+def _first_in_segment(subqueue: Subqueue, cursors: dict[int, int]) -> i64:
     """Return the first missing position whose message is in a segment, or NEVER."""
     cursor: i64 = cursors.get(subqueue.key, 0)
-    if cursor < subqueue.stored_until:
+    if cursor < subqueue.in_segments_until:
         for segment in subqueue.segments():
             if segment.first + segment.span > cursor:
                 slot = segment.find(DURABLE, max(cursor - segment.first, i64(0)), segment.span)

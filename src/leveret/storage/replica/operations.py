@@ -26,7 +26,7 @@ from leveret.storage.subqueue_keys import (
 NOT_SHARED: Final = -1
 
 _ENQUEUE_SHARED: Final = 128
-_DEDUPLICATION_KEY: Final = struct.Struct(">16sq")  # A digest and its claim.
+_DEDUPLICATION_KEY: Final = struct.Struct(">16sq")  # A digest, and its expiry time or message.
 
 
 @final
@@ -116,7 +116,9 @@ def apply_operations(
         elif code == SETTLE:
             settle_range(subqueue, operation.position, operation.end, operation.durable_bytes)
         else:
-            backlog.index -= 1  # Catching up repeats counts, and must not outrun the leader.
+            # A catch-up sends counts again. If each took an index, this log would pass the
+            # leader's.
+            backlog.index -= 1
             set_deliveries(subqueue, operation.position, operation.deliveries)
 
 
@@ -132,13 +134,13 @@ def set_deliveries(subqueue: Subqueue, position: i64, deliveries: i32) -> None:
     subqueue.backlog.log_deliveries(subqueue, position, deliveries)
 
 
-def record_index(backlog: Backlog, index: i64) -> None:
+def journal_log_index(backlog: Backlog, index: i64) -> None:
     """Journal that a replica is at `index`, by a SETTLE of no positions."""
     writer = backlog.resources.writer
     backlog.index = index - 1
-    writer.freeze()
+    writer.stop_merging()
     backlog.subqueue(MAIN_SUBQUEUE).log_settled(0, 0)
-    writer.freeze()
+    writer.stop_merging()
 
 
 def _enqueue(
@@ -157,7 +159,7 @@ def _enqueue(
 def _with_claims_shifted(record: Message, change_ms: int) -> Message:
     """Copy a record of de-duplication keys, shifting the times at which they expire.
 
-    Those times are the positive claims. A negative claim names a message.
+    A key's claim is that time if positive. A negative claim names the message that holds the key.
     """
     shifted = record.copy_with(record.address, record.properties)
     shifted.body = b"".join(

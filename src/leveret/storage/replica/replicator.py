@@ -22,11 +22,11 @@ from leveret.storage.replica.operations import (
     NOT_SHARED,
     OperationWriter,
     SharedMessages,
-    record_index,
+    journal_log_index,
 )
 from leveret.storage.replica.sharing import MessageSharing, SharedMessagePool
 
-# How much may be uncommitted before publishers wait. Even on a full node, a queue gets its share.
+# How much may be uncommitted before publishers wait. Past the node's limit, a queue keeps a share.
 _QUEUE_BYTES_MAX: Final = 16 << 20
 _NODE_BYTES_MAX: Final = 64 << 20
 _SHARE_BYTES: Final = 16 << 10
@@ -103,7 +103,7 @@ class LogReplicator(Replicator):
 
     def barrier(self) -> Future:
         if self._open is None:
-            record_index(self._backlog, self._backlog.index + 1)
+            journal_log_index(self._backlog, self._backlog.index + 1)
         return self.committed()
 
     def holds_lease(self) -> bool:

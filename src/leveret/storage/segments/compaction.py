@@ -54,7 +54,7 @@ class Compaction:
         segment.report_size_to = None
 
     async def run(self) -> None:
-        """Make one pass, if the dead bytes have come near the live ones.
+        """Rewrite some segments, if dead bytes exceed two thirds of live ones plus an allowance.
 
         Until then it is cheaper to wait, since a drained segment needs no rewrite.
         """

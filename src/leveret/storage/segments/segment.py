@@ -47,8 +47,8 @@ class Segment:
         self.paged_out: i64 = 0
         self.sealed = False  # A sealed segment takes no more records.
         self.changed = False  # Its row in the catalog is out of date.
-        # The segment adds itself to the first when `changed` is set, and to the second when its
-        # dead bytes next change.
+        # Sets that the segment adds itself to: the checkpoint's when `changed` is set, and
+        # compaction's when its dead bytes next change.
         self.report_change_to: dict[Segment, None] | None = None
         self.report_size_to: dict[Segment, None] | None = None
         self.unsynced = False  # The next checkpoint must sync the file.
@@ -204,7 +204,7 @@ class Segment:
                 self._mark_changed()
 
     def counted_slots(self) -> i64:
-        """Return the slot from which on only the records have delivery counts."""
+        """Return how many slots, from the first, may have a delivery count newer than on disk."""
         return len(self._deliveries)
 
     def deliveries(self, slot: i64, recorded: i32) -> i32:

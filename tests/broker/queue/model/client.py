@@ -96,6 +96,6 @@ class Client:
         self._socket.output.clear()
         while data:
             size, received = decode_frame(data)
-            assert size, "the broker rests in the middle of a frame"
+            assert size, "the broker is idle in the middle of a frame"
             data = data[size:]
             yield received

@@ -29,7 +29,7 @@ class Pair:
     def __init__(self, options, storage_limits=TINY_STORAGE):
         self.plain = PlainQueue(options)
         self.node = ManualNode(storage_limits)
-        self._published = self._letters_taken = 0
+        self._published = self._dead_letters_taken = 0
         self._earlier_discards = Counter()  # The broker counts from its start.
         self._connect()
         full = {"x-max-length": 0, "x-overflow": "reject-publish"}
@@ -108,7 +108,7 @@ class Pair:
             for _ in items:
                 content = self._client.get(_PUBLISHING, name)
                 _compare_content(content, expected.pop(int(content.properties.message_id)))
-            self._letters_taken += len(items)
+            self._dead_letters_taken += len(items)
             items.clear()
 
     def compare(self):
@@ -126,7 +126,7 @@ class Pair:
         assert found == {where: len(getattr(plain, where)) for where in found}
         assert discards == plain.discards
         assert queues[WORK].ready_bytes() == sum(item.size for item in plain.ready)
-        gone = plain.acked + self._letters_taken + plain.lost_as_transient
+        gone = plain.acked + self._dead_letters_taken + plain.lost_as_transient
         assert self._published == sum(found.values()) + discards.total() + gone
 
     def drain(self):

@@ -202,24 +202,24 @@ class PlainQueue:
         return tag, item
 
     def _die(self, item, reason):
-        letter = replace(item, deaths=(*item.deaths, reason), ttl_ms=None, deliveries=0)
+        dead_letter = replace(item, deaths=(*item.deaths, reason), ttl_ms=None, deliveries=0)
         if self.dead_letters == NOWHERE and (reason != "delivery_limit" or not self.options.parks):
             self.discards[reason] += 1
         elif self.dead_letters == TO_A_QUEUE:
-            self.dead.append(letter)
+            self.dead.append(dead_letter)
         elif self.dead_letters == TO_A_LATE_EXCHANGE:
-            self.held.append(letter)
+            self.held.append(dead_letter)
         elif self.dead_letters == TO_ITSELF and reason == "rejected":
-            if self.options.overflow == "reject-publish" and self._refuses(letter):
-                self._park(letter, "target_full")
+            if self.options.overflow == "reject-publish" and self._refuses(dead_letter):
+                self._park(dead_letter, "target_full")
             else:
-                self.publish(letter)
+                self.publish(dead_letter)
         else:
-            self._park(letter, _OBSTACLES[self.dead_letters])
+            self._park(dead_letter, _OBSTACLES[self.dead_letters])
 
-    def _park(self, letter, obstacle):
+    def _park(self, dead_letter, obstacle):
         if self.options.parks:
-            self.parked.append(replace(letter, parked_reason=obstacle))
+            self.parked.append(replace(dead_letter, parked_reason=obstacle))
         else:
             self.discards["not_parked"] += 1
 

@@ -54,9 +54,15 @@ def is_accounted_for(history, copy):
         return True
     if any(feature.explains_absence(copy) for feature in queue.features):
         return True
-    parked = [letter for letter in copy.dead_letters if letter.queue.name == PARKING_QUEUE]
-    letters = parked or [target.copy_of(copy.message, copy) for target in queue.dead_letter_targets]
-    return bool(letters) and all(is_accounted_for(history, letter) for letter in letters)
+    parked = [
+        dead_letter for dead_letter in copy.dead_letters if dead_letter.queue.name == PARKING_QUEUE
+    ]
+    dead_letters = parked or [
+        target.copy_of(copy.message, copy) for target in queue.dead_letter_targets
+    ]
+    return bool(dead_letters) and all(
+        is_accounted_for(history, dead_letter) for dead_letter in dead_letters
+    )
 
 
 def _binding_was_lost(history, queue, message):
@@ -95,20 +101,24 @@ def _went_with_its_queue(history, copy):
     )
 
 
-def _check_dead_letter(history, letter):
-    source, arrival = letter.source, letter.deliveries[0]
+def _check_dead_letter(history, dead_letter):
+    source, arrival = dead_letter.source, dead_letter.deliveries[0]
     require(source.queue in source.message.targets, "{} was never routed there", source)
-    is_target = letter.queue in source.queue.dead_letter_targets
-    require(is_target or letter.queue.name == PARKING_QUEUE, "{} was never routed there", letter)
-    if letter.death_reason == "rejected":
+    is_target = dead_letter.queue in source.queue.dead_letter_targets
+    require(
+        is_target or dead_letter.queue.name == PARKING_QUEUE,
+        "{} was never routed there",
+        dead_letter,
+    )
+    if dead_letter.death_reason == "rejected":
         is_explained = any(
             delivery.outcome is Outcome.REJECT and delivery.settled_at < arrival.at
             for delivery in source.deliveries
         )
     else:
-        is_explained = any(feature.explains_death(letter) for feature in source.queue.features)
-    require(is_explained, "{} died as {!r} without that cause", source, letter.death_reason)
-    # An unreplicated queue sends a letter before it has synced, and a crash may undo its death.
+        is_explained = any(feature.explains_death(dead_letter) for feature in source.queue.features)
+    require(is_explained, "{} died as {!r} without that cause", source, dead_letter.death_reason)
+    # An unreplicated queue sends a dead letter before it syncs, and a crash may undo the death.
     if history.went_down(source.queue) or history.may_be_doubled(source):
         return
     for delivery in source.deliveries:

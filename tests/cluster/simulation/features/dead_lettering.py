@@ -43,7 +43,7 @@ class DeadLettering(Feature):
             await self.world.declare(*self._bindings())
 
     def explains_absence(self, copy):
-        """Under at-most-once, a full target may refuse a letter that another target takes."""
+        """Under at-most-once, a full target may refuse a dead letter that another target takes."""
         source = copy.source
         return (
             source is not None
@@ -62,15 +62,15 @@ class DeadLettering(Feature):
         if min(queue.delete_sent_at, queue.deleted_at) < NEVER or queue.may_delete_itself:
             return
         for copy in queue.copies.values():
-            for letter in copy.dead_letters:
-                is_parked = letter.queue not in self._targets
+            for dead_letter in copy.dead_letters:
+                is_parked = dead_letter.queue not in self._targets
                 is_promised = not copy.message.is_held_by_exchange
-                require(not (is_parked and is_promised), "{} should have waited", letter)
+                require(not (is_parked and is_promised), "{} should have waited", dead_letter)
 
-    def _may_have_arrived(self, letter):
-        others = [feature for feature in letter.queue.features if feature is not self]
-        is_lost = any(feature.explains_absence(letter) for feature in others)
-        return letter.deliveries or is_lost or letter.queue.lost_all_replicas
+    def _may_have_arrived(self, dead_letter):
+        others = [feature for feature in dead_letter.queue.features if feature is not self]
+        is_lost = any(feature.explains_absence(dead_letter) for feature in others)
+        return dead_letter.deliveries or is_lost or dead_letter.queue.lost_all_replicas
 
     def _bindings(self):
         return [spec.Queue.Bind(0, target.name, _EXCHANGE, "") for target in self._targets]

@@ -10,9 +10,9 @@ class DeliveryLimit(Feature):
     def configure(self, queue):
         queue.arguments["x-delivery-limit"] = self.random.choice([0, 1, 2])
 
-    def explains_death(self, letter):
-        copy, died_by = letter.source, letter.deliveries[0].at
-        if letter.death_reason != "delivery_limit":
+    def explains_death(self, dead_letter):
+        copy, died_by = dead_letter.source, dead_letter.deliveries[0].at
+        if dead_letter.death_reason != "delivery_limit":
             return False
         disruptions = self.history.disruptions_of(copy.queue, copy.message.sent_at, died_by)
         unseen = len(disruptions) - disruptions.count(Disruption.HAND_OVER)

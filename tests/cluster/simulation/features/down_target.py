@@ -51,8 +51,8 @@ class DownTarget(Feature):
             node.start()
         await self._publish(publisher, pauses=[0.03, 0.03, 0.05, 0.1])
 
-    def explains_death(self, letter):
-        return letter.death_reason == "expired"
+    def explains_death(self, dead_letter):
+        return dead_letter.death_reason == "expired"
 
     def check(self, queue):
         other_faults = [fault for fault in self.history.faults if fault is not self._outage]

@@ -19,9 +19,9 @@ class LengthLimit(Feature):
         is_dropped = may_drop and arguments["x-overflow"] != "reject-publish"
         return is_discarded and is_dropped and self._may_have_been_full(copy, NEVER)
 
-    def explains_death(self, letter):
-        is_full = self._may_have_been_full(letter.source, letter.deliveries[0].at)
-        return letter.death_reason == "maxlen" and is_full
+    def explains_death(self, dead_letter):
+        is_full = self._may_have_been_full(dead_letter.source, dead_letter.deliveries[0].at)
+        return dead_letter.death_reason == "maxlen" and is_full
 
     def check(self, queue):
         """Check that the first consumer found no more messages than the limit."""
@@ -42,10 +42,10 @@ class LengthLimit(Feature):
         ]
         if any(map(history.may_be_doubled, others)):
             return True
-        holds_letters = "x-dead-letter-exchange" in queue.arguments
+        holds_dead_letters = "x-dead-letter-exchange" in queue.arguments
         present = [
             other
             for other in others
-            if holds_letters or history.removed_by(other) > copy.message.sent_at
+            if holds_dead_letters or history.removed_by(other) > copy.message.sent_at
         ]
         return len(present) > queue.arguments["x-max-length"]

@@ -27,9 +27,9 @@ class Ttl(Feature):
         is_discarded = "x-dead-letter-exchange" not in copy.queue.arguments
         return is_discarded and copy.ready_from + _ttl_of(copy) < self.world.clock.now
 
-    def explains_death(self, letter):
-        expires_from = letter.source.ready_from + _ttl_of(letter.source) - 0.002
-        return letter.death_reason == "expired" and expires_from < letter.deliveries[0].at
+    def explains_death(self, dead_letter):
+        expires_from = dead_letter.source.ready_from + _ttl_of(dead_letter.source) - 0.002
+        return dead_letter.death_reason == "expired" and expires_from < dead_letter.deliveries[0].at
 
     def outlives_deletion(self, copy):
         """A queue that expires first dead-letters the messages that expired before it."""

@@ -122,10 +122,10 @@ def test_send_back_goes_past_a_full_target(api, vhost):
     fill(api, vhost, "brief", 1, arguments=TO_DEAD | {"x-message-ttl": 0})
     fill(api, vhost, "full", 2)
     api.delete(f"queues/{vhost}/gone")
-    letters = api.get(f"queues/{vhost}/dead/dead-letters")
-    assert (letters["examined"], letters["complete"]) == (28, True)
+    dead_letters = api.get(f"queues/{vhost}/dead/dead-letters")
+    assert (dead_letters["examined"], dead_letters["complete"]) == (28, True)
     origins = {
-        origin["name"]: (origin["messages"], origin["state"]) for origin in letters["origins"]
+        origin["name"]: (origin["messages"], origin["state"]) for origin in dead_letters["origins"]
     }
     assert origins == {
         "full": (2, "ok"),

@@ -121,7 +121,7 @@ class World:
         else:
             require(False, "the replicas do not catch up")
         self._end_epoch()
-        for _ in range(2):  # A deletion may park letters.
+        for _ in range(2):  # A deletion may park dead letters.
             for member in self._members:
                 member.delete_everything()
             self.loop.run_for(2500)

@@ -239,7 +239,7 @@ class Deduplication(Feature):
     def _compact_if_sparse(self) -> None:
         live = self._table.count
         stored_bytes = sum([subqueue.ready_bytes for subqueue in _key_subqueues(self._backlog)])
-        allowed: i64 = self._store.limits.lapsed_keys_allowed
+        allowed: i64 = self._store.limits.expired_keys_allowed
         if not live:
             self._record.truncate(0)  # A journal that waits for the disk has not asked for it yet.
             self._table.clear()

@@ -18,7 +18,7 @@ from leveret.runtime.future import do_nothing
 from leveret.runtime.scheduler import NEVER, Timer
 from leveret.storage.entry import QueueEntry
 from leveret.storage.queue.deadline_queue import DeadlineQueue
-from leveret.storage.queue.delay_queue import DelayQueue, due_time_ms
+from leveret.storage.queue.delay_queue import MergedDeadlineQueue, due_time_ms
 from leveret.storage.queue.subqueue import Subqueue
 from leveret.storage.segments.deadlines import next_check_ms
 from leveret.storage.subqueue_keys import DELAY_SUBQUEUE, RETRY_SUBQUEUE, WALL_CLOCK_SUBQUEUE
@@ -65,7 +65,7 @@ class Delays(Feature):
         self.scheduled = queue.backlog.subqueue(WALL_CLOCK_SUBQUEUE)  # Due at a time of day.
         self.subqueues = [self.retries, self.delayed, self.scheduled]
         self._retry_order = DeadlineQueue(self.retries)
-        self._delay_order = DelayQueue(self.delayed, self.scheduled, self._wall_clock)
+        self._delay_order = MergedDeadlineQueue(self.delayed, self.scheduled, self._wall_clock)
         self._due: list[QueueEntry] = []  # The batch that has been taken, to be released.
         self._next: i64 = 0  # The index in `_due` of the first that has not been released.
         self._due_bytes: i64 = 0

@@ -97,7 +97,7 @@ def _print_losses(page: Item) -> None:
         return
     print_notice("These would be lost, with every message in them:")
     for item in page["items"]:
-        note = ", but for a stale copy that force_promote can use" * item["has_stale_copy"]
+        note = ", but for a stale replica that force_promote can use" * item["has_stale_copy"]
         print_notice(f"  {describe_queue(item)}{note}")
     if more := page["filtered_count"] - len(page["items"]):
         print_notice(f"  and {more:,} more")

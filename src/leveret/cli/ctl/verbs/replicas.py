@@ -107,7 +107,7 @@ def _force_promote(call: Invocation) -> None:
         print_notice("Until the others catch up, new messages are confirmed from its disk alone.")
     else:
         print_notice(
-            f"The copy on node '{node}' may be stale or empty. What it lacks is lost for good,"
+            f"The replica on node '{node}' may be stale or empty. What it lacks is lost for good,"
         )
         print_notice("even if the other nodes return, and what was acknowledged since comes back.")
     confirm(call, f"Make '{node}' the leader of '{call['queue']}'?")
@@ -117,22 +117,22 @@ def _force_promote(call: Invocation) -> None:
 VERBS = [
     Verb(
         "quorum_status queue",
-        "Show the copies of a queue",
+        "Show the replicas of a queue",
         "Status of queue {queue} in vhost {vhost} ...",
         _quorum_status,
         if_not_found=("Queue not found", ExitStatus.UNAVAILABLE),
     ),
     Verb(
         "add_member queue member",
-        "Give a quorum queue a copy on a node",
-        "Adding a copy of queue {queue} in vhost {vhost} on node {member} ...",
+        "Give a quorum queue a replica on a node",
+        "Adding a replica of queue {queue} in vhost {vhost} on node {member} ...",
         _add_member,
         if_not_found=_NO_QUEUE,
     ),
     Verb(
         "delete_member queue member",
-        "Remove a quorum queue's copy on a node",
-        "Deleting the copy of queue {queue} in vhost {vhost} on node {member} ...",
+        "Remove a quorum queue's replica on a node",
+        "Deleting the replica of queue {queue} in vhost {vhost} on node {member} ...",
         _delete_member,
         if_not_found=_NO_QUEUE,
     ),

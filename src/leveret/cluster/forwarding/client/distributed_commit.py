@@ -113,7 +113,7 @@ class DistributedCommit:
             is_link_lost = isinstance(consumer, PeerConsumer) and not consumer.peer.is_up
             if settlement.entry.is_stale() or is_link_lost:
                 raise precondition_failed(
-                    f"a message that it settles was requeued, since the link to the home of"
+                    f"a message that it settles was requeued, since the link to the node of"
                     f" {settlement.subscription.queue.description()} was lost"
                 )
             if isinstance(consumer, PeerConsumer):

@@ -54,7 +54,7 @@ class PublishReceiver:
             queue = self._last_queue = self._queues.find(queue_key)
         confirm.count += 1
         if message is None:
-            confirm.refusal = RefusalError(ReplyCode.RESOURCE_ERROR, "the disk of its home is full")
+            confirm.refusal = RefusalError(ReplyCode.RESOURCE_ERROR, "the disk of its node is full")
         elif queue is not None and not queue.deleted:
             self._enqueue(queue, message, fields, confirm)
         elif self._needs_queue(queue_key, fields):

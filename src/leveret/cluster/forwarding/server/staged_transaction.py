@@ -35,7 +35,7 @@ class StagedTransaction:
             self._refusal = precondition_failed("a queue of the transaction has changed its leader")
         if message is None:
             self._refusal = RefusalError(
-                ReplyCode.RESOURCE_ERROR, "the disk of a queue's home is full"
+                ReplyCode.RESOURCE_ERROR, "the disk of a queue's node is full"
             )
         if message is None or queue is None or queue.deleted or self._refusal is not None:
             return

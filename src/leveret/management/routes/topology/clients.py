@@ -82,7 +82,7 @@ async def get_connection(call: Call) -> views.Connection:
 
 @routes.add("DELETE /api/connections/username/{user}", Right.MANAGEMENT)
 async def close_connections(call: Call) -> None:
-    """Close a user's connections, citing `X-Reason`. Another user's need an administrator."""
+    """Close a user's connections, citing `X-Reason`. Only administrators may close others'."""
     closings = []
     async for client in call.pacer.iterate(await _clients(call)):
         _require_own_unless(call, call.user.has_tag(ADMINISTRATOR), client.user.name)
@@ -94,7 +94,7 @@ async def close_connections(call: Call) -> None:
 
 @routes.add("DELETE /api/connections/{name}", Right.MANAGEMENT, has_dry_run=True)
 async def close_connection(call: Call) -> Impact | None:
-    """Close a connection, with the reason in `X-Reason`. Another user's needs an administrator."""
+    """Close a connection, citing `X-Reason`. Only administrators may close another user's."""
     client = await _named(call, call.path["name"])
     _require_own_unless(call, call.user.has_tag(ADMINISTRATOR), client.user.name)
     return await execute(

@@ -1,10 +1,10 @@
-"""Replicates retained messages to every node. The change with the highest stamp wins.
+"""Replicates retained messages to every node. The change with the highest timestamp wins.
 
 A change is sent to the reachable nodes, and relayed through them to the others. It is acknowledged
-once a majority of the running nodes have it. When a link opens, each end offers the other the
-stamps of all its topics. Until a node has caught up with those offers, it stamps no change that
-must be acknowledged. So a change gets a higher stamp than every acknowledged one, whatever the
-clocks say.
+once a majority of the running nodes have it. When a link opens, each end sends an *offer*: the
+stamps of all its topics, from which the other asks for what it lacks. Until a node has caught up
+with those offers, it stamps no change that must be acknowledged. So a change gets a higher stamp
+than every acknowledged one, whatever the clocks say.
 """
 
 import asyncio

@@ -129,7 +129,7 @@ class TunnelEnd:
                 )
 
 
-class Relay:
+class LinkPipe:
     """A `Connection` that writes what it is fed to another link."""
 
     def __init__(self, source: Link, target: Link) -> None:
@@ -164,11 +164,11 @@ class Tunnels:
     def open(self, node: str, socket: Link) -> Connection:
         """Open a tunnel to a node, and return the connection that the socket must feed."""
         end = self._add(node, secrets.token_bytes(12), replace(socket.endpoint, abort=None))
-        end.connection = Relay(end, socket)
+        end.connection = LinkPipe(end, socket)
         self.peers.spawn(
             end.pump(OpenTunnel(end.tunnel, to_builtins(end.endpoint, builtin_types=[bytes])))
         )
-        return Relay(socket, end)
+        return LinkPipe(socket, end)
 
     def close_all_to(self, node: str) -> None:
         for end in [end for end in self.ends.values() if end.node == node]:

@@ -29,7 +29,7 @@ RETAIN: Final = 1
 QOS_FLAGS: Final = 6
 DUP: Final = 8
 
-NEVER_EXPIRES: Final = 0xFFFFFFFF  # As a Session Expiry Interval.
+NEVER_EXPIRES: Final = 0xFFFFFFFF  # The Session Expiry Interval that means no expiry.
 
 # The reason codes of MQTT 5. Earlier versions get a translation, or are just disconnected.
 SUCCESS: Final = 0

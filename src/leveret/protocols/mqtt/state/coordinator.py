@@ -10,7 +10,7 @@ from leveret.runtime.future import Future
 
 @mypyc_attr(allow_interpreted_subclasses=True)
 class Coordinator:
-    """The coordinator of a node that is alone. `ClusterCoordinator` overrides every method."""
+    """The coordinator outside a cluster. `ClusterCoordinator` overrides every method."""
 
     def next_stamp(self, previous: int) -> int:
         """Return the stamp for a change to a retained message, or 0 if it is not replicated."""

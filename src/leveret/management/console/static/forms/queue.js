@@ -44,7 +44,7 @@ export function NewQueue({ vhost }) {
         <${VhostField} right="configure" ...${field("vhost")} />
       </div>
       <${SelectField} label=${t("Type")} options=${TYPES} ...${field("type")}
-        help=${t("A quorum queue is always durable, stores every message on disk and counts deliveries. In a cluster it has three copies.")} />
+        help=${t("A quorum queue is always durable, stores every message on disk and counts deliveries. In a cluster it has three replicas.")} />
       ${
         nodes.length > 1 &&
         html`<${SelectField} label=${t("Node")} options=${[["", t("As its locator says")], ...nodes]}

@@ -77,7 +77,7 @@ function Summary({ queue }) {
         <${Facts} facts=${[
           [t("Virtual host"), vhostLink(queue.vhost)],
           queue.members.length > 1
-            ? [t("Copies"), html`<${Replicas} queue=${queue} />`]
+            ? [t("Replicas"), html`<${Replicas} queue=${queue} />`]
             : [t("Node"), queue.node],
           [t("Type"), queue.type],
           [t("Durable"), yesOrNo(queue.durable)],
