@@ -14,6 +14,11 @@ LOOPBACK = Endpoint("127.0.0.1", 40000, "127.0.0.1", 5672, is_loopback=True)
 ELSEWHERE = Endpoint("192.0.2.7", 40000, "192.0.2.1", 5672, is_loopback=False)
 
 
+def refusals(node):
+    outcomes = node.broker.logins.outcomes
+    return sum(count for (_, is_accepted), count in outcomes.items() if not is_accepted)
+
+
 @pytest.fixture
 def node():
     with closing(ManualNode()) as started:
@@ -53,7 +58,7 @@ def test_guesses_at_one_user_do_not_hold_up_another(node):
     while not login.decided.done:
         assert node.host.step()
     assert login.user.name == "bystander"
-    assert node.broker.logins.refused <= 2 < len(guesses)
+    assert refusals(node) <= 2 < len(guesses)
 
 
 def test_a_verified_password_decides_later_attempts_without_hashing(node):
@@ -62,7 +67,7 @@ def test_a_verified_password_decides_later_attempts_without_hashing(node):
     node.host.settle()
     wrong, right = attempt(node, "app", b"wrong"), attempt(node, "app", b"right")
     assert (wrong.user, right.user.name) == (None, "app")
-    assert node.broker.logins.refused == 1
+    assert refusals(node) == 1
 
 
 def test_a_user_with_no_password_cannot_log_in_with_one(node):
@@ -94,7 +99,7 @@ def test_guesses_from_one_host_do_not_hold_up_the_user_on_another(node):
     for number in range(10):
         attempt(node, "app", b"%d" % number, ELSEWHERE)
     login, refused_before = attempt(node, "app", b"right"), []
-    login.decided.then(lambda: refused_before.append(node.broker.logins.refused))
+    login.decided.then(lambda: refused_before.append(refusals(node)))
     while not login.decided.done:
         assert node.host.step()
     assert login.user.name == "app"

@@ -79,10 +79,6 @@ class Logins:
         self.external_backend: Callable[[Login, LoginCallback], None] | None = None
         self.outcomes: Counter[tuple[str, bool]] = Counter()  # By protocol, and whether accepted.
 
-    @property
-    def refused(self) -> int:
-        return sum(count for (_, is_accepted), count in self.outcomes.items() if not is_accepted)
-
     def with_password(self, name: str, password: bytes, endpoint: Endpoint) -> Login:
         login = Login(name, password, endpoint, self._scheduler.now_ms)
         if isinstance(endpoint, InternalEndpoint):

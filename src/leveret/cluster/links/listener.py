@@ -42,7 +42,6 @@ class PeerListener:
         self._handshakes: dict[asyncio.Task[None], None] = {}  # An ordered set, oldest first.
         with self._explaining_errors():
             self._socket = network.bind(options.bind, options.port)
-        self.address = self._socket.address
         self.port = self._socket.port
 
     def open(

@@ -23,7 +23,6 @@ class IncomingConnection(ABC):
 class ServerSocket(ABC):
     """A bound port. It refuses connections before `listen` and after `close`."""
 
-    address: str
     port: int
 
     @abstractmethod

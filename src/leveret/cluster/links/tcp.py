@@ -38,7 +38,7 @@ class _TcpServerSocket(ServerSocket):
     def __init__(self, bound: socket.socket) -> None:
         self._socket = bound
         self._loop = asyncio.get_running_loop()
-        self.address, self.port = bound.getsockname()[:2]
+        self.port = bound.getsockname()[1]
 
     def listen(self, on_accept: Callable[[IncomingConnection], None]) -> None:
         self._socket.listen()

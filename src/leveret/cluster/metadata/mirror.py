@@ -50,7 +50,8 @@ class MetadataMirror:
         self._timing = timing
         self._tasks = tasks
         self.entries: dict[str, Entry] = {}
-        client.protection.last_good = self.entries
+        self._protection = client.protection
+        self._protection.last_good = self.entries
         self.revision = 0  # The last revision that every subscriber has finished with.
         self.changed_at = 0  # The last revision, up to `revision`, that changed an entry.
         self.on_advance: list[Callable[[], None]] = []
@@ -145,7 +146,7 @@ class MetadataMirror:
         async with contextlib.aclosing(self._client.watch(self.revision)) as revisions:
             async for revision, writes in revisions:
                 if revision > self.revision:
-                    await self._apply(revision, self._client.protection.decrypt_writes(writes))
+                    await self._apply(revision, self._protection.decrypt_writes(writes))
                 if self._tasks.now() > yield_at:
                     await asyncio.sleep(0)
                     yield_at = self._tasks.now() + _SLICE_SECONDS
@@ -157,9 +158,8 @@ class MetadataMirror:
             revision, raw = await self._client.load_raw()
         finally:
             self._is_busy = False
-        protection = self._client.protection
-        deletions: Writes = dict.fromkeys([*self.entries, *protection.rejected])
-        writes = protection.decrypt_writes(deletions | raw)
+        deletions: Writes = dict.fromkeys([*self.entries, *self._protection.rejected])
+        writes = self._protection.decrypt_writes(deletions | raw)
         changed = {key: entry for key, entry in writes.items() if entry != self.entries.get(key)}
         await self._apply(revision, changed)
 
@@ -228,7 +228,7 @@ class MetadataMirror:
     async def _current_revision_if_unchanged(self, revision: int) -> int | None:
         if len(self.entries) > _SCANNED_KEYS_MAX and await self._write_progress_key():
             return None
-        hidden = self._client.protection.rejected.keys() - self.entries.keys()
+        hidden = self._protection.rejected.keys() - self.entries.keys()
         current = await self._client.unchanged_through(revision, len(self.entries) + len(hidden))
         # A restored store can look unchanged. After a compaction, only a new watch can tell.
         return None if current is None or await self._client.is_compacted(revision) else current

@@ -45,6 +45,7 @@ class Replication:
     ) -> None:
         self.registry = registry
         self.broker = registry.broker
+        self._scheduler = registry.broker.scheduler
         self.members = members = registry.members
         self.forwarding = forwarding
         self.groups = registry.groups  # Of every replicated queue, by queue id.
@@ -68,7 +69,7 @@ class Replication:
             request_ticks=self._request_ticks,
         )
         self._awaiting_tick: dict[ReplicaHost, None] = {}
-        self._tick_timer = Timer(self.broker.scheduler, self._tick_all, steady=True)
+        self._tick_timer = Timer(self._scheduler, self._tick_all, steady=True)
         self._is_running = False
         members.serve_replication(self._connect)
         members.on_gone.append(self._on_peer_gone)
@@ -193,7 +194,7 @@ class Replication:
             link,
             receive=partial(self._on_message, node),
             on_lost=partial(self._on_link_lost, node),
-            clock_ahead_ms=self.broker.scheduler.peer_clocks.ahead_ms(node),
+            clock_ahead_ms=self._scheduler.peer_clocks.ahead_ms(node),
         )
         self._on_link_changed(node)
         return self._links[node]
@@ -242,12 +243,12 @@ class Replication:
 
     def _request_ticks(self, host: ReplicaHost) -> None:
         if not self._awaiting_tick:
-            self._tick_timer.set_if_sooner(self.broker.scheduler.now_ms + _TICK_MS)
+            self._tick_timer.set_if_sooner(self._scheduler.now_ms + _TICK_MS)
         self._awaiting_tick[host] = None
 
     def _tick_all(self) -> None:
         hosts, self._awaiting_tick = list(self._awaiting_tick), {}
-        self.broker.scheduler.spawn(self._for_each(hosts, self._tick))
+        self._scheduler.spawn(self._for_each(hosts, self._tick))
 
     def _tick(self, host: ReplicaHost) -> None:
         if host.member.tick():
@@ -255,7 +256,7 @@ class Replication:
 
     def _review_all(self) -> None:
         hosts = list(self.hosts.values())
-        self.broker.scheduler.spawn(self._for_each(hosts, lambda host: host.member.review()))
+        self._scheduler.spawn(self._for_each(hosts, lambda host: host.member.review()))
 
     async def _for_each(
         self, hosts: list[ReplicaHost], action: Callable[[ReplicaHost], None]

@@ -20,7 +20,7 @@ class BodyAssembler:
 
     def __init__(self, context: BrokerContext, announced: i64) -> None:
         """Expect a body of `announced` bytes. With 0, its size is known only at its end."""
-        self._context = context
+        self._context, self._space = context, context.store.space
         self.size: i64 = 0
         self.remaining = announced
         self._reserved: i64 = 0
@@ -93,6 +93,6 @@ class BodyAssembler:
         return None
 
     def _write(self, writer: BodyWriter, piece: memoryview) -> Future | None:
-        if self._context.store.space.is_low:
+        if self._space.is_low:
             return self._context.flow_control.next_change()
         return None if writer.write(piece) else self._context.scheduler.sleep(RETRY_MS)

@@ -64,7 +64,7 @@ class OutputBuffer:
     """Collects a connection's frames, and tells the broker how much more the socket can take."""
 
     def __init__(self, context: BrokerContext, link: Link, on_flushed: Callable[[], None]) -> None:
-        self._context = context
+        self._context, self._store = context, context.store
         self._link = link
         self._on_flushed = on_flushed
         self.heartbeat = b""  # What the protocol sends to show that it is alive.
@@ -237,7 +237,7 @@ class OutputBuffer:
             if not body.reading:
                 body.reading = True
                 use, fail = partial(self._on_piece_read, body), partial(self._on_damage, body)
-                self._context.store.reader.submit(
+                self._store.reader.submit(
                     ReadRequest(reader.name, [reader.next_range()], use, fail)
                 )
             return False

@@ -32,7 +32,7 @@ class StreamConnection:
         runtime: PluginRuntime,
         link: plugin.Link,
     ) -> None:
-        self.runtime = runtime
+        self.runtime, self._broker = runtime, runtime.broker
         self.host = link.endpoint.peer_host
         self._link = link
         link.endpoint.protocol = name
@@ -56,7 +56,7 @@ class StreamConnection:
             raise plugin.precondition_failed(f"a line may have {_LINE_BYTES_MAX} bytes") from None
 
     async def read(self, size: int) -> bytes:
-        bytes_max = self.runtime.broker.limits.body_bytes_max
+        bytes_max = self._broker.limits.body_bytes_max
         if not 0 <= size <= bytes_max:
             raise plugin.precondition_failed(f"cannot read {size} bytes; the most is {bytes_max}")
         return await self._reader.readexactly(size)
@@ -69,7 +69,7 @@ class StreamConnection:
             raise ConnectionResetError("the peer has gone")
 
     async def log_in(self, name: str, password: str, vhost: str = "/") -> plugin.Channel:
-        broker, endpoint = self.runtime.broker, self._link.endpoint
+        broker, endpoint = self._broker, self._link.endpoint
         if self._channel is not None or self._login is not None:
             raise plugin.precondition_failed("a connection may try to log in once")
         broker.scheduler.read_clock()
@@ -122,7 +122,7 @@ class StreamConnection:
         try:
             await serve(self)
         except RefusalError as refusal:
-            self.runtime.broker.connection_log.warning("Closed %s: %r", peer, str(refusal))
+            self._broker.connection_log.warning("Closed %s: %r", peer, str(refusal))
         except PLUGIN_ERRORS as error:
             reraise_if_cancelled(error)
             is_gone = self._is_lost and isinstance(error, EOFError | ConnectionError)

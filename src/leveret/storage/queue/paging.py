@@ -36,6 +36,7 @@ class PagedSubqueue(SubqueueBase):
     def __init__(self, backlog: BacklogState, key: i64, next_position: i64) -> None:
         super().__init__(key, next_position)
         self.backlog = backlog
+        self.resources = backlog.resources
         self._memory = backlog.resources.memory
         self.head = SortedEntries()
         self.segment_list: SegmentList | None = None
@@ -51,7 +52,7 @@ class PagedSubqueue(SubqueueBase):
     def open_segment_list(self) -> SegmentList:
         """Return `segment_list`, which is created on first use."""
         if self.segment_list is None:
-            backlog, resources = self.backlog, self.backlog.resources
+            backlog, resources = self.backlog, self.resources
             reader = SegmentReader(resources.reader, backlog)
             self.segment_list = SegmentList(
                 backlog.id, self, resources.segment_files, resources.bodies, reader
@@ -196,7 +197,7 @@ class PagedSubqueue(SubqueueBase):
         if entry.position < self.in_segments_until:
             self.open_segment_list().settle(entry)
         elif message is not None and message.file is not None:
-            self.backlog.resources.bodies.release(message.file)
+            self.resources.bodies.release(message.file)
         self._free_message(entry)
         entry.state = SETTLED
 

@@ -53,7 +53,7 @@ class Subqueue(PagedSubqueue):
         self._charge_memory(entry, message)
         self._count_ready(1, size)
         if message.file is not None:
-            self.backlog.resources.bodies.retain(message.file)
+            self.resources.bodies.retain(message.file)
         if durable or self.backlog.is_replica:
             entry.durable = True
             self.durable_bytes += size
@@ -194,7 +194,7 @@ class Subqueue(PagedSubqueue):
     def mark_dirty(self) -> None:
         if not self.dirty and self.backlog.durable:
             self.dirty = True
-            self.backlog.resources.dirty_subqueues.append(self)
+            self.resources.dirty_subqueues.append(self)
 
     def row(self) -> SubqueueRow:
         """Return the subqueue's row for the catalog."""

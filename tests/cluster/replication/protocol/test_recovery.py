@@ -109,4 +109,4 @@ def test_a_returning_follower_waits_its_turn_among_other_queues(by_majority):
     assert in_sync_nodes(world) == "ac"
     throttle.release("b", 1 << 30)
     assert seconds_until(world, lambda: in_sync_nodes(world) == "abc") < 0.1
-    assert throttle.is_idle()
+    assert not any(throttle.in_flight_bytes.values())

@@ -231,4 +231,4 @@ class World:
             in_sync = [replica for replica, where in group.in_sync.items() if where == node]
             require([replica.id for replica in replicas] == in_sync, "a spare replica is left")
             require(all(process.disk.durable[id].live == live for id in in_sync), "replicas differ")
-            require(process.throttle.is_idle(), "the throttle has leaked")
+            require(not any(process.throttle.in_flight_bytes.values()), "the throttle has leaked")

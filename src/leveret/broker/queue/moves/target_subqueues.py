@@ -10,7 +10,7 @@ from typing import Final, final
 from librt.strings import BytesWriter, read_i64_be, write_i64_be
 from mypy_extensions import i64
 
-from leveret.message.message import Message, make_address
+from leveret.message.message import NO_ADDRESS, Message
 from leveret.message.properties import NO_PROPERTIES
 from leveret.message.table import to_bytes, to_text
 from leveret.runtime.future import Future
@@ -25,7 +25,6 @@ from leveret.storage.subqueue_keys import (
     target_subqueue_key,
 )
 
-_NO_ADDRESS: Final = make_address("", "")
 _IDLE_SUBQUEUES_KEPT: Final = 64
 
 
@@ -115,7 +114,7 @@ class TargetSubqueues:
         write_i64_be(body, target.subqueue.key)
         write_i64_be(body, target.queue_id)
         body.write(to_bytes(target.name))
-        record = Message(_NO_ADDRESS, NO_PROPERTIES, body.getvalue())
+        record = Message(NO_ADDRESS, NO_PROPERTIES, body.getvalue())
         self._names.push(record, NEVER, durable=self._backlog.durable, deliveries=0)
 
     def _restore(self, record: Message) -> None:

@@ -26,7 +26,7 @@ from leveret.cluster.forwarding.client.peer_consumer import PeerConsumer
 from leveret.cluster.forwarding.client.publishes import Publishes
 from leveret.cluster.forwarding.handlers import Reply
 from leveret.message.message import Message
-from leveret.message.table import decode_value, split_table
+from leveret.message.table import split_table, value_in
 from leveret.runtime.future import Future
 from leveret.storage.bodies import BodyFiles
 from leveret.storage.queue.backlog import Backlog
@@ -325,5 +325,4 @@ def _is_not_found(error: Exception | None) -> bool:
 
 
 def _cancels_on_failover(subscription: Subscription) -> bool:
-    value = split_table(subscription.arguments).get("x-cancel-on-ha-failover")
-    return value is not None and decode_value(value) is True
+    return value_in(split_table(subscription.arguments), "x-cancel-on-ha-failover") is True

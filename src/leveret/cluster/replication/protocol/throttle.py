@@ -13,25 +13,22 @@ class CatchUpThrottle:
     """Shares the way to each node among this node's leaders, and records each node's progress."""
 
     def __init__(self) -> None:
-        self._in_flight_bytes: Counter[str] = Counter()
+        self.in_flight_bytes: Counter[str] = Counter()
         self._waiters: defaultdict[str, deque[Callable[[], None]]] = defaultdict(deque)
         # When each node last acked something, for any queue.
         self.progress_at: defaultdict[str, float] = defaultdict(lambda: -math.inf)
 
     def acquire(self, node: str, size: int, retry: Callable[[], None], *, is_urgent: bool) -> bool:
         """Reserve room for `size` bytes. If there is none, return False and call `retry` later."""
-        if size and self._in_flight_bytes[node] >= _IN_FLIGHT_BYTES_MAX:
+        if size and self.in_flight_bytes[node] >= _IN_FLIGHT_BYTES_MAX:
             waiters = self._waiters[node]
             waiters.insert(0 if is_urgent else len(waiters), retry)
             return False
-        self._in_flight_bytes[node] += size
+        self.in_flight_bytes[node] += size
         return True
 
     def release(self, node: str, size: int) -> None:
-        self._in_flight_bytes[node] -= size
+        self.in_flight_bytes[node] -= size
         waiters = self._waiters[node]
-        while waiters and self._in_flight_bytes[node] < _IN_FLIGHT_BYTES_MAX:
+        while waiters and self.in_flight_bytes[node] < _IN_FLIGHT_BYTES_MAX:
             waiters.popleft()()
-
-    def is_idle(self) -> bool:
-        return not any(self._in_flight_bytes.values())

@@ -49,6 +49,7 @@ class RetainedStore:
 
     def __init__(self, context: StateContext, quota: Quota) -> None:
         self._context = context
+        self._discards, self._log = context.vhost.discards, context.broker.hint_log
         self._coordinator = context.coordinator
         self._scheduler = context.scheduler
         self.table = context.tables.retained
@@ -116,8 +117,8 @@ class RetainedStore:
         try:
             self.require_room(message)
         except MqttError as refusal:
-            self._context.vhost.discards.count(NOT_RETAINED)
-            self._context.broker.hint_log.warning("A message was not retained: %s.", refusal.detail)
+            self._discards.count(NOT_RETAINED)
+            self._log.warning("A message was not retained: %s.", refusal.detail)
             return False
         return True
 
