@@ -8,7 +8,6 @@ import asyncio
 import pytest
 from pika import spec
 
-from tests.cluster.simulation.clients.consumer import Consumer
 from tests.cluster.simulation.clients.publisher import Publisher
 from tests.cluster.simulation.faults import Fault
 from tests.cluster.simulation.feature import Feature
@@ -28,18 +27,14 @@ class Script(Feature):
         queue.features.append(self)
         return queue
 
-    async def publish(self, node, exchange, routing_key, targets, **headers):
+    async def publish(self, node, exchange, routing_key, targets, sizes=(0,)):
         publisher = Publisher(self.world, "script", self.world.nodes[node])
         with await publisher.connect():
-            message = publisher.new_message(exchange, routing_key, targets, 0)
-            message.headers = headers
-            await publisher.send([message])
+            route = exchange, routing_key, targets
+            messages = [publisher.new_message(*route, size) for size in sizes]
+            await publisher.send(messages)
             await publisher.answered()
-        assert message.is_confirmed
-        return message
-
-    def consume(self, queue, node):
-        self.world.spawn(Consumer(self.world, "script", self.world.nodes[node], queue).drain())
+        assert all(message.is_confirmed for message in messages)
 
     def explains_death(self, dead_letter):
         return dead_letter.death_reason == "expired"
@@ -90,3 +85,25 @@ def test_a_new_dead_letter_overtakes_none_that_waited_for_a_route():
             await self.publish("a", "amq.direct", "other", [self.source])
 
     play(LateRoute)
+
+
+def test_a_small_dead_letter_overtakes_no_large_one_that_a_full_disk_refuses():
+    """Only a body in a file needs room when it arrives, so the letter behind it was taken."""
+
+    class FullTarget(Script):
+        def __init__(self, world, random):
+            super().__init__(world, random)
+            world.storage_limits["inline_body_bytes_max"] = 900
+            arguments = {"dead_letter_exchange": "", "dead_letter_routing_key": "target"}
+            self.source = self.add_queue("source", "a", message_ttl=0, **arguments)
+            self.source.dead_letter_targets = [self.add_queue("target", "b")]
+
+        async def run(self):
+            node = self.world.nodes["b"]
+            async with Fault(self.world, "full_disk", self.random).of(node):
+                node.disk.room_bytes = 0
+                await self.publish("a", "", "source", [self.source], sizes=(20_000, 0))
+                await asyncio.sleep(0.1)
+                node.disk.room_bytes = None
+
+    play(FullTarget)

@@ -148,9 +148,9 @@ class World:
 
     async def declare_queue(self, queue):
         """Declare the queue, and bind it if it is one of the `fanout_queues`."""
-        self.trace("operator", f"declares {queue} on {queue.node} with {queue.arguments}")
         self.reached[f"queue: {queue.kind}"] += 1
         options = {"durable": True, "auto_delete": queue.auto_delete, "arguments": queue.arguments}
+        self.trace("operator", f"declares {queue} on {queue.node} with {options}")
         methods = [spec.Queue.Declare(0, queue.name, **options)]
         if queue in self.fanout_queues:
             methods.append(spec.Queue.Bind(0, queue.name, "amq.fanout", ""))

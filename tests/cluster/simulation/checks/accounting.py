@@ -24,7 +24,7 @@ def check_nacks(history):
         if message.answered_at < NEVER and not message.is_confirmed:
             require(
                 any(queue.may_discard for queue in message.targets)
-                or any(queue.delete_sent_at < message.answered_at for queue in message.targets)
+                or any(_ends_from(queue) < message.answered_at for queue in message.targets)
                 or any(fault.kind != "hand_over" for fault in history.faults),
                 "{} was nacked without a cause",
                 message,
@@ -63,6 +63,10 @@ def is_accounted_for(history, copy):
     return bool(dead_letters) and all(
         is_accounted_for(history, dead_letter) for dead_letter in dead_letters
     )
+
+
+def _ends_from(queue):
+    return min(queue.delete_sent_at, queue.deleted_at)
 
 
 def _binding_was_lost(history, queue, message):

@@ -203,6 +203,8 @@ class Forwarder:
     def _may_send(self, target: TargetSubqueue, work: i64) -> bool:
         if self._in_flight_bytes >= _IN_FLIGHT_BYTES_MAX:
             return False
+        if len(target.in_flight) and target.in_flight[-1][1].file is not None:
+            return False  # A full disk refuses a body in a file, and would take the next message.
         return self._backpressure.allows_move_from(target.subqueue, is_first=work == 0)
 
     def _send(
