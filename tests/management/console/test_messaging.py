@@ -21,7 +21,7 @@ def test_the_overview_follows_the_broker_and_names_what_is_wrong(new_user, vhost
     for _ in range(3):
         api.publish(vhost, "orders")
     expect(console.tile("Ready")).to_have_text("2")
-    console.expect_text("It is at its length limit")
+    console.expect_text("The queue is full")
     expect(console.main.get_by_role("region", name="Discards")).to_contain_text("length limit1")
 
 

@@ -93,7 +93,7 @@ def test_a_lost_message_can_be_published_again(filled, data_dir):
     flip(data_dir / "segments", b"<delayed>")
     output = repair(data_dir)
     assert "Lost: 1 message of queue 'payments'.\n" in output
-    assert "it forgets its keys" in output
+    assert "its keys are dropped" in output
     assert accepts_key(filled.start().channel(), b"<delayed>")
 
 

@@ -171,7 +171,9 @@ class SurvivingDefinitions(Definitions):
                 self._exists(record.vhost, record.source, is_queue=False)
                 and self._exists(record.vhost, record.destination, is_queue=record.to_queue)
             ):
-                self._report.add(f"{_describe(record)} has lost one of its ends", "it is dropped")
+                self._report.add(
+                    f"{_describe(record)} has lost an endpoint", "the binding is dropped"
+                )
                 del self._records[key]
             elif (
                 isinstance(record, PermissionRecord | TopicPermissionRecord)

@@ -161,7 +161,7 @@ class Client(QueueOwner):
             self._has_protocol_failed = True
             frames = "".join(traceback.format_tb(error.__traceback__))
             self._context.connection_log.warning(
-                "A fault in its protocol ended a client of %r. Traceback:\n%s%s",
+                "An internal error ended a connection of user %r. Traceback:\n%s%s",
                 self.user.name,
                 frames,
                 type(error).__name__,

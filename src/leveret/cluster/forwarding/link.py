@@ -89,7 +89,9 @@ class ForwardingLink:
             while self._work < WORK_PER_TURN and self.client.is_up and self._read_frame():
                 pass
         except MalformedError as error:
-            self._broker.connection_log.warning("Dropped node %r: %s.", self.client.node, error)
+            self._broker.connection_log.warning(
+                "Dropped the link with %r: %s.", self.client.node, error
+            )
             self.abort()
         if not self.client.is_up:
             return

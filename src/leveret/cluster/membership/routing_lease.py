@@ -95,7 +95,7 @@ class RoutingLease:
             self.pause_reason = None
             self._tasks.notify(self.on_resume)
         elif reason is not None and self.pause_reason is None:
-            _log.warning("Pausing this node, and closing its client connections: %s.", reason)
+            _log.warning("This node pauses, and closes its client connections: %s.", reason)
             self.pause_reason = reason
             self._tasks.notify(self.on_pause, reason)
 

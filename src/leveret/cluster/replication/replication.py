@@ -82,7 +82,7 @@ class Replication:
         Call it once this node's definitions are up to date.
         """
         if is_backup:
-            _log.info("This node runs on a backup. Its replicas lead only if no other is newer.")
+            _log.info("Started from a backup. A replica here leads only if no other is newer.")
         for records in list(self.broker.replica_records.values()):
             for record in sorted(records, key=lambda record: record.generation):
                 replica = StoredReplica(self.broker, record)
