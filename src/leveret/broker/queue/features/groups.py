@@ -257,7 +257,7 @@ class Groups(Selector):
             # Other queues may give back some of the budget.
             self._retry.set_if_sooner(self._queue.scheduler.now_ms + _RETRY_MS)
             self._log.warning(
-                "%r cannot deliver past its busy groups: its index is full. Raise group_index_bytes.",
+                "%r cannot index the messages behind its busy groups. Raise group_index_bytes.",
                 self._queue.description(),
             )
         return False
