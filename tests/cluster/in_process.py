@@ -116,7 +116,7 @@ class Recorder:
         self._first_bytes = first_bytes
         for kind in ("up", "down", "gone"):
             getattr(member, f"on_{kind}").append(functools.partial(self._record, kind))
-        member.lease.on_replaced.append(lambda: self.events.append("lease"))
+        member.node_lease.on_replaced.append(lambda: self.events.append("lease"))
         member.on_pause.append(lambda _: self.events.append("pause"))
         getattr(member, f"serve_{purpose}")(self._connect)
 

@@ -171,14 +171,14 @@ def test_a_join_waits_for_both_and_keeps_an_error():
     assert (both.done, both.error) == (True, error)
 
 
-def test_follow_copies_the_value_or_the_error():
+def test_complete_with_copies_the_value_or_the_error():
     source, follower, error = Future(), Future(), OperationError()
-    follower.follow(source)
+    follower.complete_with(source)
     source.set_result(7)
     assert follower.result() == 7
 
     follower = Future()
-    follower.follow(failed(error))
+    follower.complete_with(failed(error))
     assert follower.error is error
 
 

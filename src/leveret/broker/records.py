@@ -127,8 +127,8 @@ class ReplicaRecord(msgspec.Struct, frozen=True, tag="copy"):
     vhost_id: int
     backlog_id: int  # The id under which the journal and segments hold its messages.
     generation: int = 0  # A replica that is built beside another has a higher one.
-    fence: int = 0  # It refuses a leader of a lower epoch than this.
-    is_retired: bool = False  # It is damaged, and so neither leads nor follows.
+    fence_epoch: int = msgspec.field(default=0, name="fence")  # Earlier leaders are refused.
+    is_damaged: bool = msgspec.field(default=False, name="is_retired")  # Cannot lead or follow.
     is_restored: bool = False  # It came from a backup, and has not caught up since.
 
 

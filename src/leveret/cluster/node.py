@@ -51,7 +51,7 @@ class ClusterNode:
         self.members = members = Members(options, host, environment)
         self._protection = members.metadata.protection
         broker.dispatcher.halted = True  # Until the node has joined.
-        broker.scheduler.peer_clocks.may_be_outdated = self._may_have_b2f73c3_nodes
+        broker.scheduler.peer_clocks.may_be_outdated = self._may_have_outdated_nodes
         self.forwarding = forwarding = Forwarding(broker)
         ConnectionCounts(broker.connections, members)
         members.serve_forwarding(forwarding.connect)
@@ -65,7 +65,7 @@ class ClusterNode:
         members.on_resume.append(self._resume)
         members.routing_lease.publish_hold.on_change.append(self._hold_publishes)
         members.monitor.local_alarm = lambda: broker.flow_control.local_alarm
-        members.on_review.append(self._follow_peer_alarms)
+        members.on_reevaluated.append(self._apply_peer_alarms)
 
     async def join(self) -> None:
         """Found or join the cluster, and start serving. Raise `ClusterError` if it refuses."""
@@ -79,7 +79,7 @@ class ClusterNode:
         await members.open(broker.id, record.cluster, record.revision)
         broker.parameters.default_cluster_name = self._cluster_name
         await self._reconciler.catch_up(is_etcd_restored=self._is_etcd_restored)
-        members.on_review.append(self._record_encryption)
+        members.on_reevaluated.append(self._record_encryption)
         self.replication.open_replicas(is_backup=self._backups.is_backup())
         await members.enter()
         self.replication.start()
@@ -111,7 +111,7 @@ class ClusterNode:
 
         A process that was frozen may see input before any of its timers fire.
         """
-        self.members.routing_lease.review_if_overdue()
+        self.members.routing_lease.reevaluate_if_overdue()
 
     def _record_encryption(self) -> None:
         """Record on disk that values must be encrypted, where no write to the store can undo it."""
@@ -128,8 +128,8 @@ class ClusterNode:
         while busy := [queue for queue in busy if not prepare_hand_over(queue)]:
             await self._broker.scheduler.sleep(_POLL_MS)
 
-    def _may_have_b2f73c3_nodes(self) -> bool:
-        """Return whether the cluster's keys still have the format that b2f73c3 can join."""
+    def _may_have_outdated_nodes(self) -> bool:
+        """Return whether the cluster's keys still have the format that release b2f73c3 can join."""
         return self._protection.plain_while is not None
 
     def _pause(self, reason: str) -> None:
@@ -151,7 +151,7 @@ class ClusterNode:
             scope is not HoldScope.NOTHING, scope is HoldScope.ALL_BUT_BY_QUEUE_NAME
         )
 
-    def _follow_peer_alarms(self) -> None:
+    def _apply_peer_alarms(self) -> None:
         """Block this node's publishers while any other node has a resource alarm."""
         peers = self.members.peers.values()
         alarm = next((f"{peer.alarm} on node '{peer.name}'" for peer in peers if peer.alarm), None)

@@ -5,19 +5,19 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Timing:
-    """The cluster's intervals and timeouts, in seconds. All derive from the lease's length."""
+    """The cluster's intervals and timeouts, in seconds. All derive from the node's etcd lease."""
 
-    lease: int = 10
+    node_lease: int = 10
 
     @property
     def retry_interval(self) -> float:
         """How long to wait before retrying a request, or checking a condition again."""
-        return self.lease / 20
+        return self.node_lease / 20
 
     @property
     def grace_period(self) -> float:
         """How long a change of definitions still waits for a node that seems to be dead."""
-        return min(self.lease / 4, 1)
+        return min(self.node_lease / 4, 1)
 
     @property
     def heartbeat_interval(self) -> float:
@@ -27,27 +27,27 @@ class Timing:
     @property
     def renewal_interval(self) -> float:
         """The time between renewals of a healthy node's lease."""
-        return self.lease / 5
+        return self.node_lease / 5
 
     @property
     def silence_timeout(self) -> float:
         """How long a peer may be silent before its links are closed."""
-        return self.lease * 0.4
+        return self.node_lease * 0.4
 
     @property
     def lag_max(self) -> float:
         """How long a node may lag behind a change that it knows of before it pauses."""
-        return self.lease / 2
+        return self.node_lease / 2
 
     @property
     def trusted_lease(self) -> float:
         """The part of a lease that its holder relies on. The rest allows for clock drift."""
-        return self.lease * 0.9
+        return self.node_lease * 0.9
 
     @property
     def request_timeout(self) -> float:
         """How long one server of the metadata store has to answer before the next is asked."""
-        return max(self.lease / 5, 1)
+        return max(self.node_lease / 5, 1)
 
 
 @dataclass(frozen=True)

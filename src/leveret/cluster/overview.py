@@ -38,13 +38,13 @@ def watch_working_nodes(members: Members, on_change: Callable[[], None]) -> None
     """Call `on_change` whenever `node_for` may give other answers."""
     known = _working_nodes(members)
 
-    def review() -> None:
+    def reevaluate() -> None:
         nonlocal known
         if known != (current := _working_nodes(members)):
             known = current
             on_change()
 
-    members.on_review.append(review)
+    members.on_reevaluated.append(reevaluate)
 
 
 def _working_nodes(members: Members) -> list[str]:

@@ -37,7 +37,7 @@ from leveret.cluster.definitions.local_records import (
 from leveret.cluster.definitions.registry import ClusterRegistry
 from leveret.cluster.errors import ClusterError
 from leveret.cluster.membership.records import NODE_PREFIX, NodeRecord, read_json
-from leveret.cluster.metadata.operations import Change, Entry, Put
+from leveret.cluster.metadata.operations import Change, MetadataEntry, Put
 from leveret.cluster.restore.backups import BackupDetector
 from leveret.cluster.restore.detector import RestoreDetector
 from leveret.cluster.restore.orphans import OrphanedQueues
@@ -250,7 +250,7 @@ class Reconciler:
             [(key, record) for key, record in gone if key not in kept], present, applied_everywhere
         )
 
-    def _is_dangling_binding(self, entry: Entry) -> bool:
+    def _is_dangling_binding(self, entry: MetadataEntry) -> bool:
         """Return whether etcd no longer has one of the two ends that a binding's key names."""
         record = cast(BindingRecord, decode_record(entry.value))
         ends = entry.key.split("/")[2:4]
@@ -306,9 +306,9 @@ def _messages_in(queue: Queue) -> int:
     return queue.ready() + queue.delayed() + queue.outgoing_count()
 
 
-def _is_definition(entry: Entry) -> bool:
+def _is_definition(entry: MetadataEntry) -> bool:
     return entry.key.startswith(keys.DEFINITIONS)
 
 
-def _keyed(entry: Entry) -> KeyedDefinition:
+def _keyed(entry: MetadataEntry) -> KeyedDefinition:
     return entry.key, cast(Definition, decode_record(entry.value))

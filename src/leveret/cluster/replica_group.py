@@ -1,6 +1,6 @@
 """What etcd holds for a replicated queue: its leader, its epoch and its in-sync replicas."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 # Each epoch numbers its entries and its messages from this far above whatever any replica may have.
@@ -19,7 +19,7 @@ class ReplicaGroup(Struct, frozen=True):
     nodes: tuple[str, ...]  # The members, each of which should have a replica.
     in_sync: dict[int, str]  # The replicas that hold every commit, from replica id to node.
     minimum: int  # Nothing is committed on fewer in-sync replicas.
-    floor: int  # This epoch's log indexes and message positions start here. See `EPOCH_GAP`.
+    index_floor: int = field(name="floor")  # Where this epoch's indexes and positions start.
     size: int = 0  # How many replicas an operator has asked for, or 0.
     forced_epoch: int = 0  # When an operator last promoted a stale replica. Older ones are useless.
 

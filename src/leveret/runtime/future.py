@@ -130,7 +130,7 @@ class Future(Generic[_Value_co]):
         self.error = error
         self._finish()
 
-    def follow(self: Future[_T], source: Future[_T]) -> None:
+    def complete_with(self: Future[_T], source: Future[_T]) -> None:
         """End when `source` does, with the same value or error."""
 
         def copy_outcome() -> None:

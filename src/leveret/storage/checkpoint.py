@@ -196,4 +196,4 @@ def _sync_files(disk: Disk, names: list[str]) -> None:
         try:
             sync_file(disk, name)
         except FileNotFoundError:
-            continue  # The segment's last message was durably settled meanwhile.
+            continue  # The segment's last message was durably removed meanwhile.

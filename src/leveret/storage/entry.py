@@ -12,11 +12,11 @@ from leveret.runtime.scheduler import NEVER
 
 READY: Final = 0
 TAKEN: Final = 1  # Delivered and not yet acknowledged, or on its way to a dead-letter exchange.
-SETTLED: Final = 2  # Gone for good, or paged out. Either way, this object is no longer used.
+REMOVED: Final = 2  # Gone for good, or paged out. Either way, this object is no longer used.
 
 
 @final
-@mypyc_attr(acyclic=True)  # The subqueue breaks the cycle when the entry is settled or dropped.
+@mypyc_attr(acyclic=True)  # The subqueue breaks the cycle when the entry is removed or dropped.
 class QueueEntry:
     """One message in one queue. A ready message that is paged out has no entry."""
 
@@ -89,7 +89,7 @@ class SubqueueBase:
         """Add one to a taken entry's delivery count, and journal the new count."""
 
     @abstractmethod
-    def settle(self, entry: QueueEntry) -> None:
+    def remove(self, entry: QueueEntry) -> None:
         """Remove a taken entry's message for good."""
 
     @abstractmethod

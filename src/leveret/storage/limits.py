@@ -23,11 +23,11 @@ class StorageLimits:
     segment_span: int = 1 << 15  # Positions.
     block_bytes: int = 16 * KIB
     read_ahead_bytes: int = 512 * KIB
-    dead_bytes_allowed: int = 16 * MIB  # Of settled messages in segments, before any compaction.
+    dead_bytes_allowed: int = 16 * MIB  # Of removed messages in segments, before any compaction.
     inline_body_bytes_max: int = MIB  # A larger body gets a file of its own.
     catch_up_read_bytes: int = 512 * KIB
-    # A replica that must settle more ranges to catch up is rebuilt instead.
-    catch_up_settles_max: int = 1 << 16
+    # A replica that must remove more ranges to catch up is rebuilt instead.
+    catch_up_removals_max: int = 1 << 16
     deadline_index_rows: int = 1 << 19  # Shared by all segments.
     # How many expired de-duplication keys a queue may store, beyond one for each live key.
     expired_keys_allowed: int = 256

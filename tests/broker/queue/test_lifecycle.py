@@ -6,7 +6,7 @@ from leveret.broker.queue.lifecycle import (
     TRANSITIONS,
     QueueEvent,
     QueueState,
-    is_draining,
+    is_draining_to_delete,
     next_state,
     refuses_messages,
 )
@@ -36,4 +36,4 @@ def test_a_sealed_queue_takes_no_message_until_it_is_unsealed(event):
 
 @pytest.mark.parametrize("state", QueueState)
 def test_a_failed_deletion_ends_the_draining(state):
-    assert not is_draining(next_state(state, QueueEvent.ABORT_DELETE))
+    assert not is_draining_to_delete(next_state(state, QueueEvent.ABORT_DELETE))

@@ -52,7 +52,7 @@ def _summary(host, folder, backlog):
                 reader = BodyReader(message.file)
                 digest.update(reader.decode((folder / reader.name).read_bytes()))
             subqueue.take(entry)
-            subqueue.settle(entry)
+            subqueue.remove(entry)
             count += 1
     assert backlog.damage is None, backlog.damage
     return count, digest.hexdigest()

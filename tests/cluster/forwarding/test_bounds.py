@@ -100,7 +100,9 @@ def test_what_many_queues_have_held_is_sent_to_their_leader_a_little_at_a_time()
     for number in range(1, 21):
         record = QueueRecord(number, "/", str(number), False, b"")
         queues.append(restore_queue(owner.vhost, record, durable=False))
-        forwarding.follow(restore_queue(client_node.vhost, record, durable=False), "owner", 0)
+        forwarding.forward_to_leader(
+            restore_queue(client_node.vhost, record, durable=False), "owner", 0
+        )
     for message in messages:
         for queue in client_node.vhost.queues.values():
             queue.publish(message, PublishOptions(), outcome)
@@ -156,7 +158,7 @@ def test_a_move_that_was_held_for_a_leader_pushes_no_message_out():
     queue.publish(
         Message(make_address("", "q"), bytes(2), b"resident"), PublishOptions(), PublishOutcome()
     )
-    forwarding.follow(queue, "", 0)
+    forwarding.forward_to_leader(queue, "", 0)
     options, outcome = PublishOptions(is_move=True, refuse_if_full=True), PublishOutcome()
     options.sender_keeps_copy = options.wants_commit = True
     queue.try_publish(Message(make_address("", "q"), bytes(2), b"moved"), options, outcome)

@@ -141,11 +141,11 @@ async def test_a_forgotten_node_stops_and_is_dropped(parts):
 @on_loop
 async def test_a_lease_that_ends_is_replaced_and_nothing_is_disturbed(parts):
     (a, b, _), (at_a, at_b, _) = await three(parts, None, lease=10)
-    old = a.lease.id
+    old = a.node_lease.id
     await b.metadata.revoke_lease(old)
     await until(lambda: at_a.events)
     await b.barrier(await change(b))
-    assert b.mirror.entries["live/a"].lease == a.lease.id != old
+    assert b.mirror.entries["live/a"].lease == a.node_lease.id != old
     assert (at_a.events, at_b.events) == (["lease"], [])
 
 
@@ -190,7 +190,7 @@ async def test_a_change_is_confirmed_only_when_a_node_that_is_cut_off_has_paused
     (a, b, c), (at_a, _, at_c) = await three(parts, network)
     network.block(blocked)
     await a.barrier(await change(a))
-    c.routing_lease.review()  # As before any input from a client.
+    c.routing_lease.reevaluate()  # As before any input from a client.
     assert "k" not in c.mirror.entries
     assert c.pause_reason
     assert at_c.events.count("lost") == 2

@@ -21,7 +21,7 @@ async def renew_amid_other_writes(parts, members, times):
         write_elsewhere(parts)
         for member in members:
             renewed = asyncio.Event()
-            member.lease.on_renewed.append(renewed.set)
+            member.node_lease.on_renewed.append(renewed.set)
             await renewed.wait()
 
 

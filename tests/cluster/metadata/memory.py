@@ -22,8 +22,8 @@ from leveret.cluster.metadata.operations import (
     OPERATIONS_MAX,
     CreatedAt,
     Delete,
-    Entry,
     Get,
+    MetadataEntry,
     NoneNewer,
     NotOlder,
     Put,
@@ -33,7 +33,7 @@ from leveret.cluster.metadata.operations import (
 from leveret.cluster.metadata.store import MetadataStore
 
 _REQUEST_BYTES_MAX = 3 << 19  # etcd's default, 1.5 MiB.
-_ABSENT = Entry("", b"", 0, 0, 0)
+_ABSENT = MetadataEntry("", b"", 0, 0, 0)
 
 
 @dataclass
@@ -216,7 +216,7 @@ class MemoryServer:
                     found.append(entries.get(key))
                 case Put(key, value, lease):
                     created = entries.get(key, _ABSENT).create_revision or revision
-                    entries[key] = writes[key] = Entry(key, value, created, revision, lease)
+                    entries[key] = writes[key] = MetadataEntry(key, value, created, revision, lease)
                 case Delete():
                     for key in sorted(key for key in entries if _deletes(operation, key)):
                         del entries[key]

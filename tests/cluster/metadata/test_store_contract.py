@@ -19,8 +19,8 @@ from leveret.cluster.metadata.operations import (
     TXN_BYTES_MAX,
     CreatedAt,
     Delete,
-    Entry,
     Get,
+    MetadataEntry,
     NoneNewer,
     NotOlder,
     Put,
@@ -124,10 +124,13 @@ async def test_the_revision_counts_the_transactions_that_change_a_key(parts, ser
     server.write_elsewhere()
     revision, entries = await store.read_all()
     assert revision == 4
-    assert list(entries.values()) == [Entry("a/\udcff", b"", 2, 2, 0), Entry("b", b"1", 2, 3, 0)]
+    assert list(entries.values()) == [
+        MetadataEntry("a/\udcff", b"", 2, 2, 0),
+        MetadataEntry("b", b"1", 2, 3, 0),
+    ]
     assert await write(store, Delete("a/", prefix=True), Delete("b")) == 5
     assert await write(store, Put("b", b"2")) == 6
-    assert await store.read_all() == (6, {"b": Entry("b", b"2", 6, 6, 0)})
+    assert await store.read_all() == (6, {"b": MetadataEntry("b", b"2", 6, 6, 0)})
 
 
 @on_loop
@@ -189,7 +192,7 @@ async def test_a_watch_gives_past_and_future_revisions_whole(parts, server):
     skipped = await write(store, Put("d/1", b""), Put("d/2", b""))
     past = await write(store, Put("a", b"1"), Delete("d/", prefix=True))
     revisions = watch(parts, store, skipped)
-    writes = {"a": Entry("a", b"1", past, past, 0), "d/1": None, "d/2": None}
+    writes = {"a": MetadataEntry("a", b"1", past, past, 0), "d/1": None, "d/2": None}
     assert await anext(revisions) == (past, writes)
     server.write_elsewhere()
     future = await write(store, Delete("a"))
@@ -283,7 +286,10 @@ async def test_a_restart_ends_watches_and_keeps_keys_and_leases(parts, server):
         await write(store, Put("b", b""))
     assert not caught.value.may_have_applied
     server.start()
-    assert await store.read_all() == (written, {"a": Entry("a", b"", written, written, lease)})
+    assert await store.read_all() == (
+        written,
+        {"a": MetadataEntry("a", b"", written, written, lease)},
+    )
     assert await store.renew_lease(lease)
 
 
@@ -300,7 +306,7 @@ async def test_a_restore_brings_back_old_keys_and_leases(parts, server, bump):
     server.restore(snapshot, bump_revision=bump, mark_compacted=bump > 0)
 
     store = connect(parts, server)
-    old = Entry("old", b"", saved, saved, old_lease)
+    old = MetadataEntry("old", b"", saved, saved, old_lease)
     assert await store.read_all() == (saved + bump, {"old": old})
     assert (await store.renew_lease(old_lease), await store.renew_lease(new_lease)) == (True, False)
     if bump:

@@ -73,7 +73,7 @@ def _return_at_once(path, value):
 
 
 def _ignore_leader_lease():
-    _return("storage.replica.replicator:LogReplicator.holds_lease", True)
+    _return("storage.replica.replicator:LogReplicator.holds_leader_lease", True)
 
 
 def _never_hold_publishes():
@@ -140,20 +140,20 @@ def expiry_of_a_queue_drops_dead_letters_under_way():
 
 @_mutation("down_target", "", "was held up by a target that was down", seed=0)
 def down_target_holds_up_the_others():
-    def may_send(original, forwarder, target, work):
-        return (target.is_failing or not forwarder.is_stuck()) and original(forwarder, target, work)
+    def may_send(original, sender, target, work):
+        return (target.is_failing or not sender.is_stuck()) and original(sender, target, work)
 
-    _replace("broker.queue.moves.forwarder:Forwarder._may_send", may_send)
+    _replace("broker.queue.moves.retrying_sender:RetryingSender._may_send", may_send)
 
 
 @_mutation("down_target", "", "overtook", seed=0)
 def newer_dead_letters_overtake_those_that_waited():
-    def retry_at_the_back(_, forwarder, target, entry, message, obstacle):
-        forwarder._push(target, message, entry.deliveries)
-        forwarder._settle(target, entry)
-        forwarder._retry_later(target, obstacle)
+    def retry_at_the_back(_, sender, target, entry, message, obstacle):
+        sender._push(target, message, entry.deliveries)
+        sender._remove(target, entry)
+        sender._retry_later(target, obstacle)
 
-    _replace("broker.queue.moves.forwarder:Forwarder._on_failure", retry_at_the_back)
+    _replace("broker.queue.moves.retrying_sender:RetryingSender._on_failure", retry_at_the_back)
 
 
 @_mutation("length_limit", "", "kept", seed=56)
@@ -185,7 +185,7 @@ def new_leader_sends_to_a_busy_consumer():
             consumer._send_credit(consumer._window.open())
         return original(consumer)
 
-    path = "cluster.forwarding.client.peer_consumer:PeerConsumer.deliver_waiting"
+    path = "cluster.forwarding.client.remote_consumer:RemoteConsumer.deliver_waiting"
     _replace(path, grant_credit_anyway)
 
 
@@ -193,7 +193,7 @@ def new_leader_sends_to_a_busy_consumer():
 def next_active_consumer_starts_at_the_cancel():
     def remove(original, consumers, consumer):
         original(consumers, consumer)
-        consumers.on_removed_and_settled(consumer)
+        consumers.on_cancelled_and_settled(consumer)
 
     _replace("broker.queue.consumers:Consumers.remove", remove)
 
@@ -217,11 +217,11 @@ def restored_list_of_replicas_is_trusted():
 
 @_mutation("back_pressure", "", "bytes ahead", seed=1)
 def last_queue_of_a_fan_out_lifts_the_back_pressure():
-    def publish(original, publishes, peer, message, options, outcome):
+    def publish(original, sender, peer, message, options, outcome):
         outcome._pause = None
-        original(publishes, peer, message, options, outcome)
+        original(sender, peer, message, options, outcome)
 
-    _replace("cluster.forwarding.client.publishes:Publishes.publish", publish)
+    _replace("cluster.forwarding.client.publish_sender:PublishSender.publish", publish)
 
 
 @_mutation("late_binding", "firewall", "'late' was lost", seed=97)

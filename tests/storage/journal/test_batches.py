@@ -89,7 +89,7 @@ def test_batch_inside_a_message_is_not_taken_for_one():
     [
         pytest.param(b"\xff" + bytes(40), id="unknown operation"),
         pytest.param(bytes([operations.ENQUEUE]) + bytes(44), id="enqueue without a message"),
-        pytest.param(bytes([operations.SETTLE]) + bytes(35), id="cut operation"),
+        pytest.param(bytes([operations.REMOVE]) + bytes(35), id="cut operation"),
         pytest.param(bytes([operations.MESSAGE]), id="cut message"),
         pytest.param(bytes([operations.UNDEFINE]) + sized(b"\xff"), id="key that is not text"),
     ],

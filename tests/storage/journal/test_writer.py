@@ -1,4 +1,4 @@
-"""Adjacent settles merge into one operation of the journal."""
+"""Adjacent removals merge into one operation of the journal."""
 
 from contextlib import closing
 
@@ -27,22 +27,22 @@ def taken(store):
     return entries
 
 
-def bytes_to_settle(store, entry):
+def bytes_to_remove(store, entry):
     before = store.journal.end_offset()
-    entry.subqueue.settle(entry)
+    entry.subqueue.remove(entry)
     return store.journal.end_offset() - before
 
 
-def test_only_the_next_position_extends_a_settle(store, taken):
-    assert [bytes_to_settle(store, taken[index]) for index in (1, 2, 0)] == [49, 0, 49]
+def test_only_the_next_position_extends_a_removal(store, taken):
+    assert [bytes_to_remove(store, taken[index]) for index in (1, 2, 0)] == [49, 0, 49]
 
 
-def test_a_settle_at_the_end_of_a_full_part_can_be_extended_after_before_sealing(store, taken):
+def test_a_removal_at_the_end_of_a_full_part_can_be_extended_after_before_sealing(store, taken):
     journal = store.journal
     store.define("filler", bytes(MIB - 30 - len(journal.buffer)))
-    bytes_to_settle(store, taken[0])
+    bytes_to_remove(store, taken[0])
     assert len(journal.buffer) >= MIB
 
     journal.before_sealing(do_nothing)
 
-    assert bytes_to_settle(store, taken[1]) == 0
+    assert bytes_to_remove(store, taken[1]) == 0

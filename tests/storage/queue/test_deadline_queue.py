@@ -36,7 +36,7 @@ def take(node, queue, count_max, bytes_max=1 << 30):
             break
         node.host.settle()
     for entry in due:
-        queue.subqueue.settle(entry)
+        queue.subqueue.remove(entry)
     return [(entry.deadline_ms, entry.position) for entry in due], next_ms
 
 

@@ -95,4 +95,4 @@ def test_exactly_the_overdue_entries_expire_while_others_come_go_and_return(subq
         ready.difference_update(expired)
         assert all(next_ms <= entry.deadline_ms for entry in ready)
         for entry in expired:
-            subqueue.settle(entry)
+            subqueue.remove(entry)

@@ -18,7 +18,7 @@ _GOODBYE_MS = 1000
 def has_requeued_all(queue):
     """Return whether the queue's requeues are done, or a full disk holds them up."""
     local = local_queue(queue)
-    return local is None or local.requeues_ended() is None
+    return local is None or local.wait_for_requeues() is None
 
 
 class Node:

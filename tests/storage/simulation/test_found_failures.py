@@ -63,7 +63,7 @@ def test_a_rejection_that_a_clean_stop_cuts_short_comes_back_flagged():
     assert survivor.queue == "dead" or survivor.redelivered
 
 
-def test_a_commit_waits_for_an_ack_that_only_extends_the_journals_last_settle():
+def test_a_commit_waits_for_an_ack_that_only_extends_the_journals_last_removal():
     scenario = Scenario().start("plain")
     transactional = scenario.open_channel()
     transactional.call(spec.Tx.Select())

@@ -167,7 +167,9 @@ class AdminRecords:
         """Begin to delete a virtual host. It stays listed until the end, and refuses every use."""
         if vhost.deletion is None:
             vhost.deletion = Future()
-            vhost.deletion.follow(self._context.scheduler.spawn(self._empty_and_unlist(vhost)))
+            vhost.deletion.complete_with(
+                self._context.scheduler.spawn(self._empty_and_unlist(vhost))
+            )
         return vhost.deletion
 
     async def _empty_and_unlist(self, vhost: VirtualHost) -> None:

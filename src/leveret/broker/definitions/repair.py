@@ -96,10 +96,10 @@ class SurvivingDefinitions(Definitions):
             or queue_id in self._replicas
         )
 
-    def retire_replicas(self, may_be_incomplete: Callable[[int], bool]) -> None:
+    def mark_replicas_damaged(self, may_be_incomplete: Callable[[int], bool]) -> None:
         for backlog_id, replica in self._replicas.items():
-            if may_be_incomplete(backlog_id) and not replica.is_retired:
-                self._records[identity(replica)] = replace(replica, is_retired=True)
+            if may_be_incomplete(backlog_id) and not replica.is_damaged:
+                self._records[identity(replica)] = replace(replica, is_damaged=True)
                 name = self.queue_name(backlog_id)
                 self._report.add(
                     f"this node's replica of queue {name!r} may be incomplete",

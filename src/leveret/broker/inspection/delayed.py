@@ -75,6 +75,6 @@ class Cancellation:
         return self._count_max is None or self.cancelled < self._count_max
 
     def _discard(self, entry: QueueEntry) -> None:
-        self._queue.settle(entry)
+        self._queue.remove(entry)
         self._queue.discards().count(CANCELLED)
         self.cancelled += 1

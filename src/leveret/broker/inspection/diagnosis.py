@@ -219,7 +219,7 @@ def _flow_findings(queue: Queue, is_progressing: Callable[[Queue], bool]) -> Ite
 
 def _consumer_findings(queue: Queue, is_progressing: bool) -> Iterator[Finding]:
     sample = islice(queue.consumers.all, _CONSUMERS_CHECKED)
-    active = [consumer for consumer in sample if consumer.ring is not None]
+    active = [consumer for consumer in sample if consumer.active_ring is not None]
     if any(consumer.next is not None for consumer in active):
         # A consumer has credit. Unless groups block it, it waits only for its turn or the disk.
         groups = feature_of(queue, Groups)

@@ -1,6 +1,6 @@
 """Moves messages from one queue to another, or back to where they came from.
 
-Each message is enqueued and settled within one journal batch, so no crash loses or duplicates it.
+Each message is enqueued and removed within one journal batch, so no crash loses or duplicates it.
 That cannot be done for a target on another node, or if either queue is replicated. Then the message
 stays in its source until the target has committed it, and a crash or a change of leader may
 duplicate it.
@@ -152,7 +152,7 @@ class Move:
             await answer.wait()
             if answer.error is None:
                 if not self._has_lost_leadership():
-                    self._source.settle(entry)
+                    self._source.remove(entry)
                 self.moved += 1
             else:
                 refusal = as_refusal(answer.error)
@@ -226,7 +226,7 @@ class Move:
                 self._skip_blocked(entry, [target], refusal.because("queue_full"))
                 return
         if outcome.commit is None:
-            self._source.settle(entry)
+            self._source.remove(entry)
             self.moved += 1
         else:
             entry.subqueue.release_message(entry)

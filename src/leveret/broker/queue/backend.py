@@ -84,9 +84,9 @@ class QueueBackend(Dispatchable):
     async def get(self, consumer: Consumer) -> bool | None:
         """Deliver one message, and return whether there was one."""
 
-    def settle(self, entry: QueueEntry) -> None:
+    def remove(self, entry: QueueEntry) -> None:
         """Remove a delivered message for good, as an ack does."""
-        entry.subqueue.settle(entry)
+        entry.subqueue.remove(entry)
 
     def reject(self, entry: QueueEntry) -> None:
         """Take a rejected message. A local queue dead-letters or discards it."""
@@ -184,10 +184,10 @@ class NullBackend(QueueBackend):
         return 0
 
 
-class RemoteConsumer(ABC):
-    """The deliveries that one consumer receives from another node.
+class BaseRemoteConsumer(ABC):
+    """What a session needs of the cluster's `RemoteConsumer`, which consumes from another node.
 
-    It lasts until all of them are settled, which may be after the consumer is cancelled.
+    It lasts until all its deliveries are settled, which may be after the consumer is cancelled.
     """
 
     def __init__(self) -> None:

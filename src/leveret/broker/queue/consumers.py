@@ -28,7 +28,7 @@ class Consumer(ABC):
         # True for a client of another node. A delivery to it counts once that node reports it.
         self.defers_delivery_count = False
         self.queue_consumers: Consumers | None = None  # Set while it is subscribed.
-        self.ring: Ring | None = None  # Set while it is active, and so may get messages.
+        self.active_ring: Ring | None = None  # Set while it is active, and so may get messages.
         self.next: Consumer | None = None  # Set while it is in its ring.
         self.previous: Consumer | None = None
 
@@ -45,12 +45,12 @@ class Consumer(ABC):
         """Take a message. The consumer must later settle its entry, or give it back."""
 
     @abstractmethod
-    def revoke(self) -> None:
-        """Tell the client that the queue has cancelled this consumer."""
+    def cancel_by_broker(self) -> None:
+        """End a consumer that its queue has taken off, and tell the client."""
 
     def resume(self) -> None:
         """Rejoin the rotation, since the consumer may have credit again."""
-        ring = self.ring
+        ring = self.active_ring
         if ring is not None and self.next is None:
             assert self.queue_consumers is not None
             ring.append(self)
@@ -141,7 +141,7 @@ class Consumers:
         del self.all[consumer]
         if self._stalled is not None:
             self._stalled.pop(consumer, None)
-        ring, consumer.ring, consumer.queue_consumers = consumer.ring, None, None
+        ring, consumer.active_ring, consumer.queue_consumers = consumer.active_ring, None, None
         if ring is None:
             return
         ring.remove(consumer)
@@ -151,9 +151,9 @@ class Consumers:
             if len(self._heap) > 2 * len(self._rings):
                 self._heap = sorted([kept for kept in self._heap if kept.members])
         if not consumer.unacked:
-            self.on_removed_and_settled(consumer)
+            self.on_cancelled_and_settled(consumer)
 
-    def on_removed_and_settled(self, consumer: Consumer) -> None:
+    def on_cancelled_and_settled(self, consumer: Consumer) -> None:
         """Note that a removed consumer has no unacknowledged deliveries left.
 
         Only now may another become the single active one, or it would overtake those deliveries.
@@ -175,11 +175,11 @@ class Consumers:
             heapq.heappush(self._heap, ring)
         self._queue.mark_changed()
 
-    def revoke_all(self) -> None:
+    def cancel_all(self) -> None:
         """Cancel every consumer, the newest first so that no standby becomes active."""
         for consumer in reversed(list(self.all)):
             self.remove(consumer)
-            consumer.revoke()
+            consumer.cancel_by_broker()
 
     def mark_undelivered(self, entry: QueueEntry) -> None:
         """Keep a message that came back before any client had it from being flagged redelivered."""
@@ -227,7 +227,7 @@ class Consumers:
         return None
 
     def rotate_past(self, consumer: Consumer) -> None:
-        ring = consumer.ring
+        ring = consumer.active_ring
         assert ring is not None
         ring.head = consumer.next
 
@@ -239,14 +239,14 @@ class Consumers:
             consumer = self.next_with_credit()
             if consumer is None:
                 break
-            assert consumer.ring is not None
+            assert consumer.active_ring is not None
             credit += consumer.credit()
-            consumer.ring.remove(consumer)
+            consumer.active_ring.remove(consumer)
             counted.append(consumer)
         for consumer in reversed(counted):  # Each gets its place in the rotation back.
-            assert consumer.ring is not None
+            assert consumer.active_ring is not None
             consumer.resume()
-            consumer.ring.head = consumer
+            consumer.active_ring.head = consumer
         return min(credit, wanted)
 
     def _activate_oldest(self) -> None:
@@ -259,7 +259,7 @@ class Consumers:
         if ring is None:
             ring = self._rings[consumer.priority] = Ring(consumer.priority)
         ring.members += 1
-        consumer.ring = ring
+        consumer.active_ring = ring
         consumer.resume()
 
 

@@ -54,16 +54,16 @@ class Dispatcher:
         self._has_changes = True
         self._task.schedule()
 
-    def run(self, caused: i64 = _WORK_PER_RUN_MAX) -> None:
+    def run(self, work_caused: i64 = _WORK_PER_RUN_MAX) -> None:
         """Update the changed queues, which makes them deliver. This runs once in each turn.
 
         A connection also calls it before a request, which must see the effects of earlier frames.
-        The call does about as much work as the connection has `caused` since its last one: enough
+        The call does about as much work as the connection has caused since its last one: enough
         to keep up with its own publishes, but not to work off another client's backlog.
         """
         if not self._has_changes or self.halted:
             return
-        work_left = min(_WORK_PER_RUN_MIN + 2 * caused, i64(_WORK_PER_RUN_MAX))
+        work_left = min(_WORK_PER_RUN_MIN + 2 * work_caused, i64(_WORK_PER_RUN_MAX))
         while self._changed and work_left > 0:
             queue = self._changed.popleft()
             queue.is_changed = False

@@ -109,9 +109,9 @@ class Feature:
     def on_published(self, entry: QueueEntry, outcome: PublishOutcome) -> None:
         """Note that the message that was admitted last is stored, ready or delayed."""
 
-    # Settled and returned
+    # Removed and returned
 
-    def on_settled(self, entry: QueueEntry) -> None:
+    def on_removed(self, entry: QueueEntry) -> None:
         """Note that a taken message is gone for good."""
 
     def on_returned(self, entry: QueueEntry) -> None:
@@ -169,7 +169,7 @@ class FeatureSet:
         self.admit = _overriding(features, "admit")
         self.on_enqueued = _overriding(features, "on_enqueued")
         self.on_published = _overriding(features, "on_published")
-        self.on_settled = _overriding(features, "on_settled")
+        self.on_removed = _overriding(features, "on_removed")
         self.on_returned = _overriding(features, "on_returned")
         self.selector = self.find(Selector)
 

@@ -12,10 +12,10 @@ def delivers_after_commit(backlog: Backlog) -> bool:
     return backlog.replicator is not None
 
 
-def holds_lease(backlog: Backlog) -> bool:
+def holds_leader_lease(backlog: Backlog) -> bool:
     """Return whether this node is sure to be the only leader. A commit renews an expired lease."""
     replicator = backlog.replicator
-    return replicator is None or replicator.holds_lease()
+    return replicator is None or replicator.holds_leader_lease()
 
 
 def barrier(backlog: Backlog) -> Future:

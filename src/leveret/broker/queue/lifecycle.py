@@ -83,6 +83,6 @@ def refuses_messages(state: QueueState) -> bool:
     return state is _SEALED or state is _DELETING_SEALED or state is _DOWN
 
 
-def is_draining(state: QueueState) -> bool:
+def is_draining_to_delete(state: QueueState) -> bool:
     """Return whether a queue is sending off its dead letters, and may make no new ones."""
     return state is _DELETING or state is _DELETING_SEALED

@@ -153,8 +153,8 @@ class Queue(Destination):
     async def get(self, consumer: Consumer) -> bool | None:
         return await self.backend.get(consumer)
 
-    def settle(self, entry: QueueEntry) -> None:
-        self.backend.settle(entry)
+    def remove(self, entry: QueueEntry) -> None:
+        self.backend.remove(entry)
 
     def reject(self, entry: QueueEntry) -> None:
         if not self._discard_if_deleted(entry):
@@ -210,7 +210,7 @@ class Queue(Destination):
     def outgoing_count(self) -> i64:
         return self.backend.outgoing_count()
 
-    def unreleased(self) -> i64:
+    def delayed_or_outgoing(self) -> i64:
         """Return how many messages a delayed exchange holds: not yet due, or on their way out."""
         return self.delayed() + self.outgoing_count()
 
@@ -302,7 +302,7 @@ class Queue(Destination):
     def mark_deleted(self) -> None:
         """Cancel the consumers. Dead letters go on leaving until `drop`."""
         self.transition(QueueEvent.DELETE)
-        self.consumers.revoke_all()
+        self.consumers.cancel_all()
 
     def count_replica_as_deleted(self) -> None:
         """Count the messages of a deleted replicated queue, before its replica is taken away."""
@@ -324,7 +324,7 @@ class Queue(Destination):
 
     def _discard_if_deleted(self, entry: QueueEntry) -> bool:
         if self.deleted:
-            self.backend.settle(entry)
+            self.backend.remove(entry)
             self.discards().count(QUEUE_DELETED)
         return self.deleted
 

@@ -95,7 +95,7 @@ class Exchange(BindingSource):
 
     def holds_messages(self) -> bool:
         """Return whether a delayed exchange has messages on this node that no queue has yet."""
-        return self.delay_queue is not None and self.delay_queue.unreleased() > 0
+        return self.delay_queue is not None and self.delay_queue.delayed_or_outgoing() > 0
 
     def require_unused(self) -> None:
         if self.bindings or self.holds_messages():

@@ -17,7 +17,7 @@ from mypy_extensions import i64, mypyc_attr
 from leveret.broker.access.permissions import READ
 from leveret.broker.arguments import Arguments
 from leveret.broker.errors import RefusalError, precondition_failed
-from leveret.broker.queue.backend import RemoteConsumer, RequeueCause
+from leveret.broker.queue.backend import BaseRemoteConsumer, RequeueCause
 from leveret.broker.queue.consumers import UNLIMITED, Consumer, Throttle, Waitlist
 from leveret.broker.queue.queue import Queue
 from leveret.broker.session.client import Client, ClientSession
@@ -95,7 +95,7 @@ class BaseSession(ClientSession):
         self.consumer_unacked: i64 = 0  # This leaves out the deliveries of `get`s.
         self.unacked_budget = self.context.unacked_budget  # Shared by all sessions.
         self.throttle: Throttle | None = None  # Set if the sink is a link to another node.
-        self.remote_consumers: dict[RemoteConsumer, None] = {}
+        self.remote_consumers: dict[BaseRemoteConsumer, None] = {}
         self._remote_consumers_closed: Future | None = None
         self._awaiting_acks = Waitlist()
         self._awaiting_budget = client.vhost.unacked_budget_waitlist
@@ -218,7 +218,7 @@ class Subscription(Consumer):
         self.auto_ack = auto_ack
         self.prefetch: i64 = session.prefetch
         self.arguments = arguments
-        self.remote_consumer: RemoteConsumer | None = None  # Set if another node has the queue.
+        self.remote_consumer: BaseRemoteConsumer | None = None  # Set if another node has the queue.
         # These describe the delivery that the sink is being given. The sink may clear `needs_ack`.
         self.position: i64 = 0
         self.deadline_ms: i64 = 0
@@ -230,7 +230,7 @@ class Subscription(Consumer):
         session = self.session
         if not session.client.writable:
             session.client.awaiting_socket.add(self)
-            if self.ring is not None and self.remote_consumer is None:
+            if self.active_ring is not None and self.remote_consumer is None:
                 self.queue.consumers.on_stalled(self)
             return 0
         return self._prefetch_credit()
@@ -260,7 +260,7 @@ class Subscription(Consumer):
         self.queue.counts.count_delivery(self.tag is None, not self.needs_ack, redelivered)
         if not self.needs_ack:
             if self.remote_consumer is None:
-                self.queue.settle(entry)
+                self.queue.remove(entry)
             else:
                 self.remote_consumer.settle(entry, ACK)
             return
@@ -288,7 +288,7 @@ class Subscription(Consumer):
         elif self.remote_consumer is not None:
             self.remote_consumer.settle(entry, outcome)
         elif outcome == ACK:
-            self.queue.settle(entry)
+            self.queue.remove(entry)
         elif outcome == REJECT:
             self.queue.reject(entry)
         else:
@@ -301,13 +301,13 @@ class Subscription(Consumer):
         self.resume()
         if self.unacked:
             return
-        if self.ring is None:
-            self.queue.consumers.on_removed_and_settled(self)
+        if self.active_ring is None:
+            self.queue.consumers.on_cancelled_and_settled(self)
         if self._timeout is not None:
             self._timeout.stop()
             self._timeout = None
 
-    def revoke(self) -> None:
+    def cancel_by_broker(self) -> None:
         self.session.remove_subscription(self)
         self.session.client.call_protocol(partial(self.session.sink.on_consumer_cancelled, self))
 

@@ -116,7 +116,7 @@ class Transaction:
                 return self._start_local_commit()
             await blocker.wait()
         self.applying = Future()
-        self.applying.follow(self._context.scheduler.spawn(distributed_commit))
+        self.applying.complete_with(self._context.scheduler.spawn(distributed_commit))
         return self.applying
 
     async def commit_locally(self) -> None:

@@ -94,7 +94,7 @@ class Applier:
 
         def finish() -> None:
             if self._early_answers.pop(answer, None) is not None:
-                answer.follow(deletion)
+                answer.complete_with(deletion)
 
         deletion.then(finish)
         return answer

@@ -23,7 +23,7 @@ from leveret.cluster.membership.peer import Peer
 
 _DELETE = "exchange.delete"
 _DELETE_IF_UNUSED = "exchange.delete_unused"
-# A node of b2f73c3 knows neither of those. It asks for a count, and proposes the deletion itself.
+# Release b2f73c3 knows neither of those. It asks for a count, and proposes the deletion itself.
 _COUNT_DELAYED = "exchange.waiting"
 _RETRY_SECONDS = 1.0
 _LEADER_POLL_SECONDS = 0.02
@@ -59,7 +59,8 @@ class ExchangeDeletions:
 
         With `if_unused`, a delayed exchange needs a leader, for which this waits up to a lease.
         """
-        queue, deadline = exchange.delay_queue, self._members.now() + self._members.timing.lease
+        queue = exchange.delay_queue
+        deadline = self._members.now() + self._members.timing.node_lease
         while not exchange.deleted:
             try:
                 return await self._try_to_delete(exchange, if_unused=if_unused)
@@ -118,7 +119,7 @@ class ExchangeDeletions:
         return self._members.mirror.revision
 
     async def _on_count_request(self, peer: Peer, queue_id: int) -> int:
-        """Count a delayed exchange's messages for a node of b2f73c3.
+        """Count a delayed exchange's messages for a node of release b2f73c3.
 
         That node does not ask again, so this waits for a change of leader to end.
         """
@@ -126,7 +127,7 @@ class ExchangeDeletions:
         while (queue := self._queues_by_id.get(queue_id)) is not None and not queue.deleted:
             if queue.is_local() or self._members.now() >= deadline:
                 _require_local(queue)
-                return queue.unreleased()
+                return queue.delayed_or_outgoing()
             await asyncio.sleep(_LEADER_POLL_SECONDS)
         return 0
 

@@ -33,7 +33,7 @@ from leveret.cluster.metadata.operations import (
     Compare,
     CreatedAt,
     Delete,
-    Entry,
+    MetadataEntry,
     NoneNewer,
     Put,
     Unchanged,
@@ -41,7 +41,7 @@ from leveret.cluster.metadata.operations import (
 from leveret.cluster.replica_group import ReplicaGroup
 
 
-def claimed_queue_id(claim: Entry | None, boot_id: str) -> int:
+def claimed_queue_id(claim: MetadataEntry | None, boot_id: str) -> int:
     """Return the id of the queue that a name is claimed for, or 0 unless that boot claimed it."""
     queue_id, _, owner = ("" if claim is None else claim.value.decode()).partition(" ")
     return int(queue_id, 16) if owner == boot_id else 0
@@ -129,7 +129,7 @@ class Plans:
         if proposal is not None:
             claim = f"{queue_id:x} {self._members.boot_id}".encode()
             key = keys.name_claim_key(vhost.name, name)
-            proposal.changes.append(Put(key, claim, self._members.lease.id))
+            proposal.changes.append(Put(key, claim, self._members.node_lease.id))
         return proposal
 
     def holds_name(self, vhost: str, name: str, queue_id: int) -> bool:
@@ -275,7 +275,7 @@ class Plans:
             [self._vhost_still_exists(vhost), Unchanged(key, 0), self._unchanged(claim_key)], []
         )
 
-    def _entry_of(self, vhost: str, end: Destination) -> Entry | None:
+    def _entry_of(self, vhost: str, end: Destination) -> MetadataEntry | None:
         """Return the entry of a queue or an exchange, unless it is gone or a namesake has it."""
         key_of = keys.queue_key if isinstance(end, Queue) else keys.exchange_key
         entry = self._mirror.entries.get(key_of(vhost, end.name))

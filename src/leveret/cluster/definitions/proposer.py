@@ -71,7 +71,7 @@ class Proposer:
         A proposal that timed out may still be applied. So each must compare what it changes, and
         each plan must recognise its own work.
         """
-        timeout = self._members.timing.lease
+        timeout = self._members.timing.node_lease
         try:
             async with asyncio.timeout(timeout):
                 return await self._propose(plan)
@@ -123,7 +123,7 @@ class Proposer:
             except RetryLaterError:
                 await asyncio.sleep(_RETRY_SECONDS)
             except LeaseEndedError:  # A node may serve clients before it has its next lease.
-                members.lease.renewal_due.fire()
+                members.node_lease.renewal_due.fire()
                 await asyncio.sleep(_RETRY_SECONDS)
             except MetadataUnavailableError:
                 await asyncio.sleep(_UNAVAILABLE_RETRY_SECONDS)

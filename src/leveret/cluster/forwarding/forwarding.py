@@ -1,7 +1,7 @@
 """Keeps this node's forwarding links, and decides for each queue whether it is local or remote.
 
 When a replicated queue changes its leader, `cluster/replication` calls `lead` on the new leader and
-`follow` everywhere else. The `Queue` stays the same object, so bindings and consumers stay too.
+`forward_to_leader` everywhere else. The `Queue` object stays, with its bindings and consumers.
 """
 
 from collections.abc import Callable
@@ -99,7 +99,7 @@ class Forwarding(QueuePlacement):
         self._count_queue(queue.owner_node, 1)
         self.all_queues[queue.id] = queue
         if queue.id in self.broker.replica_records:  # Only replication may say who leads it.
-            self.follow(queue, NO_LEADER, 0)
+            self.forward_to_leader(queue, NO_LEADER, 0)
         elif queue.owner_node == self.broker.options.node_name:
             self.served.add(queue)
         else:
@@ -114,11 +114,13 @@ class Forwarding(QueuePlacement):
         self.replicated_ids.discard(queue.id)
         self.served.remove(queue)
         if isinstance(queue.backend, QueueProxy):
-            queue.backend.stop_following()
+            queue.backend.stop_failover()
 
     # Changes of leader
 
-    def follow(self, queue: Queue, leader: str, epoch: int, *, has_followers: bool = True) -> None:
+    def forward_to_leader(
+        self, queue: Queue, leader: str, epoch: int, *, has_followers: bool = True
+    ) -> None:
         """Forward a replicated queue's operations to its leader. With `NO_LEADER`, they wait.
 
         If the leader has the only replica, nobody waits while it is down.
@@ -126,7 +128,7 @@ class Forwarding(QueuePlacement):
         queue.mark_replicated()
         self.replicated_ids.add(queue.id)
         proxy = queue.backend if isinstance(queue.backend, QueueProxy) else self._make_remote(queue)
-        proxy.follow(self._node_handle(leader), epoch, has_followers=has_followers)
+        proxy.set_leader(self._node_handle(leader), epoch, has_followers=has_followers)
         self._set_owner(queue, leader or queue.owner_node)
 
     def lead(self, queue: Queue, local: LocalQueue, epoch: int) -> None:
@@ -154,9 +156,9 @@ class Forwarding(QueuePlacement):
                 if subscription.unacked:  # It was the active consumer under the last leader.
                     consumers.release_active(subscription)
             else:
-                subscription.revoke()
+                subscription.cancel_by_broker()
         queue.restart_idle_timer()
-        proxy.stop_following()
+        proxy.stop_failover()
 
     def _make_remote(self, queue: Queue) -> QueueProxy:
         """Put a proxy behind a queue. Consumers of other nodes are cancelled, and resubscribe."""
@@ -176,7 +178,7 @@ class Forwarding(QueuePlacement):
             backlog.subqueues = {}  # This breaks their reference cycle.
         for subscription in subscriptions:
             if isinstance(subscription.session.sink, LinkSink):
-                subscription.revoke()
+                subscription.cancel_by_broker()
             else:
                 queue.consumers.add(subscription)
         return proxy

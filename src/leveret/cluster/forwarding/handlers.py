@@ -3,7 +3,7 @@
 `frames` has the bytes. These names recur:
 
 - `queue_key` is a queue's id plus its epoch, so that a frame meant for one leader never reaches a
-  later one. The epoch of an unreplicated queue is 0.
+  later one. The epoch of an unreplicated queue is 0. Ids are random, so sums hardly ever collide.
 - `request_id`, `batch_id`, `consumer_id` and `transaction_id` are chosen by the client side.
 - A `tag` numbers a consumer's deliveries from 1. `delivered_tag` is that of the last delivery that
   has been passed to the consumer's client.

@@ -1,8 +1,8 @@
-"""Encrypts the values that the previous release (b2f73c3) stored plain, and undoes tampering.
+"""Encrypts the values that release b2f73c3 stored plain, and undoes tampering.
 
 Once every member runs and can read encrypted values, the one whose name sorts first:
 
-1. raises the cluster's format, after which nodes write no plain value and b2f73c3 cannot join;
+1. raises the cluster's format, so that nodes write no plain value and release b2f73c3 cannot join;
 2. encrypts each plain value;
 3. replaces the secret's verifier, after which nodes reject plain values.
 
@@ -32,7 +32,7 @@ from leveret.cluster.membership.records import (
 )
 from leveret.cluster.metadata.client import MetadataClient
 from leveret.cluster.metadata.mirror import MetadataMirror
-from leveret.cluster.metadata.operations import Entry, NoneNewer, Unchanged, Writes
+from leveret.cluster.metadata.operations import MetadataEntry, NoneNewer, Unchanged, Writes
 from leveret.cluster.metadata.rewriting import discard_history, rewrite
 from leveret.cluster.tasks import Signal
 
@@ -131,7 +131,7 @@ def _are_ready_to_upgrade(peers: dict[str, Peer]) -> bool:
     return all(peer.heartbeat.encryption == "able" for peer in peers.values())
 
 
-def _verifier_in(secret: Entry | None) -> bytes:
+def _verifier_in(secret: MetadataEntry | None) -> bytes:
     with contextlib.suppress(ClusterError):
         return b"" if secret is None else read_json(secret, SecretRecord).verifier
     return b""

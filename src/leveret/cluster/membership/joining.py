@@ -35,7 +35,7 @@ from leveret.cluster.membership.records import (
 from leveret.cluster.membership.secret import change_secret, check_secret
 from leveret.cluster.metadata.client import MetadataClient, rollback_message
 from leveret.cluster.metadata.mirror import MetadataMirror
-from leveret.cluster.metadata.operations import Entry, Unchanged, revision_of
+from leveret.cluster.metadata.operations import MetadataEntry, Unchanged, revision_of
 from leveret.cluster.options import ClusterOptions
 
 _RETRY_SECONDS = 0.1
@@ -169,7 +169,7 @@ class ClusterJoiner:
             node, stale_live = await self._wait_until_name_is_free()
             if stale_live is not None:
                 await self._metadata.revoke_lease(stale_live.lease)
-            lease = await self._metadata.grant_lease(self._options.timing.lease)
+            lease = await self._metadata.grant_lease(self._options.timing.node_lease)
             result = await self._metadata.txn(
                 [Unchanged(node_key, revision_of(node)), Unchanged(live_key, 0)],
                 [
@@ -188,7 +188,7 @@ class ClusterJoiner:
             )
         return lease, result.revision
 
-    async def _wait_until_name_is_free(self) -> tuple[Entry | None, Entry | None]:
+    async def _wait_until_name_is_free(self) -> tuple[MetadataEntry | None, MetadataEntry | None]:
         """Wait until no running node has this name. Return its `node/` and stale `live/` entries.
 
         The lock on the data directory shows that its last process has ended, so that process's
@@ -249,6 +249,6 @@ class ClusterJoiner:
             host=options.advertised_host,
             port=options.advertised_port or self._port,
             disk_id=self._identity.disk_id,
-            lease_seconds=options.timing.lease,
+            lease_seconds=options.timing.node_lease,
             tls=bool(options.tls),
         )

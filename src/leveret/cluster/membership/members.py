@@ -49,7 +49,7 @@ class Members:
         )
         self.metadata = metadata = MetadataClient(environment.store, on_replaced=host.fail)
         self.mirror = mirror = MetadataMirror(metadata, timing, tasks)
-        self.lease = NodeLease(identity, metadata, mirror, timing, tasks)
+        self.node_lease = NodeLease(identity, metadata, mirror, timing, tasks)
         self.dialer = PeerDialer(options, identity, environment.network, host)
         self.listener = PeerListener(options, identity, environment.network, tasks)
         self._joiner = ClusterJoiner(
@@ -67,7 +67,7 @@ class Members:
             dialer=self.dialer,
             metadata=metadata,
             mirror=mirror,
-            lease=self.lease,
+            lease=self.node_lease,
             tasks=tasks,
         )
         self.peers = monitor.peers
@@ -79,7 +79,7 @@ class Members:
         self.on_down = self._link_context.on_down  # The control link has ended.
         # The peer's process is gone: it is neither live nor up, or it has restarted.
         self.on_gone = self._link_context.on_gone
-        self.on_review = monitor.on_review  # Anything about the peers may have changed.
+        self.on_reevaluated = monitor.on_reevaluated  # Anything about the peers may have changed.
         self.on_pause = self.routing_lease.on_pause
         self.on_resume = self.routing_lease.on_resume
         self.handle(HEARTBEAT, Heartbeat, monitor.on_heartbeat)
@@ -116,8 +116,8 @@ class Members:
 
     async def enter(self) -> None:
         """Register this node, and wait until it may route and has links to the reachable nodes."""
-        self.lease.id, self._identity.booted_at = await self._joiner.register()
-        self.spawn(self.lease.keep_alive())
+        self.node_lease.id, self._identity.booted_at = await self._joiner.register()
+        self.spawn(self.node_lease.keep_alive())
         await self.wait_applied(self._identity.booted_at)
         self.monitor.start(self.listener)
         await self.monitor.changed.until(lambda: self.pause_reason is None)
@@ -133,7 +133,7 @@ class Members:
             self.listener.close()
             await self.monitor.leave()
             await self._tasks.cancel()
-            await self.lease.revoke()
+            await self.node_lease.revoke()
         finally:
             await self.metadata.close()
 
@@ -154,7 +154,7 @@ class Members:
             lambda: all(
                 peer.revision >= revision
                 or not peer.may_be_routing()
-                or self.now() > began_at + peer.timing.lease
+                or self.now() > began_at + peer.timing.node_lease
                 for peer in self.peers.values()
             )
         )
@@ -242,7 +242,7 @@ class Members:
 
     async def _flush_to(self, peer: Peer) -> None:
         def must_wait() -> bool:
-            is_recent = self.now() - peer.last_seen_at() < peer.timing.lease
+            is_recent = self.now() - peer.last_seen_at() < peer.timing.node_lease
             is_member = self.peers.get(peer.name) is peer
             return is_member and is_recent and peer.may_be_routing() and not peer.has_withdrawn
 

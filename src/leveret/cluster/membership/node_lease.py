@@ -21,7 +21,7 @@ from leveret.cluster.membership.records import (
 )
 from leveret.cluster.metadata.client import MetadataClient
 from leveret.cluster.metadata.mirror import MetadataMirror
-from leveret.cluster.metadata.operations import Entry, Get, NoneNewer, TxnResult, Unchanged
+from leveret.cluster.metadata.operations import Get, MetadataEntry, NoneNewer, TxnResult, Unchanged
 from leveret.cluster.options import Timing
 from leveret.cluster.tasks import Signal, Tasks
 
@@ -83,7 +83,7 @@ class NodeLease:
             async with asyncio.timeout(self._timing.request_timeout):
                 await self._give_up()
 
-    def require_registered(self, node: Entry | None) -> Entry:
+    def require_registered(self, node: MetadataEntry | None) -> MetadataEntry:
         """Return this node's `node/` entry. Raise `ClusterError` if it is gone or another's."""
         if node is None:
             raise ClusterError(f"node {self._identity.name!r} has been removed from the cluster")
@@ -107,7 +107,7 @@ class NodeLease:
         asked_at, lease = self._tasks.now(), self.id
         if not await self._metadata.renew_lease(lease):
             self.grant = LeaseGrant(self._mirror)
-            lease = await self._metadata.grant_lease(self._timing.lease)
+            lease = await self._metadata.grant_lease(self._timing.node_lease)
         result = await self._read_or_create_live_key(lease)
         live = result.entries[0]
         if live is None:

@@ -9,7 +9,7 @@ from leveret.cluster.links.connection import PeerConnection
 from leveret.cluster.links.control import ControlLink
 from leveret.cluster.membership.lease_grant import LeaseGrant
 from leveret.cluster.membership.records import NodeRecord
-from leveret.cluster.metadata.operations import Entry
+from leveret.cluster.metadata.operations import MetadataEntry
 from leveret.cluster.options import Timing
 from leveret.cluster.tasks import Signal
 
@@ -26,7 +26,7 @@ class Heartbeat(Struct):
     alarm: str | None = None
     hears: dict[str, int] = {}  # The nodes that the sender has a link with, and their revisions.
     sent_bytes: dict[str, int] = {}  # On each of its data links to the receiver, by purpose.
-    # The previous release, b2f73c3, sends none of the following.
+    # Release b2f73c3 sends none of the following.
     grace: float = 0  # The sender stops routing within this time of being cut off.
     is_leaving: bool = False
     encryption: str = ""  # Of stored values: "able", or "required" once it rejects plain ones.
@@ -44,7 +44,7 @@ class Peer:
         # From the metadata store
         self.record = record
         self.timing = Timing(record.lease_seconds)  # The slower of the peer's and this node's.
-        self.live_entry: Entry | None = None
+        self.live_entry: MetadataEntry | None = None
         self.seen_live_at = -math.inf
         self.lease_ended_at = now()  # Its lease ended no later than this.
 
@@ -102,7 +102,7 @@ class Peer:
         now = self._now()
         if not self.has_left and now < self.grace_ends_at():
             return True
-        is_recent = now - self.heard_at < self.timing.lease
+        is_recent = now - self.heard_at < self.timing.node_lease
         return is_recent and not self.has_withdrawn and not self.is_dead
 
     def grace_ends_at(self) -> float:

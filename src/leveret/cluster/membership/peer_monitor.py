@@ -19,7 +19,7 @@ from leveret.cluster.membership.peer_table import PeerTable
 from leveret.cluster.membership.routing_lease import RoutingLease
 from leveret.cluster.metadata.client import MetadataClient
 from leveret.cluster.metadata.mirror import MetadataMirror
-from leveret.cluster.metadata.operations import Entry
+from leveret.cluster.metadata.operations import MetadataEntry
 from leveret.cluster.options import ClusterOptions
 from leveret.cluster.tasks import Signal, Tasks
 
@@ -29,7 +29,7 @@ _log = logging.getLogger("leveret.cluster")
 
 
 class PeerMonitor:
-    """The failure detector. `review` re-evaluates the peers and this node's routing lease."""
+    """The failure detector. It judges the peers, and this node's routing lease."""
 
     def __init__(
         self,
@@ -54,24 +54,24 @@ class PeerMonitor:
             mirror=mirror,
             routing_lease=self.routing_lease,
             tasks=tasks,
-            on_change=self.review_soon,
+            on_change=self.reevaluate_soon,
         )
         self.table = PeerTable(self.peers, self.link_context, lease, options.timing)
         self._links = self.table.links
-        # Fires after each review. One comes with every heartbeat, so waiters can watch the time.
+        # Fires at least with every heartbeat, so waiters can watch the time.
         self.changed = Signal()
         self.local_alarm: Callable[[], str | None] = lambda: None
-        self.on_review: list[Callable[[], None]] = []
-        self._is_review_due = False
-        self._review_timer: asyncio.TimerHandle | None = None
+        self.on_reevaluated: list[Callable[[], None]] = []
+        self._is_reevaluation_due = False
+        self._deadline_timer: asyncio.TimerHandle | None = None
         self._last_sent: dict[str, object] = {}  # By peer: the urgent part of the last heartbeat.
         self._logged_dial_errors: dict[str, str] = {}
         self.routing_lease.on_pause.append(self._drop_data_links)
 
     def start(self, listener: PeerListener) -> None:
         """Open the links, and start sending heartbeats."""
-        self._mirror.on_advance.append(self.review_soon)
-        self._lease.on_renewed.append(self.review_soon)
+        self._mirror.on_advance.append(self.reevaluate_soon)
+        self._lease.on_renewed.append(self.reevaluate_soon)
         self.table.start(listener)
         self._tasks.spawn(self._keep_sending_heartbeats())
 
@@ -96,57 +96,59 @@ class PeerMonitor:
         peer.has_withdrawn = not heartbeat.sent_at
         if heartbeat.grace:
             peer.grace_period, peer.has_left = heartbeat.grace, heartbeat.is_leaving
-        else:  # b2f73c3 has no grace period, and only withdraws when it leaves.
-            peer.grace_period, peer.has_left = peer.timing.lease, peer.has_withdrawn
+        else:  # Release b2f73c3 has no grace period, and only withdraws when it leaves.
+            peer.grace_period, peer.has_left = peer.timing.node_lease, peer.has_withdrawn
         self._mirror.expect_change(heartbeat.changed_at)
         if heartbeat.echo:
             peer.grant.extend(heartbeat.changed_at, heartbeat.echo)
         for name, revision in (heartbeat.hears | {peer.name: heartbeat.revision}).items():
             if (other := self.peers.get(name)) is not None:
                 other.revision = max(other.revision, revision)
-        self.review_soon()
+        self.reevaluate_soon()
 
     def on_initial_state_sent(self, peer: Peer, _: None) -> None:
         peer.has_initial_state = True
-        self.review_soon()
+        self.reevaluate_soon()
 
-    def review_soon(self) -> None:
-        if self.table.is_started and not self._is_review_due:
-            self._is_review_due = True
-            asyncio.get_running_loop().call_soon(self._tasks.host.guard, self.review)
+    def reevaluate_soon(self) -> None:
+        if self.table.is_started and not self._is_reevaluation_due:
+            self._is_reevaluation_due = True
+            asyncio.get_running_loop().call_soon(self._tasks.host.guard, self.reevaluate)
 
-    def review(self) -> None:
+    def reevaluate(self) -> None:
         """Decide which peers are dead or gone and whether this node may route, and report it."""
-        self._is_review_due = False
+        self._is_reevaluation_due = False
         if self.routing_lease.has_left:
             return
         for links in self._links.values():
             self._check_if_dead(links.peer)
             if not links.peer.is_live and not links.peer.is_up:
                 links.end_boot()
-        self.routing_lease.review()
+        self.routing_lease.reevaluate()
         self._send_heartbeats(only_if_changed=True)
         for links in self._links.values():
             if links.missing_data_link():
                 links.peer.redial.fire()
-        self._tasks.notify(self.on_review)
+        self._tasks.notify(self.on_reevaluated)
         self.changed.fire()
-        self._set_review_timer()
+        self._set_deadline_timer()
 
-    def _set_review_timer(self) -> None:
-        """Schedule a review for any deadline that comes before the next heartbeat."""
-        if self._review_timer is not None:
-            self._review_timer.cancel()
+    def _set_deadline_timer(self) -> None:
+        """Schedule a re-evaluation for any deadline that comes before the next heartbeat."""
+        if self._deadline_timer is not None:
+            self._deadline_timer.cancel()
         now = self._tasks.now()
         grace_ends = [peer.grace_ends_at() for peer in self.peers.values()]
-        delay = min([self.routing_lease.review_at, *(at for at in grace_ends if at > now)]) - now
+        delay = min([self.routing_lease.reevaluate_at, *(t for t in grace_ends if t > now)]) - now
         if delay < self._timing.heartbeat_interval:
-            self._review_timer = asyncio.get_running_loop().call_later(delay, self.review_soon)
+            self._deadline_timer = asyncio.get_running_loop().call_later(
+                delay, self.reevaluate_soon
+            )
 
     async def _keep_sending_heartbeats(self) -> None:
         interval = self._timing.heartbeat_interval
         while not self.routing_lease.has_left and not self._tasks.host.is_halted():
-            self.review()
+            self.reevaluate()
             self._send_heartbeats(only_if_changed=False)
             await asyncio.sleep(interval)
             # A late wake-up counts as one interval, since this node's stall is no peer's silence.
@@ -191,7 +193,7 @@ class PeerMonitor:
             self._tasks.spawn(self._revoke_lease(peer, peer.live_entry))
         peer.is_dead = is_dead
 
-    async def _revoke_lease(self, peer: Peer, live_entry: Entry) -> None:
+    async def _revoke_lease(self, peer: Peer, live_entry: MetadataEntry) -> None:
         while peer.is_dead and peer.live_entry is live_entry:
             try:
                 return await self._metadata.revoke_lease(live_entry.lease)
@@ -199,7 +201,7 @@ class PeerMonitor:
                 await asyncio.sleep(self._timing.retry_interval)
 
     def _warn_if_unreachable(self, peer: Peer) -> None:
-        is_overdue = self._tasks.now() - peer.last_seen_at() > peer.timing.lease
+        is_overdue = self._tasks.now() - peer.last_seen_at() > peer.timing.node_lease
         problem = peer.dial_error if peer.is_live and is_overdue and not peer.is_dead else ""
         if problem and problem != self._logged_dial_errors.get(peer.name):
             _log.warning(

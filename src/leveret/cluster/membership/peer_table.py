@@ -16,7 +16,7 @@ from leveret.cluster.membership.records import (
     NodeRecord,
     read_json,
 )
-from leveret.cluster.metadata.operations import Change, Entry
+from leveret.cluster.metadata.operations import Change, MetadataEntry
 from leveret.cluster.options import Timing
 
 
@@ -76,7 +76,7 @@ class PeerTable:
             if key.startswith(LIVE_PREFIX):
                 self._on_live_key(key.removeprefix(LIVE_PREFIX), new)
 
-    def _on_node_key(self, name: str, entry: Entry | None) -> None:
+    def _on_node_key(self, name: str, entry: MetadataEntry | None) -> None:
         if name == self._context.local_name:
             if self.is_started:
                 self._lease.require_registered(entry)
@@ -93,9 +93,10 @@ class PeerTable:
                 if self.is_started:
                     self.links[name].start_dialling()
             peer = self.peers[name]
-            peer.record, peer.timing = record, Timing(max(record.lease_seconds, self._timing.lease))
+            peer.record = record
+            peer.timing = Timing(max(record.lease_seconds, self._timing.node_lease))
 
-    def _on_live_key(self, name: str, entry: Entry | None) -> None:
+    def _on_live_key(self, name: str, entry: MetadataEntry | None) -> None:
         if name == self._context.local_name:
             self._lease.renewal_due.fire()
         elif (peer := self.peers.get(name)) is not None:

@@ -49,11 +49,11 @@ class PublishHold:
         self._timing = timing
         self._tasks = tasks
         self.scope = HoldScope.NOTHING
-        self.review_at = -math.inf  # Until then, the passing of time changes nothing.
+        self.reevaluate_at = -math.inf  # Until then, the passing of time changes nothing.
         self.on_change: list[Callable[[HoldScope], None]] = []
         self._warn_at = math.inf
 
-    def review(self, now: float, running: list[Peer], *, is_paused: bool) -> None:
+    def reevaluate(self, now: float, running: list[Peer], *, is_paused: bool) -> None:
         """Decide which publishes must wait now.
 
         `running` has the peers that this node, or a majority with it, believes to be running.
@@ -67,7 +67,7 @@ class PublishHold:
         safe_until = max(echoed_at, renewed_at) + _TRUSTED_FRACTION * grace
         names_safe_until = _echoed_by_all(running, now) + _TRUSTED_FRACTION * grace
         deadlines = renew_at, safe_until, names_safe_until
-        self.review_at = min([at for at in deadlines if at > now], default=math.inf)
+        self.reevaluate_at = min([at for at in deadlines if at > now], default=math.inf)
         if safe_until > now:
             scope = HoldScope.NOTHING
         else:

@@ -6,10 +6,10 @@ import msgspec
 from msgspec import Struct
 
 from leveret.cluster.errors import ClusterError
-from leveret.cluster.metadata.operations import Entry, Put
+from leveret.cluster.metadata.operations import MetadataEntry, Put
 
 FORMAT: Final = 2
-PLAIN_FORMAT: Final = 1  # The previous release, b2f73c3, encrypts no value.
+PLAIN_FORMAT: Final = 1  # Release b2f73c3 encrypts no value.
 
 CLUSTER_KEY: Final = "cluster"
 SECRET_KEY: Final = "secret"
@@ -54,7 +54,7 @@ def put_json(key: str, record: Struct, lease: int = 0) -> Put:
     return Put(key, msgspec.json.encode(record), lease)
 
 
-def read_json(entry: Entry, record_type: type[_Record]) -> _Record:
+def read_json(entry: MetadataEntry, record_type: type[_Record]) -> _Record:
     """Decode an entry's value. Raise `ClusterError` if it is malformed."""
     try:
         return msgspec.json.decode(entry.value, type=record_type)

@@ -47,7 +47,7 @@ class RoutingLease:
         self._tasks = tasks
         self.pause_reason: str | None = _STARTING
         self.publish_hold = PublishHold(lease, peers, timing, tasks)
-        self.review_at = -math.inf  # From this time on, `review` must run before any routing.
+        self.reevaluate_at = -math.inf  # From then on, `reevaluate` must run before any routing.
         self.on_pause: list[Callable[[str], None]] = []
         self.on_resume: list[Callable[[], None]] = []
         self.has_left = False
@@ -68,11 +68,11 @@ class RoutingLease:
         self._withdrew_at = now
         return 0
 
-    def review_if_overdue(self) -> None:
-        if self.pause_reason is None and self._tasks.now() >= self.review_at:
-            self.review()
+    def reevaluate_if_overdue(self) -> None:
+        if self.pause_reason is None and self._tasks.now() >= self.reevaluate_at:
+            self.reevaluate()
 
-    def review(self) -> None:
+    def reevaluate(self) -> None:
         """Pause or resume the node, according to the grants that it holds now."""
         now, running = self._tasks.now(), self._running_peers()
         trusted = self._timing.trusted_lease
@@ -87,8 +87,10 @@ class RoutingLease:
             reason = "it has fallen behind etcd"
         elif expires_at <= now:
             reason = f"it has heard from neither etcd nor {', '.join(map(repr, unheard))}"
-        self.publish_hold.review(now, running, is_paused=reason is not None)
-        self.review_at = math.inf if reason else min(expires_at, self.publish_hold.review_at)
+        self.publish_hold.reevaluate(now, running, is_paused=reason is not None)
+        self.reevaluate_at = (
+            math.inf if reason else min(expires_at, self.publish_hold.reevaluate_at)
+        )
         if reason is None and self.pause_reason is not None:
             if self.pause_reason != _STARTING:
                 _log.info("This node has caught up with the cluster, and accepts clients again.")

@@ -17,7 +17,7 @@ from leveret.cluster.membership.records import (
 )
 from leveret.cluster.metadata.client import MetadataClient
 from leveret.cluster.metadata.encryption import ValueCipher
-from leveret.cluster.metadata.operations import Entry, Unchanged
+from leveret.cluster.metadata.operations import MetadataEntry, Unchanged
 from leveret.cluster.metadata.protection import ValueProtection
 from leveret.cluster.metadata.rewriting import discard_history, rewrite
 from leveret.cluster.options import ClusterOptions
@@ -27,7 +27,7 @@ _RETRY_SECONDS = 0.2
 _log = logging.getLogger("leveret.cluster")
 
 
-def check_secret(protection: ValueProtection, keys: ClusterKeys, secret: Entry) -> None:
+def check_secret(protection: ValueProtection, keys: ClusterKeys, secret: MetadataEntry) -> None:
     """Raise `ClusterError` unless `keys` are the cluster's, and then use them for stored values."""
     verifier = read_json(secret, SecretRecord).verifier
     is_encrypted = compare_digest(verifier, keys.verifier)
@@ -60,7 +60,7 @@ async def change_secret(
         await write_verifier(keys.plain_verifier)
         return
     protection.cipher = ValueCipher(keys.values)
-    deadline = now() + min(options.timing.lease, options.etcd_wait_seconds)
+    deadline = now() + min(options.timing.node_lease, options.etcd_wait_seconds)
     while True:
         _, entries = await metadata.load_raw()
         if SECRET_KEY in entries:

@@ -4,7 +4,14 @@ import contextlib
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 
 from leveret.cluster.errors import ClusterError
-from leveret.cluster.metadata.operations import Compare, Entry, Get, Operation, TxnResult, Writes
+from leveret.cluster.metadata.operations import (
+    Compare,
+    Get,
+    MetadataEntry,
+    Operation,
+    TxnResult,
+    Writes,
+)
 from leveret.cluster.metadata.protection import ValueProtection
 from leveret.cluster.metadata.store import MetadataStore
 
@@ -49,12 +56,12 @@ class MetadataClient:
         """Read some keys at one revision."""
         return await self.txn((), [Get(key) for key in keys])
 
-    async def load(self) -> tuple[int, dict[str, Entry]]:
+    async def load(self) -> tuple[int, dict[str, MetadataEntry]]:
         """Return the current revision and all entries, decrypted."""
         revision, raw = await self.load_raw()
         return revision, self.protection.read_all(raw)
 
-    async def load_raw(self) -> tuple[int, dict[str, Entry]]:
+    async def load_raw(self) -> tuple[int, dict[str, MetadataEntry]]:
         """Return the current revision and all entries, with their values as stored."""
         known = self.newest_revision
         with self._same_store():

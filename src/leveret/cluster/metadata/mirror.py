@@ -19,7 +19,14 @@ from typing import NamedTuple
 
 from leveret.cluster.errors import CompactedError, MetadataError, MetadataUnavailableError
 from leveret.cluster.metadata.client import MetadataClient
-from leveret.cluster.metadata.operations import Change, Entry, Put, Unchanged, Writes, revision_of
+from leveret.cluster.metadata.operations import (
+    Change,
+    MetadataEntry,
+    Put,
+    Unchanged,
+    Writes,
+    revision_of,
+)
 from leveret.cluster.options import Timing
 from leveret.cluster.tasks import Signal, Tasks
 
@@ -49,7 +56,7 @@ class MetadataMirror:
         self._client = client
         self._timing = timing
         self._tasks = tasks
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, MetadataEntry] = {}
         self._protection = client.protection
         self._protection.last_good = self.entries
         self.revision = 0  # The last revision that every subscriber has finished with.
@@ -78,7 +85,7 @@ class MetadataMirror:
         """Call `subscriber` for each later revision. A reload is passed as a single revision."""
         self._subscribers.append(subscriber)
 
-    def with_prefix(self, prefix: str) -> list[Entry]:
+    def with_prefix(self, prefix: str) -> list[MetadataEntry]:
         """Return the entries whose keys start with `prefix`. This scans every key."""
         return [entry for key, entry in self.entries.items() if key.startswith(prefix)]
 

@@ -8,7 +8,7 @@ OPERATIONS_MAX: Final = 128  # It applies to the compares, and to each branch.
 TXN_BYTES_MAX: Final = 1_500_000
 
 
-class Entry(NamedTuple):
+class MetadataEntry(NamedTuple):
     """A key and its value, with the revisions that created and last wrote it."""
 
     key: str
@@ -18,10 +18,10 @@ class Entry(NamedTuple):
     lease: int  # The key is deleted when this lease ends. 0 means that it has none.
 
 
-Writes = dict[str, Entry | None]  # The new entry for each key, or None for a deletion.
+Writes = dict[str, MetadataEntry | None]  # The new entry for each key, or None for a deletion.
 
 
-def revision_of(entry: Entry | None) -> int:
+def revision_of(entry: MetadataEntry | None) -> int:
     """Return the revision that last wrote an entry, or 0 for a key that is absent."""
     return 0 if entry is None else entry.mod_revision
 
@@ -30,8 +30,8 @@ class Change(NamedTuple):
     """A key before and after a write. None means that the key was absent."""
 
     key: str
-    old: Entry | None
-    new: Entry | None
+    old: MetadataEntry | None
+    new: MetadataEntry | None
 
 
 class TxnResult(NamedTuple):
@@ -39,7 +39,7 @@ class TxnResult(NamedTuple):
 
     succeeded: bool  # Whether every compare held.
     revision: int  # The store's revision after the transaction.
-    entries: list[Entry | None]  # One for each `Get` of the branch that ran.
+    entries: list[MetadataEntry | None]  # One for each `Get` of the branch that ran.
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,7 +16,7 @@ from leveret.cluster.metadata.encryption import (
     is_encrypted,
     writers_revision,
 )
-from leveret.cluster.metadata.operations import Compare, Entry, Operation, Put, Writes
+from leveret.cluster.metadata.operations import Compare, MetadataEntry, Operation, Put, Writes
 
 _DELETIONS_MAX = 100_000
 _KEYS_LOGGED_MAX = 10
@@ -30,10 +30,10 @@ class ValueProtection:
     def __init__(self) -> None:
         self.cipher: ValueCipher | None = None  # Set once the node's secret has been checked.
         self.is_required = False  # Whether plain values are rejected.
-        # While this compare holds, values are written plain, since b2f73c3 cannot decrypt them.
+        # While this compare holds, values are written plain: release b2f73c3 cannot decrypt them.
         self.plain_while: Compare | None = None
         self.before_decrypting: Callable[[Writes], None] = lambda writes: None
-        self.last_good: Mapping[str, Entry] = {}  # The mirror's entries.
+        self.last_good: Mapping[str, MetadataEntry] = {}  # The mirror's entries.
         # Returns the values in this node's data directory, which stand in until the mirror loads.
         self.local_values: Callable[[], Mapping[str, bytes]] = dict
         self.plain_keys: set[str] = set()  # Keys whose plain value was accepted.
@@ -53,18 +53,18 @@ class ValueProtection:
             return []
         return [self.plain_while]
 
-    def read(self, raw: Entry) -> Entry | None:
+    def read(self, raw: MetadataEntry) -> MetadataEntry | None:
         """Return the entry with its plain value, or else with the last good one, if any."""
         if (entry := self._decrypt(raw)) is not None:
             return entry
         last_good = self.last_good.get(raw.key)
         return None if last_good is None else raw._replace(value=last_good.value)
 
-    def read_all(self, raw: Mapping[str, Entry]) -> dict[str, Entry]:
+    def read_all(self, raw: Mapping[str, MetadataEntry]) -> dict[str, MetadataEntry]:
         """Return the entries that `read` gives a value for."""
         return {entry.key: entry for entry in map(self.read, raw.values()) if entry is not None}
 
-    def is_authentic(self, raw: Entry) -> bool:
+    def is_authentic(self, raw: MetadataEntry) -> bool:
         """Return whether the value needs no protection, or is encrypted with this node's secret."""
         if not raw.key.startswith(ENCRYPTED_PREFIXES):
             return True
@@ -92,7 +92,7 @@ class ValueProtection:
             decrypted |= self._reject(untrusted)
         return decrypted
 
-    def _decrypt(self, raw: Entry) -> Entry | None:
+    def _decrypt(self, raw: MetadataEntry) -> MetadataEntry | None:
         """Return the entry with its plain value, or None if the value is not authentic."""
         if self.cipher is None or not raw.key.startswith(ENCRYPTED_PREFIXES):
             return raw
@@ -101,7 +101,7 @@ class ValueProtection:
         value = self.cipher.decrypt(raw.key, raw.value)
         return None if value is None else raw._replace(value=value)
 
-    def _decrypt_unless_replayed(self, raw: Entry) -> Entry | None:
+    def _decrypt_unless_replayed(self, raw: MetadataEntry) -> MetadataEntry | None:
         if self.rejected.get(raw.key) == raw.mod_revision:
             return None
         # A node knows of the value that it replaces. So if the writer knew only of an earlier
@@ -111,7 +111,7 @@ class ValueProtection:
         is_replay = writers_revision(raw.value) < replaced_revision < raw.mod_revision
         return None if is_encrypted(raw.value) and is_replay else self._decrypt(raw)
 
-    def _reject(self, untrusted: list[Entry]) -> Writes:
+    def _reject(self, untrusted: list[MetadataEntry]) -> Writes:
         """Log and remember untrusted entries, and return what stands in for them."""
         last_good = self.last_good
         local = {} if last_good else self.local_values()

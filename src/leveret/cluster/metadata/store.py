@@ -8,7 +8,7 @@ also grow without a change to the cluster's keys. Keys are relative to the clust
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 
-from leveret.cluster.metadata.operations import Compare, Entry, Operation, TxnResult, Writes
+from leveret.cluster.metadata.operations import Compare, MetadataEntry, Operation, TxnResult, Writes
 
 
 class MetadataStore(ABC):
@@ -35,7 +35,7 @@ class MetadataStore(ABC):
         """
 
     @abstractmethod
-    async def read_all(self) -> tuple[int, dict[str, Entry]]:
+    async def read_all(self) -> tuple[int, dict[str, MetadataEntry]]:
         """Return the current revision, and every entry at that revision, ordered by key."""
 
     @abstractmethod

@@ -9,6 +9,6 @@ nodes, storage and the queue. A failover goes like this:
 3. Every node sees the new `ReplicaGroup` in `Replication`, and points `Forwarding` at the winner.
 4. The winner's `Leader` syncs an empty entry (the epoch marker), brings each follower up to date
    through a `FollowerSession`, and commits the marker.
-5. `Serving` opens the queue on the winner's replica. On each other node, `Failover` asks until it
-   is open, and then resends the unconfirmed publishes and has the consumers resubscribed.
+5. `ServingSwitch` opens the queue on the winner's replica. On each other node, `Failover` asks
+   until it is open, and then resends the unconfirmed publishes and has the consumers resubscribed.
 """

@@ -96,7 +96,7 @@ class GroupCreation:
             nodes=target.nodes,
             in_sync=in_sync,
             minimum=minimum,
-            floor=EPOCH_GAP,
+            index_floor=EPOCH_GAP,
         )
         return Put(keys.group_key(vhost.name, declared.id), msgspec.json.encode(group))
 
@@ -176,7 +176,7 @@ class GroupCreation:
             nodes=(members.local_name,),
             in_sync={replica.id: members.local_name},
             minimum=1,
-            floor=replica.highest_position() + EPOCH_GAP,
+            index_floor=replica.highest_position() + EPOCH_GAP,
         )
         return Proposal(
             [Unchanged(group_key, 0), CreatedAt(definition_key, definition.create_revision)],
@@ -188,7 +188,7 @@ class GroupCreation:
     def add_unattached(self, replica: StoredReplica) -> None:
         self.unattached.setdefault(replica.record.queue_id, []).append(replica)
 
-    def review_unattached(self) -> None:
+    def reconcile_unattached(self) -> None:
         """Decide, at the node's start, what becomes of each replica whose group etcd lacks.
 
         A replica with messages is deleted only if etcd orders that, never because a key is absent.
@@ -210,7 +210,7 @@ class GroupCreation:
 
     def _discard_later(self, queue_id: int) -> None:
         """Discard a queue's replicas if they are still unattached when its declare must be over."""
-        wait_ms = round(1000 * _LEASES_UNTIL_ABANDONED * self._members.timing.lease)
+        wait_ms = round(1000 * _LEASES_UNTIL_ABANDONED * self._members.timing.node_lease)
         self._broker.scheduler.sleep(wait_ms).then(partial(self._discard, queue_id))
 
     def _discard(self, queue_id: int) -> None:

@@ -15,7 +15,7 @@ from leveret.cluster.definitions.batches import Proposal
 from leveret.cluster.definitions.proposer import Proposer
 from leveret.cluster.errors import MetadataError
 from leveret.cluster.membership.members import Members
-from leveret.cluster.metadata.operations import Entry, Put, Unchanged
+from leveret.cluster.metadata.operations import MetadataEntry, Put, Unchanged
 from leveret.cluster.replica_group import ReplicaGroup
 
 _log = logging.getLogger("leveret.replication")
@@ -30,14 +30,14 @@ class GroupStore:
         self._mirror = members.mirror
         self._proposer = proposer
 
-    def read(self, queue: Queue, entry: Entry) -> ReplicaGroup:
+    def read(self, queue: Queue, entry: MetadataEntry) -> ReplicaGroup:
         """Return the group in an entry.
 
         If a replica here has seen a later epoch, etcd was restored, so the group is reset.
         """
         group = msgspec.json.decode(entry.value, type=ReplicaGroup)
         records = self._broker.replica_records.get(queue.id, [])
-        if group.needs_recovery or all(record.fence <= group.epoch for record in records):
+        if group.needs_recovery or all(record.fence_epoch <= group.epoch for record in records):
             return group
         _log.warning("etcd has gone back to an earlier epoch of %r.", queue.description())
         reset = group.reset_for_recovery()
@@ -65,7 +65,7 @@ class GroupStore:
         self._broker.scheduler.read_clock()
         on_ended()
 
-    def _plan_reset(self, outdated: Entry, reset: ReplicaGroup) -> Proposal | None:
+    def _plan_reset(self, outdated: MetadataEntry, reset: ReplicaGroup) -> Proposal | None:
         if self._mirror.entries.get(outdated.key) != outdated:
             return None
         write = Put(outdated.key, msgspec.json.encode(reset))

@@ -67,8 +67,8 @@ class Maintenance:
         peer = self._members.peers.get(node)
         return node == self._members.local_name if peer is None else peer.is_up
 
-    def is_draining(self, node: str) -> bool:
-        return node in self._replication.draining
+    def is_node_drained(self, node: str) -> bool:
+        return node in self._replication.drained_nodes
 
     def wants_several_replicas(self, queue: Queue) -> bool:
         group, policy = self._replication.groups.get(queue.id), replication_policy_of(queue)
@@ -160,7 +160,7 @@ class Maintenance:
 
     async def drain(self, seconds: float) -> list[Queue]:
         """Hand over every queue that this node leads, and accept none. Return those that stay."""
-        self._replication.set_draining(is_draining=True)
+        self._replication.set_node_drained(is_drained=True)
         deadline = self._members.now() + seconds
         while True:
             leading = [host for host in self._replication.hosts.values() if host.member.leader]
@@ -172,13 +172,13 @@ class Maintenance:
 
     def revive(self) -> None:
         """Let this node lead again after `drain`."""
-        self._replication.set_draining(is_draining=False)
+        self._replication.set_node_drained(is_drained=False)
 
     def _up_and_in_sync(self, group: ReplicaGroup) -> set[str]:
         return set(filter(self.is_up, group.in_sync.values()))
 
     def _able_to_lead(self, group: ReplicaGroup) -> set[str]:
-        return self._up_and_in_sync(group) - self._replication.draining
+        return self._up_and_in_sync(group) - self._replication.drained_nodes
 
     async def _still_has_replica(self, node: str, queue: Queue) -> bool:
         """Ask an in-sync node, since it may have come back with an empty disk or on a backup."""
@@ -213,7 +213,7 @@ class Maintenance:
 
     async def _wait_until(self, condition: Callable[[], object]) -> None:
         """Poll a condition for up to one lease, and refuse if it stays false."""
-        deadline = self._members.now() + self._members.timing.lease
+        deadline = self._members.now() + self._members.timing.node_lease
         while not condition():
             if self._members.now() > deadline:
                 raise precondition_failed("the change has not happened yet; see the queue's state")
@@ -238,7 +238,7 @@ class Maintenance:
         nodes = [node for node in host.member.group.nodes if node != command.node]
         nodes += [command.node] if is_member else []
         host.requested_placement = TargetPlacement(tuple(nodes), by_majority=True, size=len(nodes))
-        host.member.review()
+        host.member.reconcile()
         try:
             await self._wait_until(lambda: (command.node in host.member.group.nodes) == is_member)
         except RefusalError:
@@ -277,7 +277,7 @@ class Maintenance:
             raise precondition_failed(
                 "its replica is damaged; run 'leveret check --repair' there first"
             )
-        replica.save(replace(replica.record, is_retired=False))
+        replica.save(replace(replica.record, is_damaged=False))
         await self._replication.registry.wait(self._broker.record_store.committed())
         last_forced = member.group.forced_epoch
 
@@ -287,16 +287,16 @@ class Maintenance:
             if group.forced_epoch != last_forced:
                 return True
             if proposal is None or proposal.forced_epoch == last_forced:
-                member.propose(self._forced_group(group, member.fence(), replica))
+                member.propose(self._forced_group(group, member.fence_epoch(), replica))
             return False
 
         await self._wait_until(propose_until_promoted)
 
     def _forced_group(
-        self, group: ReplicaGroup, fence: int, replica: StoredReplica
+        self, group: ReplicaGroup, fence_epoch: int, replica: StoredReplica
     ) -> ReplicaGroup:
         """Return the group in which this node leads, with that replica as the only one in sync."""
-        epoch, own = max(group.epoch, fence) + 1, self._members.local_name
+        epoch, own = max(group.epoch, fence_epoch) + 1, self._members.local_name
         return replace(
             group,
             epoch=epoch,
@@ -304,7 +304,7 @@ class Maintenance:
             boot_id=self._members.boot_id,
             in_sync={replica.id: own},
             minimum=1,
-            floor=max(group.floor, replica.highest_position()) + EPOCH_GAP,
+            index_floor=max(group.index_floor, replica.highest_position()) + EPOCH_GAP,
             forced_epoch=epoch,
         )
 

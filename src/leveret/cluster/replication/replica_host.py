@@ -18,7 +18,7 @@ from leveret.cluster.replication.protocol.member import GroupMember
 from leveret.cluster.replication.protocol.messages import Message
 from leveret.cluster.replication.protocol.state import GroupTiming
 from leveret.cluster.replication.protocol.throttle import CatchUpThrottle
-from leveret.cluster.replication.serving import Serving
+from leveret.cluster.replication.serving import ServingSwitch
 from leveret.cluster.replication.stored_replica import StoredReplica
 from leveret.cluster.replication_policy import replication_policy_of
 
@@ -38,7 +38,7 @@ class HostContext:
     forwarding: Forwarding
     group_store: GroupStore
     links: dict[str, ReplicationLink]
-    draining: set[str]  # The nodes that should lead nothing.
+    drained_nodes: set[str]  # The nodes that should lead nothing.
     throttle: CatchUpThrottle
     timing: GroupTiming
     request_ticks: Callable[["ReplicaHost"], None]
@@ -59,7 +59,7 @@ class ReplicaHost:
         self._members = context.members
         self._broker = context.broker
         self.queue = queue
-        self._serving = Serving(context.forwarding, queue)
+        self._serving = ServingSwitch(context.forwarding, queue)
         self.node, self.boot_id = self._members.local_name, self._members.boot_id
         self.policy = replication_policy_of(queue)
         self.requested_placement: TargetPlacement | None = None  # An operator's, until reached.
@@ -123,7 +123,7 @@ class ReplicaHost:
         return choose_placement(self._members, self.queue.id, self.policy, self.node, group)
 
     def may_lead(self, node: str) -> bool:
-        return node not in self._context.draining
+        return node not in self._context.drained_nodes
 
     def create_replica(self) -> Replica:
         replica = StoredReplica.create(self._broker, self.queue.id, vhost_of(self.queue).record.id)
@@ -154,7 +154,7 @@ class ReplicaHost:
             return True
         if self._held_back_revision != revision:
             self._held_back_revision, self._held_back_since = revision, self.now()
-        is_early = self.now() - self._held_back_since < self._members.timing.lease
+        is_early = self.now() - self._held_back_since < self._members.timing.node_lease
         return is_early and not self._unreachable_majority().isdisjoint(group.in_sync.values())
 
     def _unreachable_majority(self) -> set[str]:
@@ -170,11 +170,11 @@ class ReplicaHost:
         return unheard if 2 * len(unheard) > len(running) + 1 else set()
 
     def _watch_for_damage(self, replica: StoredReplica) -> Replica:
-        replica.on_retired = self._on_replica_retired
+        replica.on_damaged = self._on_replica_damaged
         return replica
 
-    def _on_replica_retired(self) -> None:
+    def _on_replica_damaged(self) -> None:
         _log.error(
             "This node's replica of %r is damaged, and will be replaced.", self.queue.description()
         )
-        self.member.on_replica_retired()
+        self.member.on_replica_damaged()

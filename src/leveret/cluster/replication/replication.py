@@ -14,7 +14,7 @@ from leveret.cluster.definitions import keys
 from leveret.cluster.definitions.registry import ClusterRegistry
 from leveret.cluster.forwarding.forwarding import NO_LEADER, Forwarding
 from leveret.cluster.membership.peer import Peer
-from leveret.cluster.metadata.operations import Change, Entry
+from leveret.cluster.metadata.operations import Change, MetadataEntry
 from leveret.cluster.replica_group import ReplicaGroup
 from leveret.cluster.replication.group_creation import GroupCreation
 from leveret.cluster.replication.group_store import GroupStore
@@ -32,7 +32,7 @@ from leveret.runtime.scheduler import Timer
 _TICK_MS = 50
 _HOSTS_PER_TURN = 64
 _LEASES_TO_WAIT_FOR_LEADER = 3
-_DRAINING_TOPIC = "replication.draining"
+_DRAIN_TOPIC = "replication.draining"
 
 _log = logging.getLogger("leveret.replication")
 
@@ -50,12 +50,12 @@ class Replication:
         self.forwarding = forwarding
         self.groups = registry.groups  # Of every replicated queue, by queue id.
         self.hosts: dict[int, ReplicaHost] = {}
-        self.draining: set[str] = set()  # The nodes that an operator has asked to lead nothing.
+        self.drained_nodes: set[str] = set()  # An operator has asked these to lead nothing.
         self.group_store = GroupStore(self.broker, members, registry.proposer)
         self._links: dict[str, ReplicationLink] = {}
         self._orphans = orphans
         self._creation = GroupCreation(registry, forwarding.all_queues, orphans)
-        lease = members.timing.lease
+        lease = members.timing.node_lease
         forwarding.limits.leader_timeout_ms = round(1000 * _LEASES_TO_WAIT_FOR_LEADER * lease)
         self._context = HostContext(
             broker=self.broker,
@@ -63,7 +63,7 @@ class Replication:
             forwarding=forwarding,
             group_store=self.group_store,
             links=self._links,
-            draining=self.draining,
+            drained_nodes=self.drained_nodes,
             throttle=CatchUpThrottle(),
             timing=GroupTiming(follower_timeout=lease / 5, resign_timeout=lease),
             request_ticks=self._request_ticks,
@@ -74,7 +74,7 @@ class Replication:
         members.serve_replication(self._connect)
         members.on_gone.append(self._on_peer_gone)
         members.on_up.append(self._on_peer_up)
-        members.handle(_DRAINING_TOPIC, bool, self._on_peer_draining)
+        members.handle(_DRAIN_TOPIC, bool, self._on_peer_drained)
 
     def open_replicas(self, *, is_backup: bool) -> None:
         """Open the replicas on disk, and match them with etcd's groups. Elections wait for `start`.
@@ -91,7 +91,7 @@ class Replication:
                 self._creation.add_unattached(replica)
         for entry in self.members.mirror.with_prefix(keys.REPLICA_GROUPS):
             self._on_group_written(entry)
-        self._creation.review_unattached()
+        self._creation.reconcile_unattached()
         self.members.mirror.subscribe(self._on_revision)
 
     def start(self) -> None:
@@ -100,7 +100,7 @@ class Replication:
         self.forwarding.on_options = self._on_options_changed
         for queue in list(self.forwarding.all_queues.values()):
             self._on_options_changed(queue)  # This also repeats the requests for ticks so far.
-        self._review_all()
+        self._reconcile_all()
 
     def stop(self) -> None:
         self._is_running = False
@@ -120,9 +120,9 @@ class Replication:
             else:
                 self._on_group_deleted(keys.record_id_in(change.key))
         if any(change.key.startswith(("node/", "live/")) for change in changes):
-            self._review_all()  # A node has joined, left, or gained or lost its lease.
+            self._reconcile_all()  # A node has joined, left, or gained or lost its etcd lease.
 
-    def _on_group_written(self, entry: Entry) -> None:
+    def _on_group_written(self, entry: MetadataEntry) -> None:
         queue_id, revision = keys.record_id_in(entry.key), entry.mod_revision
         queue = self.forwarding.all_queues.get(queue_id)
         if queue is None or queue.deleted:
@@ -134,30 +134,32 @@ class Replication:
         host = self.hosts.get(queue_id)
         if host is not None:
             host.member.on_group(group, revision)
-            self._follow_leader(queue, group)
+            self._forward_to_leader(queue, group)
         elif needs_host or queue_id in self._creation.unattached:
             replicas = self._creation.unattached.pop(queue_id, [])
             host = ReplicaHost(self._context, queue, replicas, group, revision)
             self.hosts[queue_id] = host
-            self._follow_leader(queue, group)
+            self._forward_to_leader(queue, group)
             host.member.discard_spare_replicas()
             if self._is_running:
-                host.member.review()
+                host.member.reconcile()
         else:
-            self._follow_leader(queue, group)
+            self._forward_to_leader(queue, group)
         if host is not None and not needs_host and not host.member.replicas:
             self.hosts.pop(queue_id).member.close()
 
-    def _follow_leader(self, queue: Queue, group: ReplicaGroup) -> None:
+    def _forward_to_leader(self, queue: Queue, group: ReplicaGroup) -> None:
         """Forward a queue's operations to its leader, unless this process serves it and may go on.
 
-        If this node is to lead but does not serve yet, its clients wait until `Serving` opens it.
+        If this node is to lead but does not serve yet, its clients wait for `ServingSwitch`.
         """
         own = self.members.local_name
         if queue.is_local() and (group.leader, group.boot_id) == (own, self.members.boot_id):
             return
         leader = NO_LEADER if group.leader == own else group.leader
-        self.forwarding.follow(queue, leader, group.epoch, has_followers=group.nodes != (leader,))
+        self.forwarding.forward_to_leader(
+            queue, leader, group.epoch, has_followers=group.nodes != (leader,)
+        )
 
     def _on_group_deleted(self, queue_id: int) -> None:
         """Delete this node's replicas of a deleted queue. If the queue lives, put its key back."""
@@ -218,26 +220,26 @@ class Replication:
         else:
             host.member.on_message(node, message)
 
-    # Draining
+    # Draining a node for maintenance
 
-    def set_draining(self, *, is_draining: bool) -> None:
+    def set_node_drained(self, *, is_drained: bool) -> None:
         """Tell all nodes whether this one should be passed over as a leader."""
-        self._record_draining(self.members.local_name, is_draining)
-        self.members.broadcast(_DRAINING_TOPIC, is_draining)
+        self._record_drained(self.members.local_name, is_drained)
+        self.members.broadcast(_DRAIN_TOPIC, is_drained)
 
     def _on_peer_up(self, peer: Peer) -> None:
-        self.members.send(peer.name, _DRAINING_TOPIC, self.members.local_name in self.draining)
+        self.members.send(peer.name, _DRAIN_TOPIC, self.members.local_name in self.drained_nodes)
 
     def _on_peer_gone(self, peer: Peer) -> None:
-        self.draining.discard(peer.name)
+        self.drained_nodes.discard(peer.name)
 
-    def _on_peer_draining(self, peer: Peer, is_draining: bool) -> None:
-        self._record_draining(peer.name, is_draining)
+    def _on_peer_drained(self, peer: Peer, is_drained: bool) -> None:
+        self._record_drained(peer.name, is_drained)
 
-    def _record_draining(self, node: str, is_draining: bool) -> None:
-        if is_draining != (node in self.draining):
-            self.draining ^= {node}
-            self._review_all()
+    def _record_drained(self, node: str, is_drained: bool) -> None:
+        if is_drained != (node in self.drained_nodes):
+            self.drained_nodes ^= {node}
+            self._reconcile_all()
 
     # Ticks
 
@@ -254,9 +256,9 @@ class Replication:
         if host.member.tick():
             self._request_ticks(host)
 
-    def _review_all(self) -> None:
+    def _reconcile_all(self) -> None:
         hosts = list(self.hosts.values())
-        self._scheduler.spawn(self._for_each(hosts, lambda host: host.member.review()))
+        self._scheduler.spawn(self._for_each(hosts, lambda host: host.member.reconcile()))
 
     async def _for_each(
         self, hosts: list[ReplicaHost], action: Callable[[ReplicaHost], None]

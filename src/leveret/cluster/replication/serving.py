@@ -9,7 +9,7 @@ from leveret.runtime.future import Future
 from leveret.storage.queue.backlog import Backlog
 
 
-class Serving:
+class ServingSwitch:
     """Switches one queue between a local backend on this node's replica, and a proxy."""
 
     def __init__(self, forwarding: Forwarding, queue: Queue) -> None:
@@ -28,7 +28,7 @@ class Serving:
         self._opening.cancel()
         queue, backlog = self._queue, self._queue.backlog
         if queue.is_local() and not backlog.dropped:
-            self._forwarding.follow(queue, NO_LEADER, 0)
+            self._forwarding.forward_to_leader(queue, NO_LEADER, 0)
             for subqueue in backlog.subqueues.values():
                 subqueue.requeue_all()
 

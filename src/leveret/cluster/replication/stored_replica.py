@@ -33,14 +33,14 @@ class StoredReplica:
         self.record = record
         self.id = record.id
         self.backlog = broker.store.backlog(record.backlog_id, durable=True)
-        self.on_retired: Callable[[], None] = do_nothing
+        self.on_damaged: Callable[[], None] = do_nothing
         self._deferred_chunks: list[Operations] = []
         self._syncs: deque[tuple[Future, Callable[[], None]]] = deque()  # Reported in order.
         self._converted = Future(done=True)  # Done once the messages it began with are durable.
         self.backlog.is_replica = True
-        self.backlog.on_damage = self._retire
+        self.backlog.on_damage = self._mark_damaged
         if self.backlog.damage is not None:
-            self._retire()
+            self._mark_damaged()
 
     @classmethod
     def create(
@@ -59,16 +59,16 @@ class StoredReplica:
         return replica
 
     @property
-    def fence(self) -> int:
-        return self.record.fence
+    def fence_epoch(self) -> int:
+        return self.record.fence_epoch
 
     @property
     def index(self) -> int:
         return self.backlog.index
 
     @property
-    def is_retired(self) -> bool:
-        return self.record.is_retired
+    def is_damaged(self) -> bool:
+        return self.record.is_damaged
 
     @property
     def is_restored(self) -> bool:
@@ -82,8 +82,8 @@ class StoredReplica:
         return max([self.index, *self.cursors().values()])
 
     def raise_fence(self, epoch: int) -> None:
-        if epoch > self.fence:
-            self.save(replace(self.record, fence=epoch))
+        if epoch > self.fence_epoch:
+            self.save(replace(self.record, fence_epoch=epoch))
 
     def save(self, record: ReplicaRecord) -> None:
         """Replace the replica's record, in memory and in the journal."""
@@ -107,18 +107,18 @@ class StoredReplica:
             del self._broker.replica_records[self.record.queue_id]
         self._broker.record_store.write(self.id, None)
         self.backlog.drop()
-        self.on_retired = do_nothing
+        self.on_damaged = do_nothing
 
     # While it leads
 
-    def begin_epoch(self, floor: int, on_appended: Callable[[int, Operations], None]) -> None:
-        def on_entry(index: int, writer: OperationWriter, shared: SharedMessages | None) -> None:
+    def begin_epoch(self, index_floor: int, on_appended: Callable[[int, Operations], None]) -> None:
+        def send(index: int, writer: OperationWriter, shared: SharedMessages | None) -> None:
             on_appended(index, _operations(writer, shared))
 
         self.set_restored(is_restored=False)
         self.backlog.subqueue(MAIN_SUBQUEUE)  # It must exist for the floor to apply to it.
-        self.backlog.raise_position_floor(floor)
-        LogReplicator(self.backlog, self._store.sharing, on_entry)  # Sets `backlog.replicator`.
+        self.backlog.raise_position_floor(index_floor)
+        LogReplicator(self.backlog, self._store.sharing, send)  # Sets `backlog.replicator`.
         journal_log_index(self.backlog, self.index + 1)
 
     def commit(self, index: int) -> None:
@@ -129,9 +129,9 @@ class StoredReplica:
         if self.backlog.replicator is not None:
             self.backlog.replicator.stop(not_found("the queue has lost its leader"))
 
-    def between_entries(self, action: Callable[[], None]) -> None:
+    def between_log_entries(self, action: Callable[[], None]) -> None:
         if self.backlog.replicator is not None:
-            self.backlog.replicator.between_entries(action)
+            self.backlog.replicator.between_log_entries(action)
 
     def snapshot_tail(self, cursors: Cursors) -> SnapshotTail | None:
         writer = catch_up.final_chunk(self.backlog, cursors)
@@ -173,7 +173,7 @@ class StoredReplica:
         for operations in (*self._deferred_chunks, tail.operations):
             self._apply(operations)
         self.drop_deferred_chunks()
-        live.settle_surplus(self.backlog)
+        live.remove_surplus(self.backlog)
         self._advance_index(tail.index)
         self.set_restored(is_restored=False)
         return True
@@ -195,11 +195,11 @@ class StoredReplica:
             _, on_synced = self._syncs.popleft()
             on_synced()
 
-    def _retire(self) -> None:
+    def _mark_damaged(self) -> None:
         """Mark the replica as damaged, for good."""
-        if not self.is_retired:
-            self.save(replace(self.record, is_retired=True))
-            self._scheduler.call_soon(lambda: self.on_retired())  # It may not be set yet.
+        if not self.is_damaged:
+            self.save(replace(self.record, is_damaged=True))
+            self._scheduler.call_soon(lambda: self.on_damaged())  # It may not be set yet.
 
 
 def _operations(writer: OperationWriter, shared: SharedMessages | None = None) -> Operations:

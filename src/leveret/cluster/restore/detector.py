@@ -51,7 +51,7 @@ class RestoreDetector:
 
         `is_reported` is true if an operator has said that it was.
         """
-        deadline = self._members.now() + self._members.timing.lease
+        deadline = self._members.now() + self._members.timing.node_lease
         while self._broker.node_record.cluster:
             try:
                 return await self._check_against_disk(is_reported)
@@ -151,7 +151,7 @@ class RestoreDetector:
             return False
         if not await self._is_compacted_beyond(known):
             return False
-        _, entries = await self._metadata.load()  # b2f73c3 changes keys without writing `changed`.
+        _, entries = await self._metadata.load()  # Release b2f73c3 does not write `changed`.
         prefixes = (*keys.DEFINITIONS, keys.REPLICA_GROUPS)
         written = [entry.mod_revision for key, entry in entries.items() if key.startswith(prefixes)]
         if not await self._is_compacted_beyond(max([known, *written])):
@@ -172,5 +172,5 @@ class RestoreDetector:
         """Return whether the other nodes still wait for this one before confirming a change."""
         lease = self._members.routing_lease
         if lease.pause_reason is None:
-            lease.review()  # The process may have been suspended until just now.
+            lease.reevaluate()  # The process may have been suspended until just now.
         return lease.pause_reason is None and lease.publish_hold.scope is HoldScope.NOTHING

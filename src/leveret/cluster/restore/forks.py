@@ -18,7 +18,7 @@ from leveret.broker.definitions.vhost import vhost_of
 from leveret.broker.queue.queue import Queue
 from leveret.cluster.definitions import keys
 from leveret.cluster.definitions.local_records import queue_record
-from leveret.cluster.metadata.operations import Entry
+from leveret.cluster.metadata.operations import MetadataEntry
 from leveret.cluster.replica_group import ReplicaGroup
 from leveret.cluster.restore.orphans import has_replica_with_messages, recovered_name
 
@@ -28,7 +28,9 @@ CreateReplica = Callable[[int, int], object]
 _log = logging.getLogger("leveret.cluster")
 
 
-def forked_queues(broker: Broker, entries: Mapping[str, Entry], nodes: set[str]) -> list[Queue]:
+def forked_queues(
+    broker: Broker, entries: Mapping[str, MetadataEntry], nodes: set[str]
+) -> list[Queue]:
     """Return the queues with messages here that one of those nodes could have led alone."""
 
     def is_forked(queue: Queue) -> bool:

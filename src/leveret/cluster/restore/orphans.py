@@ -36,7 +36,7 @@ from leveret.cluster.definitions.local_records import (
     queues_and_delay_queues,
 )
 from leveret.cluster.definitions.registry import ClusterRegistry
-from leveret.cluster.metadata.operations import Entry, Put
+from leveret.cluster.metadata.operations import MetadataEntry, Put
 from leveret.cluster.restore.repair_plan import assumed_group
 from leveret.storage.queue.backlog import Backlog
 from leveret.storage.subqueue_keys import DEDUPLICATION_SUBQUEUES
@@ -89,7 +89,7 @@ class OrphanedQueues:
             if isinstance(record, VhostRecord):
                 self._adopt_vhost_id(record)
             elif isinstance(record, QueueRecord | ExchangeRecord):
-                self._follow_rename(record)
+                self._apply_rename(record)
         for _, record in present:
             if isinstance(record, QueueRecord | ExchangeRecord):
                 namesake = _queue_with_name_of(self._broker, record)
@@ -197,7 +197,7 @@ class OrphanedQueues:
             vhost.record = replace(vhost.record, id=record.id)
             self._broker.record_store.write(record.id, vhost.record)
 
-    def _follow_rename(self, record: QueueRecord | ExchangeRecord) -> None:
+    def _apply_rename(self, record: QueueRecord | ExchangeRecord) -> None:
         """Give a queue the name that it has in the store, if another node has renamed it."""
         queue = self._queues_by_id.get(record.id)
         if (
@@ -230,7 +230,7 @@ def _key_of(queue: Queue) -> str:
     return keys.key_of(_record_of(queue))
 
 
-def _has_other_source(entry: Entry, binding: BindingRecord) -> bool:
+def _has_other_source(entry: MetadataEntry, binding: BindingRecord) -> bool:
     known = decode_record(entry.value)
     return isinstance(known, BindingRecord) and known.source != binding.source
 

@@ -113,7 +113,7 @@ async def _read_client_changes(
     try:
         async with (
             contextlib.aclosing(members.metadata.watch(after)) as revisions,
-            asyncio.timeout(members.timing.lease),
+            asyncio.timeout(members.timing.node_lease),
         ):
             async for revision, writes in revisions:
                 if revision not in repairs:

@@ -25,7 +25,7 @@ from leveret.cluster.definitions.batches import Proposal
 from leveret.cluster.definitions.local_records import encoded_definitions, queues_and_delay_queues
 from leveret.cluster.membership.records import NODE_PREFIX
 from leveret.cluster.metadata.mirror import MetadataMirror
-from leveret.cluster.metadata.operations import Delete, Entry, Put, Unchanged, revision_of
+from leveret.cluster.metadata.operations import Delete, MetadataEntry, Put, Unchanged, revision_of
 from leveret.cluster.replica_group import EPOCHS_SKIPPED, ReplicaGroup
 from leveret.cluster.replication_policy import replication_policy_of
 
@@ -71,7 +71,7 @@ def assumed_group(queue: Queue, cluster_size: int) -> ReplicaGroup:
         nodes=(queue.owner_node,),
         in_sync={},
         minimum=minimum,
-        floor=0,
+        index_floor=0,
     )
 
 
@@ -83,7 +83,7 @@ class ClientChanges:
     repair_revisions: frozenset[int] = frozenset()  # Later revisions that no client made.
     deleted: Set[str] | None = frozenset()  # None if the store has compacted that history.
 
-    def has_written(self, entry: Entry) -> bool:
+    def has_written(self, entry: MetadataEntry) -> bool:
         is_later = 0 < self.after < entry.mod_revision
         return is_later and entry.mod_revision not in self.repair_revisions
 
@@ -106,7 +106,7 @@ class RepairPlan:
 
     def __init__(
         self,
-        entries: Mapping[str, Entry],
+        entries: Mapping[str, MetadataEntry],
         newer: KnownKeys | None,
         client_changes: ClientChanges,
         *,
@@ -122,7 +122,7 @@ class RepairPlan:
             self._restore_drop_orders(newer)
         self._reset_groups(newer or KnownKeys({}, is_complete=False))
 
-    def proposals(self, raw: Mapping[str, Entry]) -> list[Proposal]:
+    def proposals(self, raw: Mapping[str, MetadataEntry]) -> list[Proposal]:
         """Return the writes, in an order that running nodes can apply.
 
         A queue is written together with its replica group. `raw` is what the store holds, including
@@ -161,7 +161,7 @@ class RepairPlan:
                 if newer.is_complete or not is_transient:
                     self._writes[key] = None
 
-    def _is_outdated(self, entry: Entry, value: bytes) -> bool:
+    def _is_outdated(self, entry: MetadataEntry, value: bytes) -> bool:
         if entry.value == value or not self._predates_restore(entry):
             return False
         old, new = _record_of(entry.key, entry.value), _record_of(entry.key, value)
@@ -222,7 +222,7 @@ class RepairPlan:
         record = _record_of(key, value or self._stored_value(key))
         return (0, 0) if record is None else (2 if value is None else 1, restore_order(record))
 
-    def _proposal(self, key_group: list[str], raw: Mapping[str, Entry]) -> Proposal:
+    def _proposal(self, key_group: list[str], raw: Mapping[str, MetadataEntry]) -> Proposal:
         proposal = Proposal([], [])
         for key in key_group:
             value = self._writes[key]
@@ -230,7 +230,7 @@ class RepairPlan:
             proposal.changes.append(Delete(key) if value is None else Put(key, value))
         return proposal
 
-    def _predates_restore(self, entry: Entry) -> bool:
+    def _predates_restore(self, entry: MetadataEntry) -> bool:
         return not self._client_changes.has_written(entry)
 
     def _stored_value(self, key: str) -> bytes:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from leveret.cluster.definitions import keys
 from leveret.cluster.membership.records import read_json
-from leveret.cluster.metadata.operations import Entry, revision_of
+from leveret.cluster.metadata.operations import MetadataEntry, revision_of
 
 _ROLLBACKS_MAX = 32
 
@@ -86,7 +86,7 @@ class RollbackLog(Struct, frozen=True):
     repair_revisions: list[int] = []  # At these revisions a repair wrote, and not a client.
 
     @staticmethod
-    def read(entries: Mapping[str, Entry]) -> RollbackLog:
+    def read(entries: Mapping[str, MetadataEntry]) -> RollbackLog:
         entry = entries.get(keys.ROLLBACKS)
         if entry is None:
             return RollbackLog()
@@ -125,7 +125,7 @@ class RollbackLog(Struct, frozen=True):
         return replace(self, rollbacks=repaired)
 
 
-def version_of(entries: Mapping[str, Entry], writers: Iterable[str]) -> MetadataVersion:
+def version_of(entries: Mapping[str, MetadataEntry], writers: Iterable[str]) -> MetadataVersion:
     """Return the version of these entries, with a vector clock for the nodes in `writers`."""
     return MetadataVersion(
         rollback=RollbackLog.read(entries).last_number,
@@ -134,7 +134,7 @@ def version_of(entries: Mapping[str, Entry], writers: Iterable[str]) -> Metadata
     )
 
 
-def writers_in(entries: Mapping[str, Entry]) -> list[str]:
+def writers_in(entries: Mapping[str, MetadataEntry]) -> list[str]:
     """Return every node that has ever made a change, even one that has been forgotten."""
     prefix = keys.CHANGED_BY
     return [unquote(key.removeprefix(prefix)) for key in entries if key.startswith(prefix)]

@@ -16,7 +16,7 @@ import msgspec
 from leveret.broker.errors import RefusalError
 from leveret.broker.session.subscription import Subscription
 from leveret.cluster.errors import PeerDownError
-from leveret.cluster.forwarding.client.peer_consumer import PeerConsumer
+from leveret.cluster.forwarding.client.remote_consumer import RemoteConsumer
 from leveret.cluster.node import ClusterNode
 from leveret.management.cluster import lists, metrics, wire
 from leveret.management.errors import ApiError, missing, node_down
@@ -73,7 +73,7 @@ class Relay(PeerNodes):
         async for batch in self._pacer.batches(consumers):
             for consumer in batch:
                 remote, queue = consumer.remote_consumer, consumer.queue
-                if isinstance(remote, PeerConsumer) and queue.options.single_active_consumer:
+                if isinstance(remote, RemoteConsumer) and queue.options.single_active_consumer:
                     by_owner.setdefault(queue.owner_node, {})[remote.id] = consumer
         requests = [self.ask(node, wire.STANDBY_TOPIC, None, set[int]) for node in by_owner]
         answers = zip(by_owner.values(), await asyncio.gather(*requests), strict=True)

@@ -101,7 +101,11 @@ _QUEUE_METRICS = [
 ]
 _DELAY_QUEUE_METRICS = _metrics(
     "exchange_metrics",
-    ("exchange_messages_delayed", "Messages that delayed exchanges hold", lambda q: q.unreleased()),
+    (
+        "exchange_messages_delayed",
+        "Messages that delayed exchanges hold",
+        lambda q: q.delayed_or_outgoing(),
+    ),
 )
 _PARKING_METRICS = _metrics(
     "queue_metrics",

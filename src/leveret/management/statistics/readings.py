@@ -84,7 +84,7 @@ def remembered_keys(queue: Queue) -> int:
 
 
 def delayed_in(exchange: Exchange) -> int:
-    return 0 if exchange.delay_queue is None else exchange.delay_queue.unreleased()
+    return 0 if exchange.delay_queue is None else exchange.delay_queue.delayed_or_outgoing()
 
 
 def delay_queues_in(vhosts: Iterable[VirtualHost]) -> Iterator[Queue]:

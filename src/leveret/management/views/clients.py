@@ -243,7 +243,7 @@ def _consumer_view(
     on_standby: set[Subscription], call: Call, subscription: Subscription
 ) -> Consumer:
     session, queue = subscription.session, subscription.queue
-    is_active = subscription.ring is not None and subscription not in on_standby
+    is_active = subscription.active_ring is not None and subscription not in on_standby
     sole = "single_active" if is_active else "waiting"
     return Consumer(
         consumer_tag=subscription.tag or "",

@@ -266,7 +266,7 @@ async def _cluster_fields(call: Call, node: str) -> dict[str, Any]:
     queues = readings.queues_in(call.broker.vhosts.values())
     return {
         "queues": await call.pacer.total(queues, lambda queue: queue.owner_node == node),
-        "being_drained": cluster.maintenance.is_draining(node),
+        "being_drained": cluster.maintenance.is_node_drained(node),
         "cluster_address": address_of(cluster.members, node),
         "partitions": tuple(unreachable_nodes(cluster.members) if node == call.node else ()),
     }

@@ -181,7 +181,9 @@ def queue_view(call: Call, queue: BrokerQueue) -> Queue:
     policy, first = queue.policy, next(iter(queue.consumers.all), None)
     # An exclusive consumer is the only one, and a single active one is the oldest.
     first_tag = first.tag or "" if is_listed_here(first) else ""
-    is_single_active = queue.options.single_active_consumer and first and first.ring is not None
+    is_single_active = (
+        queue.options.single_active_consumer and first and first.active_ring is not None
+    )
     is_local = queue.is_local()
     unacked_bytes = queue.unacked_bytes if is_local else 0
     counts = (queue.counts if is_local else Counts()).values()

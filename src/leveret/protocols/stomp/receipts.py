@@ -11,7 +11,7 @@ from mypy_extensions import i64
 
 from leveret.broker.broker import Broker
 from leveret.broker.errors import RefusalError
-from leveret.broker.queue.backend import RemoteConsumer
+from leveret.broker.queue.backend import BaseRemoteConsumer
 from leveret.protocols.common.reply_queue import ReplyQueue
 from leveret.protocols.stomp.codec.server_frames import write_receipt
 from leveret.runtime.future import Future, failed
@@ -33,7 +33,7 @@ class Receipts:
         self._commits = Future(done=True)
         self._last_commit: Future | None = None
         # The remote consumers whose messages the client has settled since the last receipt.
-        self._unsynced_consumers: dict[RemoteConsumer, None] = {}
+        self._unsynced_consumers: dict[BaseRemoteConsumer, None] = {}
 
     def add_commit(self, commit: Future | None) -> None:
         """Make all later receipts wait for `commit`."""
@@ -45,12 +45,12 @@ class Receipts:
         if self._commits.error is None:
             self.add_commit(failed(refusal))
 
-    def on_remote_settle(self, consumer: RemoteConsumer) -> None:
+    def on_remote_settle(self, consumer: BaseRemoteConsumer) -> None:
         self._unsynced_consumers[consumer] = None
         if len(self._unsynced_consumers) > _UNSYNCED_CONSUMERS_MAX:
             self._sync_consumers()
 
-    def forget(self, consumer: RemoteConsumer) -> None:
+    def forget(self, consumer: BaseRemoteConsumer) -> None:
         """Stop waiting for a consumer whose client has been told that it was cancelled."""
         self._unsynced_consumers.pop(consumer, None)
 

@@ -5,7 +5,7 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from leveret.broker.access.permissions import CONFIGURE
-from leveret.broker.queue.backend import RemoteConsumer
+from leveret.broker.queue.backend import BaseRemoteConsumer
 from leveret.broker.session import queue_operations
 from leveret.broker.session.session import Session
 from leveret.broker.session.subscription import Subscription
@@ -50,7 +50,7 @@ class Subscriptions:
         self._cumulative_max = _PRUNE_THRESHOLD_MIN
         self.work: i64 = 0  # The cost of settling, which the frame handler reads and resets.
         # Set if the last `settle` went to another node.
-        self.remote_consumer: RemoteConsumer | None = None
+        self.remote_consumer: BaseRemoteConsumer | None = None
 
     async def subscribe(self, frame: ClientFrame) -> None:
         session, headers = self._session, frame.headers

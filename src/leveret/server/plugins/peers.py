@@ -44,7 +44,7 @@ class PluginPeers:
         self._watchers: list[tuple[_Watcher, _Watcher]] = []
         members.on_up.append(lambda _: self._update_reachable())
         members.on_down.append(lambda _: self._update_reachable())
-        members.monitor.on_review.append(self._update_reachable)
+        members.monitor.on_reevaluated.append(self._update_reachable)
         self._update_reachable()
 
     def members(self) -> list[str]:

@@ -95,7 +95,7 @@ class Journal:
 
     def before_sealing(self, write: Callable[[], None]) -> None:
         """Call `write` once, at the last chance to add to the open batch."""
-        if self._commit is None:  # Only open a batch. Cutting a part would break `merge_settle`.
+        if self._commit is None:  # Only open a batch. Cutting a part would break `merge_removal`.
             self.begin_operation()
         self._final_writes.append(write)
 

@@ -19,7 +19,7 @@ MESSAGE: Final = 3  # The message for the ENQUEUE operations that follow in the 
 DROP: Final = 4  # Fields: queue id.
 # In the journal, these three have the queue's id and its log index before the `Operation`.
 ENQUEUE: Final = 5
-SETTLE: Final = 6
+REMOVE: Final = 6
 DELIVER: Final = 7
 
 
@@ -41,9 +41,9 @@ class Operation:
         self.code, self.key, self.position = ENQUEUE, key, position
         self.deadline_ms, self.deliveries = deadline_ms, deliveries
 
-    def set_settle(self, key: i64, first: i64, end: i64, durable_bytes: i64) -> None:
+    def set_removal(self, key: i64, first: i64, end: i64, durable_bytes: i64) -> None:
         """Describe the removal of a range of positions, which leaves `durable_bytes` of bodies."""
-        self.code, self.key, self.position = SETTLE, key, first
+        self.code, self.key, self.position = REMOVE, key, first
         self.end, self.durable_bytes = end, durable_bytes
 
     def set_deliver(self, key: i64, position: i64, deliveries: i32) -> None:
@@ -58,14 +58,14 @@ class Operation:
         if self.code == ENQUEUE:
             write_i64_be(out, self.deadline_ms)
             write_i32_be(out, self.deliveries)
-        elif self.code == SETTLE:
+        elif self.code == REMOVE:
             write_i64_be(out, self.end - self.position)
             write_i64_be(out, self.durable_bytes)
         else:
             write_i32_be(out, self.deliveries)
 
-    def rewrite_settle(self, out: BytesWriter, first: i64) -> None:
-        """Extend the SETTLE from `first`, with which `out` ends, to the end of this one."""
+    def rewrite_removal(self, out: BytesWriter, first: i64) -> None:
+        """Extend the REMOVE from `first`, with which `out` ends, to the end of this one."""
         out.truncate(len(out) - 16)
         write_i64_be(out, self.end - first)
         write_i64_be(out, self.durable_bytes)
@@ -76,9 +76,9 @@ class Operation:
         if code == ENQUEUE:
             self.set_enqueue(key, position, read_i64_be(data, at + 16), read_i32_be(data, at + 24))
             return at + 28
-        if code == SETTLE:
+        if code == REMOVE:
             end = position + read_i64_be(data, at + 16)
-            self.set_settle(key, position, end, read_i64_be(data, at + 24))
+            self.set_removal(key, position, end, read_i64_be(data, at + 24))
             return at + 32
         if code == DELIVER:
             self.set_deliver(key, position, read_i32_be(data, at + 16))

@@ -9,14 +9,14 @@ from leveret.message.message import BodyFile, Message
 from leveret.runtime.scheduler import Scheduler
 from leveret.storage.entry import SubqueueBase
 from leveret.storage.journal.journal import Journal
-from leveret.storage.journal.operations import DEFINE, DROP, MESSAGE, SETTLE, UNDEFINE, Operation
+from leveret.storage.journal.operations import DEFINE, DROP, MESSAGE, REMOVE, UNDEFINE, Operation
 from leveret.storage.layout import BODIES, file_name
 from leveret.storage.message_codec import write_head, write_sized
 
 
 @final
 class JournalWriter:
-    """Encodes operations. A fan-out writes its message once, and adjacent settles merge."""
+    """Encodes operations. A fan-out writes its message once, and adjacent removals merge."""
 
     def __init__(self, scheduler: Scheduler, journal: Journal) -> None:
         self._scheduler = scheduler
@@ -24,11 +24,11 @@ class JournalWriter:
         # The last message written, and the offset of its batch.
         self._message: Message | None = None
         self._message_batch: i64 = -1
-        # The last SETTLE, which can be extended while the journal still ends with it.
-        self._settled_subqueue: SubqueueBase | None = None
-        self._settled_first: i64 = 0
-        self._settled_end: i64 = 0
-        self._settled_offset: i64 = -1
+        # The last REMOVE, which can be extended while the journal still ends with it.
+        self._removed_subqueue: SubqueueBase | None = None
+        self._removed_first: i64 = 0
+        self._removed_end: i64 = 0
+        self._removed_offset: i64 = -1
 
     def define(self, key: str, value: bytes | None) -> None:
         """Set a definition, or remove it if `value` is None."""
@@ -74,23 +74,23 @@ class JournalWriter:
         write_i64_be(out, queue_id)
         write_i64_be(out, index)
         operation.write(out)
-        if operation.code == SETTLE:
-            self._settled_subqueue, self._settled_first = subqueue, operation.position
-            self._settled_end, self._settled_offset = operation.end, self._journal.end_offset()
+        if operation.code == REMOVE:
+            self._removed_subqueue, self._removed_first = subqueue, operation.position
+            self._removed_end, self._removed_offset = operation.end, self._journal.end_offset()
 
-    def merge_settle(self, subqueue: SubqueueBase, operation: Operation) -> bool:
-        """Extend the journal's last operation, if this SETTLE continues it. Return whether so."""
+    def merge_removal(self, subqueue: SubqueueBase, operation: Operation) -> bool:
+        """Extend the journal's last operation, if this REMOVE continues it. Return whether so."""
         if (
-            operation.code != SETTLE
-            or subqueue is not self._settled_subqueue
-            or operation.position != self._settled_end
-            or self._journal.end_offset() != self._settled_offset
+            operation.code != REMOVE
+            or subqueue is not self._removed_subqueue
+            or operation.position != self._removed_end
+            or self._journal.end_offset() != self._removed_offset
         ):
             return False
-        operation.rewrite_settle(self._journal.buffer, self._settled_first)
-        self._settled_end = operation.end
+        operation.rewrite_removal(self._journal.buffer, self._removed_first)
+        self._removed_end = operation.end
         return True
 
     def stop_merging(self) -> None:
         """Stop merging with or reusing what is already written, as a checkpoint may contain it."""
-        self._settled_subqueue = self._message = None
+        self._removed_subqueue = self._message = None

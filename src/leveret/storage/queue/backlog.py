@@ -63,7 +63,7 @@ class Backlog(BacklogState):
     def can_drop(self, subqueue: Subqueue) -> bool:
         """Return whether a subqueue is empty for good.
 
-        Until its settles are committed, another leader may bring its messages back.
+        Until its removals are committed, another leader may bring its messages back.
         """
         replicator = self.replicator
         return subqueue.is_empty() and (replicator is None or replicator.has_committed(subqueue))

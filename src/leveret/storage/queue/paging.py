@@ -18,7 +18,7 @@ from mypy_extensions import i32, i64
 
 from leveret.message.message import Message
 from leveret.runtime.scheduler import NEVER
-from leveret.storage.entry import READY, SETTLED, TAKEN, QueueEntry, SubqueueBase, index_of
+from leveret.storage.entry import READY, REMOVED, TAKEN, QueueEntry, SubqueueBase, index_of
 from leveret.storage.queue.deadline_heaps import DeadlineHeap, ExpirySearch
 from leveret.storage.queue.sorted_entries import SortedEntries
 from leveret.storage.queue.state import BacklogState
@@ -69,7 +69,7 @@ class PagedSubqueue(SubqueueBase):
 
     def has_journal_only_messages(self) -> bool:
         """Return whether a durable message is in no segment, so that only the journal has it."""
-        return any(entry.durable and entry.state != SETTLED for entry in self.tail)
+        return any(entry.durable and entry.state != REMOVED for entry in self.tail)
 
     def count_in_memory(self) -> i64:
         return i64(len(self.tail)) + self.head.count
@@ -132,7 +132,7 @@ class PagedSubqueue(SubqueueBase):
         chosen: list[QueueEntry] = []
         count: i64 = 0
         while count < len(tail) and bytes_max > 0:
-            if tail[count].state != SETTLED:
+            if tail[count].state != REMOVED:
                 chosen.append(tail[count])
                 bytes_max -= i64(tail[count].memory_bytes)
             count += 1
@@ -189,17 +189,17 @@ class PagedSubqueue(SubqueueBase):
     def _mark_paged_out(self, entry: QueueEntry) -> None:
         self.open_segment_list().page_out(entry)
         self._free_message(entry)
-        entry.state = SETTLED  # Only this object is finished. The message lives on in its segment.
+        entry.state = REMOVED  # Only this object is finished. The message lives on in its segment.
 
-    def _remove(self, entry: QueueEntry) -> None:
+    def _release_entry(self, entry: QueueEntry) -> None:
         """Remove a message from memory and from its segment. The caller updates the counts."""
         message = entry.message
         if entry.position < self.in_segments_until:
-            self.open_segment_list().settle(entry)
+            self.open_segment_list().remove(entry)
         elif message is not None and message.file is not None:
             self.resources.bodies.release(message.file)
         self._free_message(entry)
-        entry.state = SETTLED
+        entry.state = REMOVED
 
     def _clear_if_unused(self) -> None:
         """Empty the lists if they hold only finished entries."""
@@ -215,7 +215,7 @@ class PagedSubqueue(SubqueueBase):
         kept: i64 = 0
         kept_taken: i64 = 0
         for index in range(i64(len(tail))):
-            if tail[index].state != SETTLED:
+            if tail[index].state != REMOVED:
                 if kept != index:
                     tail[kept] = tail[index]
                 kept += 1

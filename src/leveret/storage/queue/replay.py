@@ -23,7 +23,7 @@ from leveret.storage.journal.operations import (
     DROP,
     ENQUEUE,
     MESSAGE,
-    SETTLE,
+    REMOVE,
     UNDEFINE,
     OperationCursor,
 )
@@ -130,8 +130,8 @@ class Replay:
             return
         subqueue.backlog.index = max(subqueue.backlog.index, cursor.index)
         subqueue.mark_dirty()
-        if operation.code == SETTLE:
-            subqueue.replay_settled(operation.position, operation.end, operation.durable_bytes)
+        if operation.code == REMOVE:
+            subqueue.replay_removed(operation.position, operation.end, operation.durable_bytes)
         elif operation.code == DELIVER:
             subqueue.replay_deliveries(operation.position, operation.deliveries)
         # A repair that has lost a subqueue's row knows its positions, but not its index.

@@ -73,7 +73,7 @@ class Replicator:
         """Return the commit of an entry sent after this call, which proves leadership."""
 
     @abstractmethod
-    def holds_lease(self) -> bool:
+    def holds_leader_lease(self) -> bool:
         """Return whether no other replica can be delivering. If not, ask again at `on_commit`."""
 
     @abstractmethod
@@ -85,7 +85,7 @@ class Replicator:
         """Return whether so much is uncommitted that publishers should wait."""
 
     @abstractmethod
-    def between_entries(self, call: Callable[[], None]) -> None:
+    def between_log_entries(self, call: Callable[[], None]) -> None:
         """Call `call` as soon as no log entry is open."""
 
     @abstractmethod
@@ -118,10 +118,10 @@ class BacklogState(ReadStatus):
         operation.set_enqueue(subqueue.key, entry.position, entry.deadline_ms, entry.deliveries)
         self._log(subqueue, operation, message)
 
-    def log_settle(self, subqueue: SubqueueBase, first: i64, end: i64, durable_bytes: i64) -> None:
+    def log_removal(self, subqueue: SubqueueBase, first: i64, end: i64, durable_bytes: i64) -> None:
         """Log that the positions from `first` up to `end` are gone, leaving `durable_bytes`."""
         operation = self.resources.operation
-        operation.set_settle(subqueue.key, first, end, durable_bytes)
+        operation.set_removal(subqueue.key, first, end, durable_bytes)
         self._log(subqueue, operation, None)
 
     def log_deliveries(self, subqueue: SubqueueBase, position: i64, deliveries: i32) -> None:
@@ -136,7 +136,7 @@ class BacklogState(ReadStatus):
         try:
             if message is not None:
                 writer.add_message(message)
-            if not writer.merge_settle(subqueue, operation):
+            if not writer.merge_removal(subqueue, operation):
                 self.index += 1
                 subqueue.mark_dirty()
                 writer.append(self.id, self.index, subqueue, operation)

@@ -1,6 +1,6 @@
 """One first-in, first-out sequence of a queue's messages, such as those of one priority.
 
-Invariant: a message takes the next position and keeps it until it is settled, and ready messages
+Invariant: a message takes the next position and keeps it until it is removed, and ready messages
 leave in order of position. Every change to a durable message is logged in the same call.
 
 `paging.py` says where the messages are kept. The methods that `SubqueueBase` declares are
@@ -13,7 +13,7 @@ from mypy_extensions import i16, i32, i64
 
 from leveret.message.message import BodyFile, Message
 from leveret.storage.catalog.rows import SubqueueRow
-from leveret.storage.entry import READY, SETTLED, TAKEN, QueueEntry, index_of
+from leveret.storage.entry import READY, REMOVED, TAKEN, QueueEntry, index_of
 from leveret.storage.queue.deadline_heaps import ExpirySearch
 from leveret.storage.queue.paging import PagedSubqueue
 from leveret.storage.queue.state import BacklogState
@@ -23,7 +23,7 @@ from leveret.storage.subqueue_keys import is_deliverable
 
 @final
 class Subqueue(PagedSubqueue):
-    """Takes each message from ready to taken to settled, and counts and logs the changes."""
+    """Takes each message from ready to taken to removed, and counts and logs the changes."""
 
     def __init__(self, backlog: BacklogState, key: i64, next_position: i64) -> None:
         super().__init__(backlog, key, next_position)
@@ -124,15 +124,15 @@ class Subqueue(PagedSubqueue):
     def has_newer_delivery_count(self, entry: QueueEntry) -> bool:
         return entry.deliveries > 0 and entry.position < self._counted_until
 
-    def settle(self, entry: QueueEntry) -> None:
+    def remove(self, entry: QueueEntry) -> None:
         if self.dropped or entry.generation != self.generation:
             return
-        self._remove(entry)
+        self._release_entry(entry)
         self._clear_if_unused()
         if self._is_durable(entry):
             self.durable_bytes -= i64(entry.size)
             self._taken_durable_bytes -= i64(entry.size)
-            self.log_settled(entry.position, entry.position + 1)
+            self.log_removed(entry.position, entry.position + 1)
         else:
             self._taken_transient_bytes -= i64(entry.size)
 
@@ -155,15 +155,15 @@ class Subqueue(PagedSubqueue):
         self.head.add(entry)
 
     def purge(self) -> None:
-        """Settle every ready message, without reading from disk."""
+        """Remove every ready message, without reading from disk."""
         for entry in self.all_in_memory():
             if entry.state == READY:
-                self._remove(entry)
+                self._release_entry(entry)
         self.head.clear()
         self._prune_tail()
         kept: list[tuple[i64, i64]] = []  # The ranges of positions that are taken.
         if self.segment_list is not None:
-            self.segment_list.settle_paged_out(0, self.next_position)
+            self.segment_list.remove_paged_out(0, self.next_position)
             kept = self.segment_list.live_runs()
         self._count_ready(-self.ready, -self.ready_bytes)
         self.durable_bytes = self._taken_durable_bytes
@@ -172,14 +172,14 @@ class Subqueue(PagedSubqueue):
         position: i64 = 0
         for first, end in kept:
             if position < first:
-                self.log_settled(position, first)
+                self.log_removed(position, first)
             position = end
 
     def drop(self) -> None:
         """Remove every message, taken ones included. Nothing is logged."""
         for entry in self.head.to_list() + self.tail:
-            if entry.state != SETTLED:
-                self._remove(entry)
+            if entry.state != REMOVED:
+                self._release_entry(entry)
         self._credit_memory(self.memory_bytes)  # Taken entries in segments are in neither list.
         self._clear_if_unused()
         if self.segment_list is not None:
@@ -207,13 +207,13 @@ class Subqueue(PagedSubqueue):
             durable_bytes=self.durable_bytes,
         )
 
-    def log_settled(self, first: i64, end: i64) -> None:
+    def log_removed(self, first: i64, end: i64) -> None:
         """Log that the positions from `first` up to `end` are gone."""
-        self.backlog.log_settle(self, first, end, self.durable_bytes)
+        self.backlog.log_removal(self, first, end, self.durable_bytes)
 
     # Replaying a log, in recovery or on a follower. No entry is taken meanwhile.
 
-    def replay_settled(self, first: i64, end: i64, durable_bytes: i64) -> None:
+    def replay_removed(self, first: i64, end: i64, durable_bytes: i64) -> None:
         """Remove the positions from `first` up to `end`. Only `finish_replay` counts them."""
         entries = self.head.chunk_from(first)
         while entries and entries[0].position < end:
@@ -222,7 +222,7 @@ class Subqueue(PagedSubqueue):
         self._remove_ready(self.tail, index_of(self.tail, first, 0), end)
         self._clear_if_unused()
         if self.segment_list is not None and first < self.in_segments_until:
-            self.segment_list.settle_paged_out(first, end)
+            self.segment_list.remove_paged_out(first, end)
         self.durable_bytes = durable_bytes
         self.next_position = max(self.next_position, end)
 
@@ -267,7 +267,7 @@ class Subqueue(PagedSubqueue):
         for entry in self.head.to_list():
             if entry.state == READY and entry.position < self.in_segments_until:
                 self._mark_paged_out(entry)
-        unstored = [entry for entry in self.tail if entry.state != SETTLED]
+        unstored = [entry for entry in self.tail if entry.state != REMOVED]
         self.head.clear()
         self.tail, self.tail_next = [], 0
         stale_bytes = self.memory_bytes  # After the loop: the taken entries in segments.
@@ -300,7 +300,7 @@ class Subqueue(PagedSubqueue):
     def _remove_ready(self, entries: list[QueueEntry], index: i64, end_position: i64) -> None:
         while index < len(entries) and entries[index].position < end_position:
             if entries[index].state == READY:
-                self._remove(entries[index])
+                self._release_entry(entries[index])
             index += 1
 
     def _store_deliveries(self, position: i64, deliveries: i32) -> None:

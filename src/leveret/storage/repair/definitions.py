@@ -41,7 +41,7 @@ class Definitions(ABC):
         """Define a new queue for a backlog that has lost its definition."""
 
     @abstractmethod
-    def retire_replicas(self, may_be_incomplete: Callable[[int], bool]) -> None:
+    def mark_replicas_damaged(self, may_be_incomplete: Callable[[int], bool]) -> None:
         """Keep each replica whose backlog may be incomplete from ever counting as in sync."""
 
     @abstractmethod

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from leveret.storage.bodies import BodyFiles
-from leveret.storage.journal.operations import DELIVER, DROP, ENQUEUE, SETTLE, OperationCursor
+from leveret.storage.journal.operations import DELIVER, DROP, ENQUEUE, REMOVE, OperationCursor
 
 Label = tuple[int, int]  # A queue's id and a subqueue's key, as at the start of a segment file.
 
@@ -17,17 +17,17 @@ class SubqueueHistory:
 
     sizes: dict[int, int] = field(default_factory=dict)  # Of the enqueued bodies, by position.
     deliveries: dict[int, int] = field(default_factory=dict)
-    settles: list[tuple[int, int]] = field(default_factory=list)
+    removals: list[tuple[int, int]] = field(default_factory=list)
 
-    def is_settled(self, position: int) -> bool:
-        """Return whether the journal settles a position. The whole journal must have been read."""
+    def is_removed(self, position: int) -> bool:
+        """Return whether the journal removes a position. The whole journal must have been read."""
         return bisect_right(self._edges, position) % 2 == 1
 
     @cached_property
     def _edges(self) -> list[int]:
-        """The start and the end of each settled range, in one ascending list."""
+        """The start and the end of each removed range, in one ascending list."""
         edges: list[int] = []
-        for first, end in sorted(self.settles):
+        for first, end in sorted(self.removals):
             if edges and first <= edges[-1]:
                 edges[-1] = max(edges[-1], end)
             else:
@@ -53,7 +53,7 @@ class History:
                 self.dropped.add(cursor.queue_id)
             elif cursor.code == ENQUEUE and cursor.message is not None:
                 self.subqueues[label].sizes[operation.position] = cursor.message.size()
-            elif cursor.code == SETTLE:
-                self.subqueues[label].settles.append((operation.position, operation.end))
+            elif cursor.code == REMOVE:
+                self.subqueues[label].removals.append((operation.position, operation.end))
             elif cursor.code == DELIVER:
                 self.subqueues[label].deliveries[operation.position] = operation.deliveries

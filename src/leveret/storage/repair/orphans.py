@@ -1,9 +1,9 @@
 """Recovers orphans: segment files that no catalog row names, because rows have been lost.
 
-Invariant: a queue in use is never given back a message that it had settled.
+Invariant: a queue in use is never given back a message that it had removed.
 
 A file's label names its queue and subqueue, but only its row said which of its messages were
-settled. The messages that the journal and the other rows rule out are dropped. The rest return to
+removed. The messages that the journal and the other rows rule out are dropped. The rest return to
 their own subqueue only if their bodies add up to exactly the bytes that the subqueue lacks.
 Otherwise they go to a new, recovered queue.
 """
@@ -74,14 +74,14 @@ class _Evidence:
     has_exact_bytes: bool = False  # The subqueue's `durable_bytes` can be trusted.
 
     def rules_out(self, position: int, *, persistent: bool) -> bool:
-        """Return whether an orphan's message is settled, was never durable, or is elsewhere."""
+        """Return whether an orphan's message is removed, was never durable, or is elsewhere."""
         row = bisect_right(self.named, (position, NEVER)) - 1
         return (
             not (persistent or self.keeps_transient)
             or position >= self.unconfirmed_from
             or (row >= 0 and position < self.named[row][1])
             or (position >= self.replayed_from and position in self.history.sizes)
-            or self.history.is_settled(position)
+            or self.history.is_removed(position)
         )
 
 

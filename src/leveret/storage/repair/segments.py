@@ -121,7 +121,7 @@ class SegmentRepairer:
             if finding is not None:
                 self._report.add_loss(finding, queue, 1)
                 del segment.bodies[slot]
-                segment.settle_paged_out(slot, slot + 1, self._store.bodies)
+                segment.remove_paged_out(slot, slot + 1, self._store.bodies)
 
     def _damage_in(self, body: BodyFile) -> DamageError | None:
         reader = BodyReader(body)

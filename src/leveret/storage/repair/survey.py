@@ -81,7 +81,7 @@ class Survey:
             else:
                 reason = orphans.reasons.get(backlog.id, "a queue has lost its definition")
                 self._recover_queue(backlog, definitions, reason)
-        definitions.retire_replicas(
+        definitions.mark_replicas_damaged(
             lambda queue_id: self._has_unknown_losses or queue_id in self._with_losses
         )
         self.rows.update(definitions.rows())

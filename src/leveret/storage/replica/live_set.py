@@ -1,4 +1,4 @@
-"""The positions that are live on a leader, from which a follower learns what to settle.
+"""The positions that are live on a leader, from which a follower learns what to remove.
 
 The set is a bitmap in pages. Each page is an integer whose lowest bit is the page's first position.
 So the size and the work follow the length of the backlog, however scattered its messages are.
@@ -9,11 +9,11 @@ from typing import Final, final
 from librt.strings import BytesWriter, read_i64_be, write_i64_be
 from mypy_extensions import i64
 
-from leveret.storage.entry import SETTLED
+from leveret.storage.entry import REMOVED
 from leveret.storage.message_codec import read_sized, write_sized
 from leveret.storage.queue.backlog import Backlog
 from leveret.storage.queue.subqueue import Subqueue
-from leveret.storage.replica.operations import settle_range
+from leveret.storage.replica.operations import remove_range
 
 _PAGE_POSITIONS: Final = 8192
 
@@ -51,8 +51,8 @@ class LiveSet:
                 at += 12 + len(bits)
 
     def can_catch_up(self, backlog: Backlog) -> bool:
-        """Return whether appending and a bounded number of settles can make a follower equal."""
-        allowed = backlog.resources.limits.catch_up_settles_max
+        """Return whether appending and a bounded number of removals can make a follower equal."""
+        allowed = backlog.resources.limits.catch_up_removals_max
         for subqueue in backlog.subqueues.values():
             own, wanted = _pages_of(subqueue), self._pages.get(subqueue.key, {})
             end = int(subqueue.next_position)
@@ -63,14 +63,14 @@ class LiveSet:
             allowed -= len(_surplus(own, wanted, allowed))
         return allowed >= 0
 
-    def settle_surplus(self, backlog: Backlog) -> None:
-        """Settle a follower's messages that are not live on the leader."""
+    def remove_surplus(self, backlog: Backlog) -> None:
+        """Remove a follower's messages that are not live on the leader."""
         for subqueue in backlog.subqueues.values():
             durable_bytes: i64 = self._bytes.get(subqueue.key, 0)
             for first, end in _surplus(
                 _pages_of(subqueue), self._pages.get(subqueue.key, {}), None
             ):
-                settle_range(subqueue, first, end, durable_bytes)
+                remove_range(subqueue, first, end, durable_bytes)
 
 
 def _surplus(own: _Pages, wanted: _Pages, count_max: int | None) -> list[tuple[int, int]]:
@@ -109,7 +109,7 @@ def _pages_of(subqueue: Subqueue) -> _Pages:
     first: i64 = 0
     end: i64 = 0
     for entry in subqueue.tail:
-        if entry.state != SETTLED:
+        if entry.state != REMOVED:
             if entry.position != end:
                 _add_bits(pages, first, (1 << int(end - first)) - 1)
                 first = entry.position

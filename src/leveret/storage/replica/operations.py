@@ -13,7 +13,7 @@ from mypy_extensions import i32, i64, u8
 from leveret.message.message import BodyFile, Message
 from leveret.runtime.scheduler import NEVER
 from leveret.storage.bodies import BodyFiles
-from leveret.storage.journal.operations import ENQUEUE, SETTLE, Operation
+from leveret.storage.journal.operations import ENQUEUE, REMOVE, Operation
 from leveret.storage.message_codec import message_length, read_message, write_message
 from leveret.storage.queue.backlog import Backlog
 from leveret.storage.queue.subqueue import Subqueue
@@ -59,7 +59,7 @@ class OperationWriter:
         return self._bytes_ahead + len(self.out)
 
     def add(self, operation: Operation) -> None:
-        """Write a SETTLE or a DELIVER."""
+        """Write a REMOVE or a DELIVER."""
         self.out.append(u8(operation.code))
         operation.write(self.out)
 
@@ -113,8 +113,8 @@ def apply_operations(
             message = shared.message_at(read_i64_be(data, at), bodies, files)
             at += 8
             _enqueue(subqueue, operation, message, clock_ahead_ms)
-        elif code == SETTLE:
-            settle_range(subqueue, operation.position, operation.end, operation.durable_bytes)
+        elif code == REMOVE:
+            remove_range(subqueue, operation.position, operation.end, operation.durable_bytes)
         else:
             # A catch-up sends counts again. If each took an index, this log would pass the
             # leader's.
@@ -122,10 +122,10 @@ def apply_operations(
             set_deliveries(subqueue, operation.position, operation.deliveries)
 
 
-def settle_range(subqueue: Subqueue, first: i64, end: i64, durable_bytes: i64) -> None:
+def remove_range(subqueue: Subqueue, first: i64, end: i64, durable_bytes: i64) -> None:
     """Remove the positions from `first` up to `end` on a follower, and journal that."""
-    subqueue.replay_settled(first, end, durable_bytes)
-    subqueue.log_settled(first, end)
+    subqueue.replay_removed(first, end, durable_bytes)
+    subqueue.log_removed(first, end)
 
 
 def set_deliveries(subqueue: Subqueue, position: i64, deliveries: i32) -> None:
@@ -135,11 +135,11 @@ def set_deliveries(subqueue: Subqueue, position: i64, deliveries: i32) -> None:
 
 
 def journal_log_index(backlog: Backlog, index: i64) -> None:
-    """Journal that a replica is at `index`, by a SETTLE of no positions."""
+    """Journal that a replica is at `index`, by a REMOVE of no positions."""
     writer = backlog.resources.writer
     backlog.index = index - 1
     writer.stop_merging()
-    backlog.subqueue(MAIN_SUBQUEUE).log_settled(0, 0)
+    backlog.subqueue(MAIN_SUBQUEUE).log_removed(0, 0)
     writer.stop_merging()
 
 

@@ -14,7 +14,7 @@ from leveret.message.message import Message
 from leveret.runtime.future import Future, do_nothing
 from leveret.runtime.scheduler import NEVER
 from leveret.storage.entry import SubqueueBase
-from leveret.storage.journal.operations import SETTLE, Operation
+from leveret.storage.journal.operations import REMOVE, Operation
 from leveret.storage.queue.backlog import Backlog
 from leveret.storage.queue.state import Replicator
 from leveret.storage.replica.leader_lease import LeaderLease
@@ -68,9 +68,9 @@ class LogReplicator(Replicator):
         self._writer = OperationWriter()
         self._pool: SharedMessagePool | None = None
         self._last_subqueue: SubqueueBase | None = None
-        # The range of the last operation, if that is a SETTLE. Otherwise the end is -1.
-        self._settled_first: i64 = 0
-        self._settled_end: i64 = -1
+        # The range of the last operation, if that is a REMOVE. Otherwise the end is -1.
+        self._removed_first: i64 = 0
+        self._removed_end: i64 = -1
         scheduler = backlog.resources.scheduler
         self._lease = LeaderLease(scheduler, backlog.last_followed_ms, self._on_lease_begun)
         backlog.replicator = self
@@ -78,23 +78,23 @@ class LogReplicator(Replicator):
             subqueue.committed_until = subqueue.next_position
 
     def append(self, subqueue: SubqueueBase, operation: Operation, message: Message | None) -> None:
-        settled_end, self._settled_end = self._settled_end, -1
+        removed_end, self._removed_end = self._removed_end, -1
         if self._open is None:
             self._open, self._last_subqueue = _LogEntry(), None
             self._pool = self._sharing.join()
             self._resources.journal.when_sealed(self._seal)
         if subqueue is not self._last_subqueue:
-            self._last_subqueue, self._open.ends[subqueue], settled_end = subqueue, 0, -1
+            self._last_subqueue, self._open.ends[subqueue], removed_end = subqueue, 0, -1
         if message is not None:
             self._add_enqueue(operation, message)
-        elif operation.code != SETTLE:
+        elif operation.code != REMOVE:
             self._writer.add(operation)
-        elif operation.position == settled_end:
-            operation.rewrite_settle(self._writer.out, self._settled_first)
-            self._settled_end = operation.end
+        elif operation.position == removed_end:
+            operation.rewrite_removal(self._writer.out, self._removed_first)
+            self._removed_end = operation.end
         else:
             self._writer.add(operation)
-            self._settled_first, self._settled_end = operation.position, operation.end
+            self._removed_first, self._removed_end = operation.position, operation.end
 
     def committed(self) -> Future:
         if self._open is not None:
@@ -106,7 +106,7 @@ class LogReplicator(Replicator):
             journal_log_index(self._backlog, self._backlog.index + 1)
         return self.committed()
 
-    def holds_lease(self) -> bool:
+    def holds_leader_lease(self) -> bool:
         if not self._lease.has_expired():
             return self._lease.has_begun()
         if not self._sealed:
@@ -122,7 +122,7 @@ class LogReplicator(Replicator):
             return self._sealed_bytes + self._writer.size() > _SHARE_BYTES
         return self._sealed_bytes > _QUEUE_BYTES_MAX
 
-    def between_entries(self, call: Callable[[], None]) -> None:
+    def between_log_entries(self, call: Callable[[], None]) -> None:
         if self._open is None:
             call()
         else:
@@ -163,7 +163,7 @@ class LogReplicator(Replicator):
         if self._pool is not None:
             shared_at = self._pool.offset_of(message)
         self._writer.add_enqueue(operation, message, shared_at)
-        if message.file is not None:  # The message may be settled before the entry is sent.
+        if message.file is not None:  # The message may be removed before the entry is sent.
             self._resources.bodies.retain(message.file)
 
     def _seal(self) -> None:

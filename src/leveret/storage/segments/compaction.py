@@ -1,6 +1,6 @@
 """Rewrites sparse segments, so that a few old messages do not pin much of the disk.
 
-Dead bytes are those of settled messages.
+Dead bytes are those of removed messages.
 """
 
 from collections.abc import Callable

@@ -61,7 +61,7 @@ class SegmentFiles:
         segment.replace_file(written, self.limits.block_bytes)
 
     def remove(self, segment: Segment) -> None:
-        """Remove a segment whose messages are all settled."""
+        """Remove a segment that has no live message left."""
         self.count -= 1
         self.compaction.remove(segment)
         if segment.in_catalog:

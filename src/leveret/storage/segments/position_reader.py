@@ -14,7 +14,7 @@ from leveret.storage.segments.segment import Segment
 
 @final
 class PositionReader:
-    """Calls `use` with the record of each position that is not settled.
+    """Calls `use` with the record of each position that is not removed.
 
     Ascending positions share their reads. One read of about `read_bytes` is in flight at a time, so
     other queues do not wait long. Reading stops early once the records add up to `bytes_max`.

@@ -17,7 +17,7 @@ from leveret.storage.layout import SEGMENTS, file_name
 from leveret.storage.segments.blocks import BlockWriter
 from leveret.storage.segments.deadline_index import DeadlineIndex
 
-# The flags of a slot. A settled slot has none.
+# The flags of a slot. A removed slot has none.
 LIVE: Final = 1  # Ready or taken.
 PAGED_OUT: Final = 2  # Ready, with no entry in memory.
 DURABLE: Final = 4
@@ -77,7 +77,7 @@ class Segment:
         return self._flags[slot]
 
     def add(self, slot: i64, deadline_ms: i64, *, durable: bool) -> None:
-        """Make a slot beyond the last one live. Any slots between count as settled."""
+        """Make a slot beyond the last one live. Any slots between count as removed."""
         if slot > self.span:
             self._flags.extend(bytes(int(slot - self.span)))
         self._flags.append(LIVE | DURABLE if durable else LIVE)
@@ -141,7 +141,7 @@ class Segment:
         self.paged_out -= 1
         return flags & DURABLE != 0
 
-    def settle(self, slot: i64, size: i64, bodies: BodyFiles) -> None:
+    def remove(self, slot: i64, size: i64, bodies: BodyFiles) -> None:
         if self.flags(slot) & DURABLE:
             self._mark_changed()
         self._set_flags(slot, 0)
@@ -153,27 +153,27 @@ class Segment:
         else:
             bodies.release(file)
 
-    def settle_paged_out(self, low: i64, high: i64, bodies: BodyFiles) -> i64:
-        """Settle the paged-out slots from `low` up to `high`. Return how many there were."""
+    def remove_paged_out(self, low: i64, high: i64, bodies: BodyFiles) -> i64:
+        """Remove the paged-out slots from `low` up to `high`. Return how many there were."""
         if low == 0 and high == self.span and self.paged_out == self.live:
-            settled = self.live
+            removed = self.live
             self._uniform_flags, self._flags = 0, bytearray(int(self.span))
         else:
             all_flags = self._flag_array()
             before = all_flags[low:high]
             after = before.translate(_CLEAR_PAGED_OUT)
             all_flags[low:high] = after
-            settled = after.count(0) - before.count(0)
-        if settled:
+            removed = after.count(0) - before.count(0)
+        if removed:
             # Their sizes are not known here. The estimate only steers compaction.
-            self._live_inline_bytes -= self._live_inline_bytes * settled // self.live
-            self.live -= settled
-            self.paged_out -= settled
+            self._live_inline_bytes -= self._live_inline_bytes * removed // self.live
+            self.live -= removed
+            self.paged_out -= removed
             self._mark_resized()
             self._mark_changed()
             for slot in [slot for slot in self.bodies if not self.flags(slot)]:
                 bodies.release(self.bodies.pop(slot))
-        return settled
+        return removed
 
     def find(self, flag: i64, low: i64, high: i64) -> i64:
         """Return the first slot from `low` up to `high` that has `flag`, or else `high`."""

@@ -57,7 +57,7 @@ class SegmentList:
         return segment
 
     def flags(self, position: i64) -> i64:
-        """Return a position's flags, which are 0 if it is settled or in no segment."""
+        """Return a position's flags, which are 0 if it is removed or in no segment."""
         if not self.segments:
             return 0
         segment = self.segment_of(position)
@@ -81,7 +81,7 @@ class SegmentList:
         return high
 
     def live_runs(self) -> list[tuple[i64, i64]]:
-        """Return each run of unsettled positions, as its first and the one after its last."""
+        """Return each run of live positions, as its first and the one after its last."""
         runs: list[tuple[i64, i64]] = []
         for segment in self.segments:
             slot = segment.find(LIVE, 0, segment.span)
@@ -139,24 +139,24 @@ class SegmentList:
                 segment.bodies[slot] = entry.message.file
         return stop
 
-    def settle(self, entry: QueueEntry) -> None:
+    def remove(self, entry: QueueEntry) -> None:
         segment = self.segment_of(entry.position)
-        segment.settle(entry.position - segment.first, i64(entry.size), self._bodies)
+        segment.remove(entry.position - segment.first, i64(entry.size), self._bodies)
         if not segment.live:
             self.segments.remove(segment)
-            self._remove(segment)
+            self._remove_segment(segment)
 
-    def settle_paged_out(self, first: i64, end: i64) -> None:
-        """Settle the paged-out positions from `first` up to `end`, without reading them."""
+    def remove_paged_out(self, first: i64, end: i64) -> None:
+        """Remove the paged-out positions from `first` up to `end`, without reading them."""
         low = high = self._index_of(first)
         while high < len(self.segments) and self.segments[high].first < end:
             segment = self.segments[high]
             from_slot = max(first - segment.first, i64(0))
             to_slot = min(end - segment.first, segment.span)
             if from_slot < to_slot:
-                self.paged_out -= segment.settle_paged_out(from_slot, to_slot, self._bodies)
+                self.paged_out -= segment.remove_paged_out(from_slot, to_slot, self._bodies)
             if not segment.live:
-                self._remove(segment)
+                self._remove_segment(segment)
             high += 1
         self.segments[low:high] = [kept for kept in self.segments[low:high] if kept.live]
 
@@ -166,7 +166,7 @@ class SegmentList:
             for file in segment.bodies.values():
                 self._bodies.release(file)
             segment.live = 0
-            self._remove(segment)
+            self._remove_segment(segment)
         self.segments, self.paged_out = [], 0
 
     # Paging out and in
@@ -269,7 +269,7 @@ class SegmentList:
         block_bytes = self.files.limits.block_bytes
         return BlockWriter(file_id, offset, block_bytes, self._queue_id, self.subqueue.key)
 
-    def _remove(self, segment: Segment) -> None:
+    def _remove_segment(self, segment: Segment) -> None:
         self._last_used = segment.deadline_index = None
         self.changed.pop(segment, None)
         segment.report_change_to = None

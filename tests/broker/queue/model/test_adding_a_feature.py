@@ -76,4 +76,4 @@ def test_a_queue_calls_only_the_hooks_of_the_features_that_it_has(node):
     assert queues["plain"].backend.features is NO_FEATURES
     features = queues["q"].backend.features
     assert [type(feature) for feature in features.admit] == [MaxMessageSize]
-    assert features.on_enqueued == features.on_settled == ()
+    assert features.on_enqueued == features.on_removed == ()

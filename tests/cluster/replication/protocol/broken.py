@@ -55,11 +55,11 @@ class SpeaksBeforeSync(Leader):
     """Begins sessions before its fence and its marker are durable."""
 
     def has_synced_marker(self):
-        return self._appended_index >= self._floor
+        return self._appended_index >= self._index_floor
 
     def _on_appended(self, index, operations):
         super()._on_appended(index, operations)
-        self.review()
+        self.reconcile()
 
 
 class KeepsExtraMessages(ModelReplica):
@@ -101,7 +101,7 @@ class ListsBehindCommit(Leader):
     """Adds a replica to the in-sync set before that has the commit index."""
 
     def has_caught_up(self, session):
-        return session.acked_index >= self._floor
+        return session.acked_index >= self._index_floor
 
 
 class ListsWithoutMarker(Leader):
@@ -130,7 +130,7 @@ class ReusesEpochs(GroupRecovery):
     """Ignores the fences when it chooses the new epoch."""
 
     def _claim(self, replica, statuses):
-        forgetful = {node: replace(status, fence=0) for node, status in statuses.items()}
+        forgetful = {node: replace(status, fence_epoch=0) for node, status in statuses.items()}
         super()._claim(replica, forgetful)
 
 

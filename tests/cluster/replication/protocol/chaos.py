@@ -117,7 +117,7 @@ class Chaos(World):
         for process in self.processes.values():
             for replica in process.member.replicas if process.member else []:
                 live = replica.state.live
-                is_whole = not replica.is_retired and len(set(live.values())) == len(live)
+                is_whole = not replica.is_damaged and len(set(live.values())) == len(live)
                 if is_whole and replica.id in process.disk.durable:
                     self.reached["a forced promotion"] += 1
                     self.force_promote(process, replica)
@@ -238,7 +238,7 @@ class Chaos(World):
 
     def _undrain(self, node):
         self.drained.discard(node)
-        self.review_all()
+        self.reconcile_all()
 
     def _retarget(self, node):
         """Add, remove or move a replica. Rarely, switch between quorum and mirrored."""

@@ -41,7 +41,7 @@ class Process:
                 self, replicas, group, revision, self.throttle, world.timing, world.seed
             )
             self.member.discard_spare_replicas()
-            self.member.review()
+            self.member.reconcile()
 
     def receive(self, node, message):
         if self.world.trace:
@@ -67,9 +67,9 @@ class Process:
             del self._links[node]
             self._on_link(node)
 
-    def review(self):
+    def reconcile(self):
         if self.member is not None:
-            self.member.review()
+            self.member.reconcile()
 
     def _on_link(self, node):
         self.world.log(self.node, "has a link to" if node in self._links else "lost", node)
@@ -127,7 +127,7 @@ class Process:
         return replica
 
     def serve(self, replica):
-        require(not replica.is_retired, "a retired replica is served")
+        require(not replica.is_damaged, "a damaged replica is served")
         self.served = replica
 
     def stop_serving(self):

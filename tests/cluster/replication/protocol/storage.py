@@ -10,7 +10,7 @@ SUBQUEUES = (0, 1)
 class State(NamedTuple):
     """A replica's immutable contents. A message is one bit, so a set of them is a bit mask."""
 
-    fence: int
+    fence_epoch: int
     index: int
     live: dict  # By (subqueue, position): the message.
     ends: tuple  # By subqueue: the next position.
@@ -22,7 +22,7 @@ class State(NamedTuple):
             live[subqueue, position], ends[subqueue] = message, position + 1
         for place in settled:
             live.pop(place, None)
-        return State(self.fence, index, live, tuple(ends))
+        return State(self.fence_epoch, index, live, tuple(ends))
 
 
 EMPTY = State(0, 0, {}, (0, 0))
@@ -34,7 +34,7 @@ class Disk:
     def __init__(self, world):
         self._world = world
         self.durable = {}  # By the id of a replica, oldest first: its state.
-        self.retired = set()
+        self.damaged_ids = set()
         self.is_hung = self.is_full = False
         self.sync_seconds = 0.002
         self._unsynced = []
@@ -99,7 +99,7 @@ class ModelReplica:
         self._world = process.world
         self._disk = process.disk
         self.id = replica_id
-        self.is_retired = replica_id in process.disk.retired
+        self.is_damaged = replica_id in process.disk.damaged_ids
         self.is_restored = False
         self.committed = -1
         self._set(state)
@@ -112,7 +112,7 @@ class ModelReplica:
         return max(self.index, *self.state.ends)
 
     def raise_fence(self, epoch):
-        if epoch > self.fence:
+        if epoch > self.fence_epoch:
             self._write(State(epoch, *self.state[1:]))
 
     def sync(self, done):
@@ -124,10 +124,12 @@ class ModelReplica:
 
     # While it leads
 
-    def begin_epoch(self, floor, appended):
-        assert floor > self.highest_position(), "an epoch reuses positions"
+    def begin_epoch(self, index_floor, appended):
+        assert index_floor > self.highest_position(), "an epoch reuses positions"
         self._appended, self.committed = appended, -1
-        self._set(State(self.fence, floor - 1, self.state.live, (floor, floor)))
+        self._set(
+            State(self.fence_epoch, index_floor - 1, self.state.live, (index_floor, index_floor))
+        )
         self.change()
 
     def change(self, enqueue=(), settle=()):
@@ -152,7 +154,7 @@ class ModelReplica:
         self._appended = None
         self._end_turn()
 
-    def between_entries(self, call):
+    def between_log_entries(self, call):
         if self._turn is None:
             call()
         else:
@@ -203,7 +205,7 @@ class ModelReplica:
         self._write(self.state.changed(index, *operations.data))
 
     def _set(self, state):
-        self.state, self.fence, self.index = state, state.fence, state.index
+        self.state, self.fence_epoch, self.index = state, state.fence_epoch, state.index
 
     def _write(self, state):
         self._set(state)
@@ -213,7 +215,7 @@ class ModelReplica:
         turn, self._turn = self._turn, None
         if turn is None:
             return
-        self._write(State(self.fence, self.index + 1, *self.state[2:]))
+        self._write(State(self.fence_epoch, self.index + 1, *self.state[2:]))
         self._world.oracle.on_entry(self.state)
         if self._appended is not None:
             self._appended(self.index, Operations(turn))

@@ -100,16 +100,16 @@ class World:
     def retarget(self, nodes, by_majority=True):
         self.target = TargetPlacement(tuple(nodes), by_majority)
         self.has_been_mirrored |= not by_majority
-        self.review_all()
+        self.reconcile_all()
 
-    def review_all(self):
+    def reconcile_all(self):
         for process in self.processes.values():
-            self.clock.after(self.clock.delay(0.002), process, process.review)
+            self.clock.after(self.clock.delay(0.002), process, process.reconcile)
 
     def force_promote(self, process, replica):
         group = self.etcd.group
-        epoch, floor = group.epoch + 1, group.floor + 2 * EPOCH_GAP
-        self.oracle.on_forced(replica.state, floor)
+        epoch, index_floor = group.epoch + 1, group.index_floor + 2 * EPOCH_GAP
+        self.oracle.on_forced(replica.state, index_floor)
         self.etcd.put(
             replace(
                 group,
@@ -119,7 +119,7 @@ class World:
                 nodes=tuple(sorted({*group.nodes, process.node})),
                 in_sync={replica.id: process.node},
                 minimum=1,
-                floor=floor,
+                index_floor=index_floor,
                 forced_epoch=epoch,
             )
         )
@@ -173,10 +173,10 @@ class World:
         process = self.processes[node]
         if process.is_running and process.member is not None and process.member.replicas:
             replica = self.clock.rng.choice(process.member.replicas)
-            replica.is_retired = True
-            process.disk.retired.add(replica.id)
+            replica.is_damaged = True
+            process.disk.damaged_ids.add(replica.id)
             self.oracle.destroyed.add(replica.id)
-            process.member.on_replica_retired()
+            process.member.on_replica_damaged()
 
     def isolate(self, node):
         """Cut a node off from etcd and from the other nodes, which notice at once."""
@@ -199,11 +199,11 @@ class World:
 
     def end_lease(self, node):
         self.leaseless.add(node)
-        self.review_all()
+        self.reconcile_all()
 
     def renew_lease(self, node):
         self.leaseless.discard(node)
-        self.review_all()
+        self.reconcile_all()
 
     def rewatch(self, node):
         self.etcd.unwatched.discard(node)

@@ -6,7 +6,7 @@ from pika import spec
 
 from leveret.cluster.forwarding.forwarding import Forwarding
 from leveret.cluster.replication.protocol.messages import Operations
-from leveret.cluster.replication.serving import Serving
+from leveret.cluster.replication.serving import ServingSwitch
 from leveret.cluster.replication.stored_replica import StoredReplica
 from leveret.storage.layout import BODIES, SEGMENTS
 from tests.storage.simulation.disk import SimulatedDisk
@@ -72,12 +72,14 @@ class Member:
         self.clients = Clients(self.node, world.kind, self._random, world.numbers)
         if not self.lives:
             self._declare()
-        self.serving = Serving(self.forwarding, self.queue)
+        self.serving = ServingSwitch(self.forwarding, self.queue)
         records = self.node.broker.replica_records.get(self.queue.id, [])
         self.replicas = {record.id: StoredReplica(self.node.broker, record) for record in records}
-        for replica_id, fence in self._synced_fences.items():
+        for replica_id, fence_epoch in self._synced_fences.items():
             require(replica_id in self.replicas, "a synced replica is gone")
-            require(self.replicas[replica_id].fence >= fence, "a synced fence has fallen")
+            require(
+                self.replicas[replica_id].fence_epoch >= fence_epoch, "a synced fence has fallen"
+            )
         for replica in list(self.replicas.values()):
             self._check_recovered(replica)
 
@@ -135,10 +137,10 @@ class Member:
                 indexes = [index for index, other in enumerate(states) if other is state]
                 require(indexes, "syncs were reported out of order")
                 del states[: indexes[0]]
-                self._synced_fences[replica.id] = fence
+                self._synced_fences[replica.id] = fence_epoch
             done()
 
-        state, fence = self._possible_states[replica.id][-1], replica.fence
+        state, fence_epoch = self._possible_states[replica.id][-1], replica.fence_epoch
         number = self._syncs_asked = self._syncs_asked + 1
         replica.sync(on_synced)
 
@@ -196,7 +198,7 @@ class Member:
         self.node.disconnect(client)
 
     def _check_recovered(self, replica):
-        require(not replica.is_retired, "a crash has retired a replica", replica.backlog.damage)
+        require(not replica.is_damaged, "a crash has damaged a replica", replica.backlog.damage)
         if replica.id not in self._possible_states:  # The crash has undone its discarding.
             del self.replicas[replica.id]
             replica.discard()

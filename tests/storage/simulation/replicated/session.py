@@ -21,9 +21,9 @@ class Session:
 
     def send_more(self):
         if not self._has_ended:
-            self._epoch.replica.between_entries(self._send_chunk_or_tail)
+            self._epoch.replica.between_log_entries(self._send_chunk_or_tail)
 
-    def send_entry(self, index, packed, contents):
+    def send_log_entry(self, index, packed, contents):
         if self._is_streaming:
             self._in_flight.append(partial(self._receive_entry, index, packed, contents))
 
@@ -84,7 +84,7 @@ class Session:
             self._acknowledge(tail.index, contents)
             return
         member.check_untouched(replica)
-        is_far = len(before.keys() - contents.keys()) > world.limits.catch_up_settles_max
+        is_far = len(before.keys() - contents.keys()) > world.limits.catch_up_removals_max
         has_strayed = not self._epoch.descends_from(world.seen_indexes[replica.id])
         require(is_far or (has_strayed and contents.keys() - before.keys()), "a needless rebuild")
         world.reached["too far behind" if is_far else "diverged"] += 1

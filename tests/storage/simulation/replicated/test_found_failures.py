@@ -9,13 +9,13 @@ from leveret.broker.inspection.delayed import Cancellation
 from leveret.cluster.forwarding.forwarding import Forwarding
 from leveret.cluster.replica_group import EPOCH_GAP
 from leveret.cluster.replication.protocol.messages import Operations
-from leveret.cluster.replication.serving import Serving
+from leveret.cluster.replication.serving import ServingSwitch
 from leveret.cluster.replication.stored_replica import StoredReplica
 from leveret.message.message import Message, make_address
 from leveret.runtime.scheduler import NEVER
 from leveret.storage.journal.operations import Operation
 from leveret.storage.replica.live_set import LiveSet, encode_live_set
-from leveret.storage.replica.operations import OperationWriter, settle_range
+from leveret.storage.replica.operations import OperationWriter, remove_range
 from leveret.storage.subqueue_keys import FIRST_PARKING_SUBQUEUE
 from tests.storage.simulation.queues import HOUR_MS
 from tests.storage.simulation.replicated.contents import contents_of
@@ -31,7 +31,7 @@ class SoleReplica(Scenario):
         super().__init__()
         self.start(name, prepare=Forwarding)
         self.queue = self.node.vhost.queues[name]
-        self.serving = Serving(self.node.broker.registry.placement, self.queue)
+        self.serving = ServingSwitch(self.node.broker.registry.placement, self.queue)
 
     def convert(self):
         self.replica = StoredReplica.create(self.node.broker, self.queue.id, 0, self.queue.id)
@@ -64,7 +64,7 @@ def test_transient_messages_are_durable_once_their_queue_is_a_synced_replica():
     assert [held.body for held in found.values()] == bodies
 
 
-@pytest.mark.parametrize("method", ["settle", "put_back"])
+@pytest.mark.parametrize("method", ["remove", "put_back"])
 def test_an_entry_from_an_earlier_epoch_does_not_free_its_group(method):
     scenario = SoleReplica("grouped")
     scenario.convert()
@@ -100,7 +100,7 @@ def test_a_new_leader_reads_its_keys_off_the_loop_before_it_serves(is_deposed):
     assert scenario.node.broker.deduplication_budget.used == (0 if is_deposed else 40)
 
 
-def test_a_subqueue_is_not_dropped_before_its_last_settle_is_committed():
+def test_a_subqueue_is_not_dropped_before_its_last_removal_is_committed():
     scenario = SoleReplica("plain")
     backlog = scenario.convert().backlog
     scenario.lead()
@@ -135,7 +135,7 @@ def test_a_former_leader_takes_older_messages_for_a_subqueue_that_it_never_had()
     operation = Operation()
     operation.set_enqueue(3, 17, NEVER, 0)
     writer.add_enqueue(operation, MESSAGE)
-    operation.set_settle(3, 17, 18, 0)
+    operation.set_removal(3, 17, 18, 0)
     writer.add(operation)
     replica.append(2 * EPOCH_GAP, Operations(writer.out.getvalue()))
     assert not contents_of(replica.backlog, scenario.disk)
@@ -186,12 +186,12 @@ def test_scattered_positions_are_reconciled_across_pages(seed):
         if random.random() < 0.5:
             live.update(range(position, end))
         else:
-            settle_range(leader.subqueue(0), position, end, 0)
+            remove_range(leader.subqueue(0), position, end, 0)
         position = end
     described = encode_live_set(leader)
     assert len(described) < 3000
     assert LiveSet(described).can_catch_up(follower)
-    LiveSet(described).settle_surplus(follower)
+    LiveSet(described).remove_surplus(follower)
     follower.subqueue(0).durable_bytes = len(live) * len(MESSAGE.body)
     assert {location[1] for location in contents_of(follower, store.disk)} == live
     assert follower.index <= leader.index

@@ -20,8 +20,13 @@ _KINDS += [KINDS[PARKED], KINDS["everything"], KINDS["quorum-limited"]] * 3
 
 
 class Epoch:
-    def __init__(self, number, floor, member, replica, lineage):
-        self.number, self.floor, self.member, self.replica = number, floor, member, replica
+    def __init__(self, number, index_floor, member, replica, lineage):
+        self.number, self.index_floor, self.member, self.replica = (
+            number,
+            index_floor,
+            member,
+            replica,
+        )
         self.lineage = lineage  # By earlier epoch: how far its entries are part of this one's past.
         self.index = self.synced = self.commit = -1
         self.contents = {}
@@ -43,7 +48,7 @@ class World:
         self.limits = replace(
             small_limits(random),
             catch_up_read_bytes=random.choice([100, 1000]),
-            catch_up_settles_max=random.choice([2, 1000, 1000]),
+            catch_up_removals_max=random.choice([2, 1000, 1000]),
         )
         self.numbers = count()
         self.reached = Counter()
@@ -114,7 +119,7 @@ class World:
             self._connect()
             self._pass(5, 1000)
             if len(self._epoch.sessions) == 2 and all(
-                session.replica.id in self.in_sync and session.acked >= self._epoch.floor
+                session.replica.id in self.in_sync and session.acked >= self._epoch.index_floor
                 for session in self._epoch.sessions.values()
             ):
                 break
@@ -179,18 +184,21 @@ class World:
             self._end_epoch()
         replica_id, member = self.random.choice(able)
         replica, lineage = member.replicas[replica_id], {}
-        for past in [past for past in self._past if past.floor <= replica.index][-1:]:
+        for past in [past for past in self._past if past.index_floor <= replica.index][-1:]:
             lineage = past.lineage | {past.number: replica.index}
         require(all(past.commit <= replica.index for past in self._past), "a commit is lost")
-        floor = max([past.floor for past in self._past] + [replica.highest_position()]) + EPOCH_GAP
-        epoch = self._epoch = Epoch(len(self._past) + 1, floor, member, replica, lineage)
+        index_floor = (
+            max([past.index_floor for past in self._past] + [replica.highest_position()])
+            + EPOCH_GAP
+        )
+        epoch = self._epoch = Epoch(len(self._past) + 1, index_floor, member, replica, lineage)
         self._past.append(epoch)
         self._diverged.discard(replica_id)
         self.earlier_deliveries |= self._deliveries
         if lineage:
             member.check_untouched(replica)
         replica.raise_fence(epoch.number)
-        replica.begin_epoch(floor, partial(self._on_appended, epoch))
+        replica.begin_epoch(index_floor, partial(self._on_appended, epoch))
 
     def _end_epoch(self):
         epoch = self._epoch
@@ -213,19 +221,21 @@ class World:
             epoch.synced = index
 
         require(epoch is self._epoch, "an entry came after its epoch")
-        require(max(epoch.index, epoch.floor - 1) < index == epoch.replica.index, "a wrong index")
+        require(
+            max(epoch.index, epoch.index_floor - 1) < index == epoch.replica.index, "a wrong index"
+        )
         epoch.index = index
         self._record_state(epoch)
         packed = epoch.member.pack(operations)
         for session in epoch.sessions.values():
-            session.send_entry(index, packed, epoch.contents)
+            session.send_log_entry(index, packed, epoch.contents)
         epoch.member.sync(epoch.replica, on_synced)
 
     def _commit(self, epoch):
         acked = {session.replica.id: session.acked for session in epoch.sessions.values()}
         acked[epoch.replica.id] = epoch.synced
         for member, session in epoch.sessions.items():
-            if session.acked >= max(epoch.commit, epoch.floor):
+            if session.acked >= max(epoch.commit, epoch.index_floor):
                 self.in_sync = {
                     replica_id: other
                     for replica_id, other in self.in_sync.items()

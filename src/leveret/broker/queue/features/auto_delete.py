@@ -68,7 +68,7 @@ class AutoDelete(Feature):
         """Delete the queue once it holds no message, unless it is used again before that."""
         self._is_unused = True
 
-    def on_settled(self, entry: QueueEntry) -> None:
+    def on_removed(self, entry: QueueEntry) -> None:
         if self._has_expired or self._is_unused:
             self._queue.mark_changed()
 

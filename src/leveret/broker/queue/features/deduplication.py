@@ -49,7 +49,7 @@ class Deduplication(Feature):
         self._backlog = queue.backlog
         self._scheduler = queue.scheduler
         self._by_message_id = False
-        self._ttl_ms: i64 = 0  # With 0, a key lasts until its message is settled.
+        self._ttl_ms: i64 = 0  # With 0, a key lasts until its message is removed.
         self._table = KeyTable(self._backlog, self._scheduler, self._budget, self._store.new_id())
         self._admitted_digest = b""  # Of the message between `admit` and `on_published`.
         self._record = BytesWriter()  # The keys that the open journal batch must still get.
@@ -92,7 +92,7 @@ class Deduplication(Feature):
             return ADMIT
         if self._is_duplicate(digest, message):
             self._queue.count_discard(DUPLICATE)
-            # Its original may not be durable yet, or another leader may have settled it.
+            # Its original may not be durable yet, or another leader may have removed it.
             if self._backlog.durable and options.wants_commit:
                 outcome.add_commit(barrier(self._backlog))
             return HANDLED
@@ -122,7 +122,7 @@ class Deduplication(Feature):
             self._timer.set_if_sooner(now_ms + max(self._ttl_ms + 1, i64(_SWEEP_MS)))
         else:
             self._put(digest, _claim_on(entry), entry)
-            self._sweep_soon()  # The message may have been delivered and settled already.
+            self._sweep_soon()  # The message may have been delivered and removed already.
 
     def on_moved(self, old: QueueEntry, new: QueueEntry, message: Message) -> None:
         digest = self._digest_of(message)
@@ -131,7 +131,7 @@ class Deduplication(Feature):
             if claim == _claim_on(old):
                 self._put(digest, _claim_on(new), new)
 
-    def on_settled(self, entry: QueueEntry) -> None:
+    def on_removed(self, entry: QueueEntry) -> None:
         if self._table.has_location_claims:
             self._sweep_soon()
 

@@ -21,7 +21,7 @@ class DropContext(FeatureContext):
     """What a feature that drops messages needs of its queue."""
 
     @abstractmethod
-    def is_draining(self) -> bool:
+    def is_draining_to_delete(self) -> bool:
         """Return whether a pending deletion forbids new dead letters."""
 
     @abstractmethod

@@ -1,7 +1,7 @@
 """Holds the messages that are not due yet: delayed by a publisher, or awaiting a retry.
 
 They wait in subqueues of their own, where an entry's deadline is its due time. A due message is
-enqueued anew and settled here within one turn, hence in one journal batch.
+enqueued anew and removed here within one turn, hence in one journal batch.
 """
 
 from abc import abstractmethod
@@ -32,12 +32,12 @@ class DelayContext(FeatureContext):
     """What `Delays` needs of its queue."""
 
     @abstractmethod
-    def can_release(self) -> bool:
+    def can_release_due(self) -> bool:
         """Return False while due messages must stay where they are."""
 
     @abstractmethod
-    def release(self, entry: QueueEntry, message: Message) -> i64:
-        """Enqueue or route a due message, and settle its entry. Return the work of routing."""
+    def release_due(self, entry: QueueEntry, message: Message) -> i64:
+        """Enqueue or route a due message, and remove its entry. Return the work of routing."""
 
     @abstractmethod
     def flag_release_as_redelivered(self, entry: QueueEntry, message: Message) -> None:
@@ -124,7 +124,7 @@ class Delays(Feature):
         self._queue.mark_changed()
 
     def run(self, work_max: i64) -> i64:
-        if not self._queue.can_release():
+        if not self._queue.can_release_due():
             return 0
         work: i64 = 0
         count_before = self.count()
@@ -151,7 +151,7 @@ class Delays(Feature):
 
     def purge(self) -> None:
         for entry in self._due[self._next :]:
-            entry.subqueue.settle(entry)
+            entry.subqueue.remove(entry)
         self._due, self._next, self._due_bytes = [], 0, 0
         for subqueue in self.subqueues:
             if subqueue.ready:
@@ -212,4 +212,4 @@ class Delays(Feature):
         if entry.position < entry.subqueue.delivered_until and due_time_ms(entry) < self._opened_ms:
             # It may have been released and delivered already, and a crash has undone the release.
             self._queue.flag_release_as_redelivered(entry, message)
-        return self._queue.release(entry, message)
+        return self._queue.release_due(entry, message)

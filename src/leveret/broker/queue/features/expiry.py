@@ -9,7 +9,7 @@ from mypy_extensions import i64
 
 from leveret.broker.queue.feature import Feature
 from leveret.broker.queue.features.deferred_drops import DropContext
-from leveret.broker.queue.leadership import delivers_after_commit, holds_lease
+from leveret.broker.queue.leadership import delivers_after_commit, holds_leader_lease
 from leveret.broker.queue.publishing import PublishOutcome
 from leveret.message.headers import EXPIRED
 from leveret.runtime.scheduler import NEVER, Timer
@@ -73,7 +73,11 @@ class Expiry(Feature):
         )
 
     def run(self, work_max: i64) -> i64:
-        if self._is_sweep_due and self._queue.can_dead_letter() and holds_lease(self._backlog):
+        if (
+            self._is_sweep_due
+            and self._queue.can_dead_letter()
+            and holds_leader_lease(self._backlog)
+        ):
             return self.sweep(1 + work_max // 2)
         return 0
 
@@ -117,7 +121,7 @@ class Expiry(Feature):
 
         A replicated queue has overdue messages while it waits for its lease.
         """
-        if self._queue.is_draining():
+        if self._queue.is_draining_to_delete():
             return True
         keeps_order = self._queue.options.has_dead_letter_target(EXPIRED)
         if not keeps_order or not delivers_after_commit(self._backlog):

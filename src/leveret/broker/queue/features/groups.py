@@ -121,7 +121,7 @@ class Groups(Selector):
         return 0
 
     def take_next(self) -> QueueEntry | None:
-        """Take the next message that may go. Its group is held until it is settled or put back."""
+        """Take the next message that may go. Its group is held until it is removed or put back."""
         self.is_searching = not self.has_recovered()
         steps_max = self._steps + _STEPS_PER_CALL
         while not self.is_searching:
@@ -162,7 +162,7 @@ class Groups(Selector):
             group.first = NO_MESSAGE
             self._holders[_location_of(new)] = group
 
-    def on_settled(self, entry: QueueEntry) -> None:
+    def on_removed(self, entry: QueueEntry) -> None:
         if entry.is_stale():  # Its message may be out again, and hold the group.
             return
         group = self._holders.pop(_location_of(entry), None)

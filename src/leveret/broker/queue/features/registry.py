@@ -12,7 +12,7 @@ An update, which follows any change, and is how a feature's timer takes effect:
     2. While a consumer has credit: `Selector.take_next` or the queue's head, and the delivery.
     3. `after_delivery`.
 
-A message that has been taken ends in one of `on_settled`, `on_returned` and `on_moved`.
+A message that has been taken ends in one of `on_removed`, `on_returned` and `on_moved`.
 """
 
 from typing import Final

@@ -45,9 +45,9 @@ class DelayedExchangeQueue(LocalQueue):
         self.finish_publish(entry, options, outcome)
         return None
 
-    def release(self, entry: QueueEntry, message: Message) -> i64:
+    def release_due(self, entry: QueueEntry, message: Message) -> i64:
         self.open_mover().send_due(message, is_move=entry.subqueue.key == RETRY_SUBQUEUE)
-        self.settle(entry)
+        self.remove(entry)
         return 1 + self.vhost.take_routing_work()
 
     def flag_release_as_redelivered(self, entry: QueueEntry, message: Message) -> None:

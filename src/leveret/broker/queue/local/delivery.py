@@ -6,7 +6,7 @@ from librt.strings import BytesWriter, write_i64_be
 from mypy_extensions import i64, u8
 
 from leveret.broker.queue.consumers import Consumer
-from leveret.broker.queue.leadership import delivers_after_commit, holds_lease
+from leveret.broker.queue.leadership import delivers_after_commit, holds_leader_lease
 from leveret.broker.queue.local.feature_host import FeatureHost
 from leveret.broker.queue.publishing import PublishOutcome
 from leveret.message.headers import DELIVERY_LIMIT, EXPIRED
@@ -51,8 +51,8 @@ def dispatch_before_dropping(local: FeatureHost, outcome: PublishOutcome | None)
         entry = take_next(local)
         if entry is None:
             selector = local.features.selector
-            may_go_later = selector is None or selector.is_searching or not holds_lease(backlog)
-            return delivers_after_commit(backlog) and backlog.ready > 0 and may_go_later
+            may_wait = selector is None or selector.is_searching or not holds_leader_lease(backlog)
+            return delivers_after_commit(backlog) and backlog.ready > 0 and may_wait
         work += 1 + (i64(entry.size) >> 10)
         if outcome is not None and entry.size >= _PACED_BYTES_PER_MS:
             outcome.add_pause(local.scheduler.sleep(i64(entry.size) // _PACED_BYTES_PER_MS))
@@ -70,7 +70,11 @@ def take_next(local: FeatureHost) -> QueueEntry | None:
     earlier dead letters.
     """
     backlog = local.backlog
-    while backlog.ready and local.has_room_for_moves(for_consumer=True) and holds_lease(backlog):
+    while (
+        backlog.ready
+        and local.has_room_for_moves(for_consumer=True)
+        and holds_leader_lease(backlog)
+    ):
         selector = local.features.selector
         entry = _take_head(local) if selector is None else selector.take_next()
         if entry is None:

@@ -15,7 +15,7 @@ _STALL_MS_MAX: Final = 10_000
 
 
 async def drain(queue: Queue) -> None:
-    """Wait until a queue has forwarded or parked its dead letters, after `Queue.begin_delete`.
+    """Wait until a queue has sent or parked its dead letters, after `Queue.begin_delete`.
 
     Refuse the deletion if they stop moving, or if this node stops serving the queue.
     """
@@ -35,7 +35,7 @@ async def drain(queue: Queue) -> None:
 
 
 def prepare_hand_over(queue: Queue) -> bool:
-    """Pause a queue's forwarding, and return whether the queue can stop being served now.
+    """Pause the sending of dead letters, and return whether the queue can stop being served now.
 
     The next leader or start would send a dead letter that is still in flight again.
     """

@@ -1,6 +1,6 @@
 """The base of a local queue: it holds the subqueues and the features, and connects the two.
 
-A message is ready, delayed or taken. A taken one ends up settled, put back, or moved. This file
+A message is ready, delayed or taken. A taken one ends up removed, put back, or moved. This file
 makes those changes and calls the features' hooks for them. `LocalQueue` adds the operations.
 """
 
@@ -18,7 +18,7 @@ from leveret.broker.queue.features.expiry import Expiry
 from leveret.broker.queue.features.groups import GroupContext
 from leveret.broker.queue.features.length_limit import LengthLimit, LimitContext
 from leveret.broker.queue.features.registry import order_of
-from leveret.broker.queue.lifecycle import is_draining
+from leveret.broker.queue.lifecycle import is_draining_to_delete
 from leveret.broker.queue.local.order import PriorityOrder, SubqueueOrder
 from leveret.broker.queue.moves.dead_letterer import (
     RETRY,
@@ -139,10 +139,10 @@ class FeatureHost(
 
     # Taken messages
 
-    def settle(self, entry: QueueEntry) -> None:
-        entry.subqueue.settle(entry)
-        for feature in self.features.on_settled:
-            feature.on_settled(entry)
+    def remove(self, entry: QueueEntry) -> None:
+        entry.subqueue.remove(entry)
+        for feature in self.features.on_removed:
+            feature.on_removed(entry)
 
     def put_back(self, entry: QueueEntry) -> None:
         entry.subqueue.put_back(entry)
@@ -181,7 +181,7 @@ class FeatureHost(
 
     def dead_letter(self, entry: QueueEntry, reason: str) -> None:
         if self.queue.deleted or not self.options.has_dead_letter_target(reason):
-            self.settle(entry)
+            self.remove(entry)
             self.count_discard(QUEUE_DELETED if self.queue.deleted else reason)
         else:
             self.open_dead_letterer().add(entry, reason)
@@ -191,7 +191,7 @@ class FeatureHost(
 
     def has_room_for_moves(self, *, for_consumer: bool) -> bool:
         dead_letterer = self.dead_letterer
-        if is_draining(self.queue.state):
+        if is_draining_to_delete(self.queue.state):
             return False
         return dead_letterer is None or dead_letterer.has_room(for_consumer=for_consumer)
 
@@ -212,10 +212,10 @@ class FeatureHost(
         self.replace(entry, new, message)
 
     def replace(self, old: QueueEntry, new: QueueEntry, message: Message) -> None:
-        """Settle the old entry of a message that has been given a new one in this queue."""
+        """Remove the old entry of a message that has been given a new one in this queue."""
         for feature in self.features.all:
             feature.on_moved(old, new, message)
-        old.subqueue.settle(old)
+        old.subqueue.remove(old)
 
     def _on_requeued(self, entry: QueueEntry) -> None:
         if self.order is not None:
@@ -281,11 +281,11 @@ class FeatureHost(
     def count_discard(self, cause: str) -> None:
         self.queue.discards().count(cause)
 
-    def is_draining(self) -> bool:
-        return is_draining(self.queue.state)
+    def is_draining_to_delete(self) -> bool:
+        return is_draining_to_delete(self.queue.state)
 
-    def is_ending(self) -> bool:
-        return self.queue.deleted or self.is_draining()
+    def is_deleting_or_deleted(self) -> bool:
+        return self.queue.deleted or self.is_draining_to_delete()
 
     def moves_atomically_to(self, target: Queue) -> bool:
         return self.queue.moves_atomically_to(target)

@@ -17,7 +17,7 @@ from leveret.broker.queue.feature import ADMIT, REFUSE, Feature
 from leveret.broker.queue.features.auto_delete import AutoDelete
 from leveret.broker.queue.features.deduplication import Deduplication
 from leveret.broker.queue.features.registry import FEATURES
-from leveret.broker.queue.leadership import barrier, holds_lease, lagging_commit
+from leveret.broker.queue.leadership import barrier, holds_leader_lease, lagging_commit
 from leveret.broker.queue.lifecycle import RUNNING, QueueEvent, QueueState
 from leveret.broker.queue.local import delivery
 from leveret.broker.queue.local.feature_host import FeatureHost
@@ -104,7 +104,7 @@ class LocalQueue(FeatureHost):
         if self.queue.deleted:
             kept: list[Feature | None] = [self.dead_letterer, self.mover, self.delays]
             self.remove_features([feature for feature in self.features.all if feature not in kept])
-        if self.is_ending():
+        if self.is_deleting_or_deleted():
             self._retry_outgoing()  # What is stuck may be parked now.
         elif self.queue.state is not QueueState.DAMAGED:
             self.wake()
@@ -196,7 +196,7 @@ class LocalQueue(FeatureHost):
         return True
 
     def dead_letter_refused(self, message: Message) -> bool:
-        if not self.options.dead_letters_refused() or self.is_draining():
+        if not self.options.dead_letters_refused() or self.is_draining_to_delete():
             return False
         self.open_mover().send_later(self.open_dead_letterer().make_dead_letter(message, MAXLEN))
         return True
@@ -212,15 +212,15 @@ class LocalQueue(FeatureHost):
         return delivery.dispatch_before_dropping(self, outcome)
 
     def has_delivered_all_committed(self) -> bool:
-        return holds_lease(self.backlog) and not self.is_changed
+        return holds_leader_lease(self.backlog) and not self.is_changed
 
     # Due messages
 
-    def can_release(self) -> bool:
+    def can_release_due(self) -> bool:
         selector = self.features.selector
         return not self.queue.deleted and (selector is None or selector.has_recovered())
 
-    def release(self, entry: QueueEntry, message: Message) -> i64:
+    def release_due(self, entry: QueueEntry, message: Message) -> i64:
         if entry.subqueue.key == RETRY_SUBQUEUE:  # It goes before those that have not been tried.
             subqueue = self.open_order().subqueue_for_due_retry(message)
         else:
@@ -240,7 +240,7 @@ class LocalQueue(FeatureHost):
         subqueue.delivered_until = subqueue.next_position + 1
 
     def can_store_wall_clock_times(self) -> bool:
-        # A leader on the previous release, b2f73c3, would never release them.
+        # A leader on release b2f73c3 would never find a message with such a time due.
         return not (self.queue.is_replicated and self.scheduler.peer_clocks.may_be_outdated())
 
     # Consuming
@@ -279,24 +279,24 @@ class LocalQueue(FeatureHost):
         return None
 
     def take(self) -> QueueEntry | Future | None:
-        """Take the next message without delivering it. It must be settled or put back.
+        """Take the next message without delivering it. It must be removed or put back.
 
         Return None if there is none, or a future after which to try again.
         """
         self.queue.require_undamaged()
         if self.limit is not None and self.limit.needs_trim():
             return self.limit.trimmed()
-        if not holds_lease(self.backlog):
+        if not holds_leader_lease(self.backlog):
             return self.backlog.next_progress()
         entry = delivery.take_next(self)
         if entry is not None:
             return entry
-        requeues = self.requeues_ended()
+        requeues = self.wait_for_requeues()
         if requeues is not None or not self.backlog.ready:
             return requeues
         selector = self.features.selector
-        is_all_held = selector is not None and not selector.is_searching
-        if is_all_held and self.has_room_for_moves(for_consumer=True):
+        are_all_groups_busy = selector is not None and not selector.is_searching
+        if are_all_groups_busy and self.has_room_for_moves(for_consumer=True):
             return None
         self.mark_changed()
         return self.backlog.next_progress()
@@ -329,7 +329,7 @@ class LocalQueue(FeatureHost):
                 self.description(),
                 self.backlog.damage,
             )
-        self.queue.consumers.revoke_all()
+        self.queue.consumers.cancel_all()
         if self.limit is not None:
             self.limit.release_waiters()
 
@@ -341,14 +341,14 @@ class LocalQueue(FeatureHost):
             queue.require_undamaged()
         if queue.pending_delete is None:
             self.restart_idle_timer()
-        blocker = queue.pending_delete or self.requeues_ended()
+        blocker = queue.pending_delete or self.wait_for_requeues()
         if blocker is not None:
             await blocker.wait()
             return None
         return self.backlog.ready, len(queue.consumers.all)
 
     async def purge(self) -> Removed | None:
-        blocker = self.active_moves[0] if self.active_moves else self.requeues_ended()
+        blocker = self.active_moves[0] if self.active_moves else self.wait_for_requeues()
         if blocker is not None:
             await blocker.wait()
             return None
@@ -373,7 +373,7 @@ class LocalQueue(FeatureHost):
 
     async def delete(self, *, if_unused: bool, if_empty: bool, seal: bool) -> Removed | None:
         queue = self.queue
-        blocker = queue.pending_delete or self.requeues_ended()
+        blocker = queue.pending_delete or self.wait_for_requeues()
         if blocker is not None:
             await blocker.wait()
             return None
@@ -398,7 +398,7 @@ class LocalQueue(FeatureHost):
         has_target = self.options.has_dead_letter_target(EXPIRED)
         return has_target and self.expiry is not None and self.expiry.is_behind()
 
-    def requeues_ended(self) -> Future | None:
+    def wait_for_requeues(self) -> Future | None:
         """Return what to wait for, if requeued messages are still missing from the ready count."""
         is_stalled = self.backlog.damage is not None or self.disk_space.is_critical
         return self.backlog.next_progress() if self.requeuing_count() and not is_stalled else None

@@ -16,7 +16,7 @@ class MoveContext(FeatureContext):
     vhost: VhostView
 
     @abstractmethod
-    def is_ending(self) -> bool:
+    def is_deleting_or_deleted(self) -> bool:
         """Return whether the queue is about to go, so its messages cannot wait for a target."""
 
     @abstractmethod
@@ -25,7 +25,7 @@ class MoveContext(FeatureContext):
 
 def is_at_least_once(source: MoveContext) -> bool:
     """Return whether dead letters wait for a route or for room, instead of being parked."""
-    return source.options.dead_letters_at_least_once and not source.is_ending()
+    return source.options.dead_letters_at_least_once and not source.is_deleting_or_deleted()
 
 
 def must_wait_for_room(source: MoveContext, target: Queue, message: Message) -> bool:

@@ -1,6 +1,6 @@
 """Moves taken messages away from their position: as dead letters, for a retry, or to the back.
 
-One journal batch settles the old entry and stores the new one: in its target, or else in this queue
+One journal batch removes the old entry and stores the new one: in its target, or else in this queue
 for the `Mover`. So a crash leaves exactly one of the two. Moves wait here while their message is
 read from disk, and so that a chain of queues is a loop in the dispatcher, never a recursion.
 """
@@ -38,7 +38,7 @@ class DeadLetterContext(MoveContext):
     def queue_name(self) -> str: ...
 
     @abstractmethod
-    def settle(self, entry: QueueEntry) -> None: ...
+    def remove(self, entry: QueueEntry) -> None: ...
 
     @abstractmethod
     def enqueue_again(self, entry: QueueEntry, message: Message, reason: str) -> None:
@@ -76,8 +76,8 @@ class DeadLetterer(Feature):
 
         While the disk is full, consumers must still get past the messages that have to move.
         """
-        is_stuck = for_consumer and self._space.is_critical
-        return self.pending() < (_PENDING_ON_A_FULL_DISK_MAX if is_stuck else _PENDING_MAX)
+        needs_extra_room = for_consumer and self._space.is_critical
+        return self.pending() < (_PENDING_ON_A_FULL_DISK_MAX if needs_extra_room else _PENDING_MAX)
 
     def add(self, entry: QueueEntry, reason: str) -> None:
         """Move a taken message in the queue's next update."""
@@ -105,7 +105,7 @@ class DeadLetterer(Feature):
             queue.open_mover().park(self.make_dead_letter(message, reason), DELIVERY_LIMIT)
         else:
             queue.open_mover().send_dead_letter(self.make_dead_letter(message, reason))
-        queue.settle(entry)
+        queue.remove(entry)
 
     def make_dead_letter(self, message: Message, reason: str) -> Message:
         queue = self._queue

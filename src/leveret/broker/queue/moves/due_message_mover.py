@@ -30,17 +30,17 @@ class DueMessageMover(Mover):
             self.park(message, EXCHANGE_REFUSED)
             return
         options = self.as_move if is_move else self._as_publish
-        to_forward: list[Queue] = []
+        to_send: list[Queue] = []
         for target in targets:
-            if self.needs_forwarder(target):
-                to_forward.append(target)
+            if self.needs_sender(target):
+                to_send.append(target)
                 continue
             self.outcome.reset(1)
             if target.try_publish(message, options, self.outcome) is not None:
                 self._park_refused(message, target)
-        if to_forward:
-            is_accepted = len(to_forward) < len(targets)
-            self.open_forwarder().add(message, to_forward, is_move=is_move, is_accepted=is_accepted)
+        if to_send:
+            has_other_copy = len(to_send) < len(targets)
+            self.open_sender().add(message, to_send, is_move=is_move, has_other_copy=has_other_copy)
         elif not targets:
             self.park(message, NO_ROUTE)
 

@@ -2,9 +2,9 @@
 
 Each message goes one of four ways, and is never lost on any of them:
 
-- Straight into its target, in the journal batch that settles it here, if both are unreplicated
+- Straight into its target, in the journal batch that removes it here, if both are unreplicated
   queues of this node.
-- Through the `Forwarder` otherwise, or if earlier messages still wait there for that target.
+- Through the `RetryingSender` otherwise, or if earlier messages still wait there for that target.
 - Into the `Outbox`, to be routed again later, if it has no route and the queue is at-least-once.
 - Into the parking queue, if it has nowhere to go. With `x-park: false` it counts as discarded.
 """
@@ -17,8 +17,8 @@ from leveret.broker.discards import NOT_PARKED, QUEUE_DELETED, REFUSED
 from leveret.broker.errors import RefusalError
 from leveret.broker.queue.feature import Feature
 from leveret.broker.queue.moves.context import MoveContext, is_at_least_once, must_wait_for_room
-from leveret.broker.queue.moves.forwarder import Forwarder, UndeliverableHandler
 from leveret.broker.queue.moves.outbox import Outbox
+from leveret.broker.queue.moves.retrying_sender import RetryingSender, UndeliverableHandler
 from leveret.broker.queue.parking import PARKED_AT_LEAST_ONCE, PARKED_QUEUE
 from leveret.broker.queue.publishing import (
     CYCLE,
@@ -64,25 +64,25 @@ class Mover(Feature, UndeliverableHandler):
         self.as_move = PublishOptions(is_move=True)
         self.outcome = PublishOutcome()  # Never read, as a move within a batch awaits no commit.
         self._outbox: Outbox | None = None
-        self._forwarder: Forwarder | None = None
+        self._sender: RetryingSender | None = None
         if _has_stored_outbox(source.backlog):
             self._open_outbox()
         if _has_stored_targets(source.backlog):
-            self.open_forwarder()
+            self.open_sender()
 
     def count(self) -> i64:
-        outbox, forwarder = self._outbox, self._forwarder
+        outbox, sender = self._outbox, self._sender
         count = i64(0) if outbox is None else outbox.subqueue.ready
-        return count + (i64(0) if forwarder is None else forwarder.count)
+        return count + (i64(0) if sender is None else sender.count)
 
     def size(self) -> i64:
-        outbox, forwarder = self._outbox, self._forwarder
+        outbox, sender = self._outbox, self._sender
         size = i64(0) if outbox is None else outbox.subqueue.ready_bytes
-        return size + (i64(0) if forwarder is None else forwarder.size)
+        return size + (i64(0) if sender is None else sender.size)
 
     def is_stuck(self) -> bool:
-        outbox, forwarder = self._outbox, self._forwarder
-        if forwarder is not None and forwarder.is_stuck():
+        outbox, sender = self._outbox, self._sender
+        if sender is not None and sender.is_stuck():
             return True
         return outbox is not None and outbox.is_stuck
 
@@ -114,10 +114,10 @@ class Mover(Feature, UndeliverableHandler):
         self.outcome.reset(1)
         if (
             parking_queue is None
-            or self.needs_forwarder(parking_queue)
+            or self.needs_sender(parking_queue)
             or parking_queue.try_publish(labelled, self.as_move, self.outcome) is not None
         ):
-            self.open_forwarder().add_for_parking(labelled)
+            self.open_sender().add_for_parking(labelled)
 
     def parking_headers(self, reason: str) -> Fields:
         """Return the headers that a parked message gets besides its reason and time."""
@@ -127,16 +127,16 @@ class Mover(Feature, UndeliverableHandler):
     def describe_message(self) -> str:
         return "A dead letter"
 
-    def needs_forwarder(self, target: Queue) -> bool:
+    def needs_sender(self, target: Queue) -> bool:
         """Return whether a message must wait in this queue, instead of moving at once."""
-        forwarder = self._forwarder
-        is_behind_others = forwarder is not None and forwarder.has_messages_for(target)
+        sender = self._sender
+        is_behind_others = sender is not None and sender.has_messages_for(target)
         return is_behind_others or target.is_sealed() or not self.source.moves_atomically_to(target)
 
-    def open_forwarder(self) -> Forwarder:
-        if self._forwarder is None:
-            self._forwarder = Forwarder(self.source, self)
-        return self._forwarder
+    def open_sender(self) -> RetryingSender:
+        if self._sender is None:
+            self._sender = RetryingSender(self.source, self)
+        return self._sender
 
     def on_undeliverable(
         self, message: Message, obstacle: str, target: Queue | None, *, has_other_copy: bool
@@ -159,26 +159,26 @@ class Mover(Feature, UndeliverableHandler):
     def retry_now(self) -> None:
         if self._outbox is not None and self._outbox.subqueue.ready:
             self._outbox.start_again()
-        if self._forwarder is not None:
-            self._forwarder.retry_now()
+        if self._sender is not None:
+            self._sender.retry_now()
 
     def prepare_hand_over(self) -> bool:
-        return self._forwarder is None or self._forwarder.prepare_hand_over()
+        return self._sender is None or self._sender.prepare_hand_over()
 
     def run(self, work_max: i64) -> i64:
         work: i64 = 0
         if self._outbox is not None and self._outbox.subqueue.ready:
             work += self._outbox.run(self._route_or_park, work_max)
-        if self._forwarder is not None:
-            work += self._forwarder.run(work_max)
+        if self._sender is not None:
+            work += self._sender.run(work_max)
         return work
 
     def stop(self) -> None:
         if self._outbox is not None:
             self._outbox.stop()
-        if self._forwarder is not None:
-            self._forwarder.stop()
-        self._outbox = self._forwarder = None
+        if self._sender is not None:
+            self._sender.stop()
+        self._outbox = self._sender = None
 
     def _open_outbox(self) -> Outbox:
         if self._outbox is None:
@@ -207,18 +207,18 @@ class Mover(Feature, UndeliverableHandler):
             return EXCHANGE_MISSING
         in_cycle = queues_in_cycle(dead_letter)
         refusing: list[Queue] = []
-        to_forward: list[Queue] = []
+        to_send: list[Queue] = []
         accepted = False
         self.outcome.reset(len(routed))
         for target in [target for target in routed if target.name not in in_cycle]:
-            if self.needs_forwarder(target) or must_wait_for_room(self.source, target, dead_letter):
-                to_forward.append(target)
+            if self.needs_sender(target) or must_wait_for_room(self.source, target, dead_letter):
+                to_send.append(target)
             elif target.try_publish(dead_letter, self.as_move, self.outcome) is None:
                 accepted = True
             else:
-                (to_forward if is_at_least_once(self.source) else refusing).append(target)
-        if to_forward:
-            self.open_forwarder().add(dead_letter, to_forward, is_move=True, is_accepted=accepted)
+                (to_send if is_at_least_once(self.source) else refusing).append(target)
+        if to_send:
+            self.open_sender().add(dead_letter, to_send, is_move=True, has_other_copy=accepted)
         elif not accepted:
             return TARGET_FULL if refusing else CYCLE if routed else NO_ROUTE
         for target in refusing:

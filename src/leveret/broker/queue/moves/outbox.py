@@ -84,7 +84,7 @@ class Outbox:
             dead_letter.scan()
             subqueue.take_out_of_order(entry)
             if self._try_to_send(dead_letter, send):
-                subqueue.settle(entry)
+                subqueue.remove(entry)
             else:
                 subqueue.release_message(entry)
                 subqueue.put_back(entry)

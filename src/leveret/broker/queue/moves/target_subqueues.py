@@ -49,7 +49,7 @@ class TargetSubqueue:
         self.in_flight: deque[tuple[QueueEntry, Message, Future]] = deque()
         self.in_flight_bytes: i64 = 0
         self.answered_ms: i64 = 0  # The last answer, or the oldest send if that is later.
-        self.watched: Future | None = None  # The answer that will wake the forwarder.
+        self.watched: Future | None = None  # The answer that will wake the sender.
         self.is_failing = False  # The target did not accept the last message that it was sent.
         self.has_timed_out = False  # It has not answered in time for the source's deletion.
         self.tallies: dict[int, CopyTally] = {}  # By position.

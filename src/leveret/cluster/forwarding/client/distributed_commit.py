@@ -15,8 +15,8 @@ from leveret.broker.session.subscription import ACK, REQUEUE_ON_CLOSE
 from leveret.broker.session.transaction import Settlement, Transaction
 from leveret.cluster.forwarding import frames
 from leveret.cluster.forwarding.client.peer_client import PeerClient
-from leveret.cluster.forwarding.client.peer_consumer import PeerConsumer
 from leveret.cluster.forwarding.client.queue_proxy import QueueProxy
+from leveret.cluster.forwarding.client.remote_consumer import RemoteConsumer
 from leveret.cluster.forwarding.handlers import Reply
 from leveret.message.message import Message
 from leveret.runtime.future import Future, next_turn, wait_all
@@ -110,13 +110,13 @@ class DistributedCommit:
                     self._has_local_part = True
         for settlement in transaction.settlements:
             consumer = settlement.subscription.remote_consumer
-            is_link_lost = isinstance(consumer, PeerConsumer) and not consumer.peer.is_up
+            is_link_lost = isinstance(consumer, RemoteConsumer) and not consumer.peer.is_up
             if settlement.entry.is_stale() or is_link_lost:
                 raise precondition_failed(
                     f"a message that it settles was requeued, since the link to the node of"
                     f" {settlement.subscription.queue.description()} was lost"
                 )
-            if isinstance(consumer, PeerConsumer):
+            if isinstance(consumer, RemoteConsumer):
                 self._part(consumer.peer).settlements.append((consumer.id, settlement))
             else:
                 self._has_local_part = True

@@ -18,7 +18,7 @@ from leveret.cluster.forwarding import frames
 from leveret.cluster.forwarding.client.address import QueueAddress
 from leveret.cluster.forwarding.client.credit import QUEUE_CREDIT_BYTES, ClientLimits
 from leveret.cluster.forwarding.client.peer_client import Batch, PeerClient
-from leveret.cluster.forwarding.client.publishes import Publishes, copy_options
+from leveret.cluster.forwarding.client.publish_sender import PublishSender, copy_options
 from leveret.cluster.forwarding.frame_writer import credit_cost
 from leveret.cluster.forwarding.handlers import PublishFields, Reply
 from leveret.cluster.forwarding.local_publish import publish_locally
@@ -73,7 +73,7 @@ class Failover:
     def __init__(
         self,
         address: QueueAddress,
-        publishes: Publishes,
+        sender: PublishSender,
         limits: ClientLimits,
         bodies: BodyFiles,
         leader: PeerClient | None,
@@ -82,7 +82,7 @@ class Failover:
     ) -> None:
         self._address = address
         self._queue = address.queue
-        self._publishes = publishes
+        self._sender = sender
         self._limits = limits
         self._bodies = bodies
         self._scheduler = address.queue.scheduler
@@ -114,13 +114,13 @@ class Failover:
             self._bodies.retain(message.file)
         if options.wants_commit:
             outcome.add_commit(held.committed)
-            if self._publishes.may_be_refused(options):
+            if self._sender.may_be_refused(options):
                 self._open_batch = None  # A refusal must not nack the publishes after it.
         if leader is None:
             self._find_leader()
         else:
             batch = self._in_flight(held, leader)
-            self._publishes.send(leader, batch, message, publish)
+            self._sender.send(leader, batch, message, publish)
         is_full = self._held_bytes > QUEUE_CREDIT_BYTES
         if (is_full or not self._limits.held_publishes.has_room(0)) and self._held:
             outcome.add_pause(next(iter(self._held)).committed)
@@ -138,10 +138,10 @@ class Failover:
             if refusal is not None:
                 commit.then(partial(held.committed.fail, refusal))
             else:
-                held.committed.follow(commit)
+                held.committed.complete_with(commit)
 
     def close(self) -> None:
-        """Stop for good. Confirm held publishes as if they preceded a deletion, but fail moves."""
+        """Stop, as the queue is deleted. Held publishes are confirmed, but held moves refused."""
         self._retry.close()
         self._timeout.close()
         self._leader_check = None
@@ -234,7 +234,7 @@ class Failover:
     def _in_flight(self, held: _HeldBatch, leader: PeerClient) -> Batch:
         batch = held.in_flight
         if batch is None:
-            batch = self._publishes.open_batch(leader, sender_keeps_copy=held.sender_keeps_copy)
+            batch = self._sender.open_batch(leader, sender_keeps_copy=held.sender_keeps_copy)
             held.in_flight = batch
             batch.committed.then(partial(self._on_answered, held, batch, leader))
         return batch
@@ -243,7 +243,7 @@ class Failover:
         held.in_flight, output = None, leader.writer.output
         batch, unsent_before = self._in_flight(held, leader), output.unsent_bytes()
         for publish in held.uncommitted():
-            self._publishes.send(leader, batch, publish.message, publish)
+            self._sender.send(leader, batch, publish.message, publish)
         batch.resent_bytes = output.unsent_bytes() - unsent_before
         leader.resend_credit.spend(batch.resent_bytes)
 

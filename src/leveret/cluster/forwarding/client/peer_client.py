@@ -7,7 +7,7 @@ from mypy_extensions import i64
 
 from leveret.broker.discards import NODE_DOWN
 from leveret.broker.errors import RefusalError, ReplyCode
-from leveret.broker.queue.backend import RemoteConsumer
+from leveret.broker.queue.backend import BaseRemoteConsumer
 from leveret.broker.queue.queue import Queue
 from leveret.cluster.forwarding.client.credit import LINK_CREDIT_BYTES, RESEND_CREDIT_BYTES, Credit
 from leveret.cluster.forwarding.delivered_positions import DeliveredPositions
@@ -19,8 +19,8 @@ from leveret.runtime.future import Future, failed
 from leveret.runtime.scheduler import NEVER, STORE, PhaseTask, Scheduler
 
 
-class DeliveryReceiver(RemoteConsumer):
-    """A consumer of this node, as its link to the queue's owner sees it."""
+class ConsumerFrameHandler(BaseRemoteConsumer):
+    """The part of a `RemoteConsumer` that its link calls, for each frame from the owner node."""
 
     def __init__(self, consumer_id: i64) -> None:
         super().__init__()
@@ -79,16 +79,16 @@ class PeerClient(ClientHandler):
         self.is_up = True
         self.credit = Credit(LINK_CREDIT_BYTES)
         self.resend_credit = Credit(RESEND_CREDIT_BYTES)
-        # A node of b2f73c3 reports no clock, and understands a due time only as a delay.
+        # A node of release b2f73c3 reports no clock, and understands a due time only as a delay.
         self.knows_wall_times = not scheduler.peer_clocks.is_outdated(node)
         self._clock_ahead_ms = scheduler.peer_clocks.ahead_ms(node)
         self._delivered_positions = delivered_positions
         self._last_id: i64 = 0
         self._requests: dict[int, Future[Reply]] = {}
         self._batches: dict[int, Batch] = {}
-        self._consumers: dict[int, DeliveryReceiver] = {}
-        self._last_consumer: DeliveryReceiver | None = None
-        self._reports_due: list[DeliveryReceiver] = []
+        self._consumers: dict[int, ConsumerFrameHandler] = {}
+        self._last_consumer: ConsumerFrameHandler | None = None
+        self._reports_due: list[ConsumerFrameHandler] = []
         self._end_of_turn = PhaseTask(scheduler, STORE, self._report_deliveries)
 
     def new_id(self) -> i64:
@@ -178,10 +178,10 @@ class PeerClient(ClientHandler):
 
     # Consumers
 
-    def add_consumer(self, consumer: DeliveryReceiver) -> None:
+    def add_consumer(self, consumer: ConsumerFrameHandler) -> None:
         self._consumers[consumer.id] = consumer
 
-    def remove_consumer(self, consumer: DeliveryReceiver) -> None:
+    def remove_consumer(self, consumer: ConsumerFrameHandler) -> None:
         self._consumers.pop(consumer.id, None)
         self._last_consumer = None
 
@@ -207,7 +207,7 @@ class PeerClient(ClientHandler):
         if consumer is not None:
             consumer.on_cancelled()
 
-    def report_at_end_of_turn(self, consumer: DeliveryReceiver) -> None:
+    def report_at_end_of_turn(self, consumer: ConsumerFrameHandler) -> None:
         """Have a consumer report its deliveries at the end of this turn."""
         self._reports_due.append(consumer)
         self._end_of_turn.schedule()

@@ -22,8 +22,8 @@ from leveret.cluster.forwarding.client.address import NodeHandle, QueueAddress
 from leveret.cluster.forwarding.client.credit import ClientLimits
 from leveret.cluster.forwarding.client.failover import Failover
 from leveret.cluster.forwarding.client.peer_client import PeerClient
-from leveret.cluster.forwarding.client.peer_consumer import PeerConsumer
-from leveret.cluster.forwarding.client.publishes import Publishes
+from leveret.cluster.forwarding.client.publish_sender import PublishSender
+from leveret.cluster.forwarding.client.remote_consumer import RemoteConsumer
 from leveret.cluster.forwarding.handlers import Reply
 from leveret.message.message import Message
 from leveret.message.table import split_table, value_in
@@ -54,10 +54,10 @@ class QueueProxy(QueueBackend):
         self._bodies = bodies
         self._delete_leaderless = delete_leaderless
         self.address = QueueAddress(queue, owner)
-        self._publishes = Publishes(self.address)
+        self._sender = PublishSender(self.address)
         self._failover: Failover | None = None  # Set if the queue is replicated.
-        self._consumers: dict[PeerConsumer, None] = {}
-        self._getters: dict[BaseSession, PeerConsumer] = {}  # Those that serve a session's `get`s.
+        self._consumers: dict[RemoteConsumer, None] = {}
+        self._getters: dict[BaseSession, RemoteConsumer] = {}  # These serve a session's `get`s.
 
     # Where the queue is
 
@@ -77,7 +77,7 @@ class QueueProxy(QueueBackend):
             ).because("node_down", node=queue.owner_node)
         return peer
 
-    def follow(self, owner: NodeHandle, epoch: int, *, has_followers: bool) -> None:
+    def set_leader(self, owner: NodeHandle, epoch: int, *, has_followers: bool) -> None:
         """Send all operations to the leader of that epoch from now on."""
         address = self.address
         if self._failover is None:
@@ -85,7 +85,7 @@ class QueueProxy(QueueBackend):
             leader = address.owner.peer if self._consumers else None
             self._failover = Failover(
                 address,
-                self._publishes,
+                self._sender,
                 self._limits,
                 self._bodies,
                 leader,
@@ -107,9 +107,9 @@ class QueueProxy(QueueBackend):
             consumer.close()
         for subscription in list(self._queue.consumers.all):
             if isinstance(subscription, Subscription) and _cancels_on_failover(subscription):
-                self._revoke(subscription)
+                self._cancel_consumer(subscription)
 
-    def stop_following(self) -> None:
+    def stop_failover(self) -> None:
         """Stop for good. If this node leads the queue now, what was held is published here."""
         failover, self._failover = self._failover, None
         self.address.has_followers = False
@@ -140,7 +140,7 @@ class QueueProxy(QueueBackend):
         if self._failover is not None and self.is_reachable():
             self._failover.publish(message, options, outcome)
         elif peer is not None:
-            self._publishes.publish(peer, message, options, outcome)
+            self._sender.publish(peer, message, options, outcome)
         else:
             return TARGET_DOWN
         return None
@@ -187,7 +187,7 @@ class QueueProxy(QueueBackend):
     async def _reply_to(
         self,
         request: Future[Reply],
-        remote: PeerConsumer | None = None,
+        remote: RemoteConsumer | None = None,
         *,
         retry_if_replicated: bool = False,
     ) -> Reply | None:
@@ -236,7 +236,7 @@ class QueueProxy(QueueBackend):
         assert isinstance(consumer, Subscription)
         remote = consumer.remote_consumer
         self._queue.consumers.remove(consumer)
-        return remote.cancel() if isinstance(remote, PeerConsumer) else Future(done=True)
+        return remote.cancel() if isinstance(remote, RemoteConsumer) else Future(done=True)
 
     async def get(self, consumer: Consumer) -> bool | None:
         assert isinstance(consumer, Subscription)
@@ -262,17 +262,17 @@ class QueueProxy(QueueBackend):
             if subscription is None:
                 return work
             assert isinstance(subscription, Subscription)
-            assert subscription.ring is not None
-            subscription.ring.remove(subscription)  # Until it is resumed.
+            assert subscription.active_ring is not None
+            subscription.active_ring.remove(subscription)  # Until it is resumed.
             consumer = subscription.remote_consumer
             work += 1
-            if isinstance(consumer, PeerConsumer):
+            if isinstance(consumer, RemoteConsumer):
                 work += consumer.deliver_waiting()
         self.mark_changed()
         return work
 
-    def _new_consumer(self, peer: PeerClient, session: BaseSession) -> PeerConsumer:
-        consumer = PeerConsumer(
+    def _new_consumer(self, peer: PeerClient, session: BaseSession) -> RemoteConsumer:
+        consumer = RemoteConsumer(
             peer,
             self.address,
             session,
@@ -284,7 +284,7 @@ class QueueProxy(QueueBackend):
         self._consumers[consumer] = None
         return consumer
 
-    def _forget_consumer(self, consumer: PeerConsumer) -> None:
+    def _forget_consumer(self, consumer: RemoteConsumer) -> None:
         del self._consumers[consumer]
         if self._getters.get(consumer.session) is consumer:
             del self._getters[consumer.session]
@@ -300,7 +300,7 @@ class QueueProxy(QueueBackend):
                 request.then(partial(self._on_resubscribed, remote, subscription, request))
 
     def _on_resubscribed(
-        self, remote: PeerConsumer, subscription: Subscription, request: Future[Reply]
+        self, remote: RemoteConsumer, subscription: Subscription, request: Future[Reply]
     ) -> None:
         if remote.ended:
             return
@@ -312,12 +312,12 @@ class QueueProxy(QueueBackend):
         if _is_not_found(error) and self.address.can_fail_over():
             self.on_leader_lost()
         elif subscription in self._queue.consumers.all:
-            self._revoke(subscription)
+            self._cancel_consumer(subscription)
 
-    def _revoke(self, subscription: Subscription) -> None:
+    def _cancel_consumer(self, subscription: Subscription) -> None:
         """Cancel a consumer, and tell its client."""
         self._queue.consumers.remove(subscription)
-        subscription.revoke()
+        subscription.cancel_by_broker()
 
 
 def _is_not_found(error: Exception | None) -> bool:

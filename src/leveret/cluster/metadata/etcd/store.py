@@ -10,8 +10,8 @@ from leveret.cluster.metadata.etcd.replies import KeyValue
 from leveret.cluster.metadata.etcd.requests import RequestEncoder
 from leveret.cluster.metadata.operations import (
     Compare,
-    Entry,
     Get,
+    MetadataEntry,
     NoneNewer,
     Operation,
     TxnResult,
@@ -53,8 +53,8 @@ class EtcdStore(MetadataStore):
         entries = [self._entry(read.kvs[0]) if read.kvs else None for read in reads if read]
         return TxnResult(reply.succeeded, reply.header.revision, entries)
 
-    async def read_all(self) -> tuple[int, dict[str, Entry]]:
-        entries: dict[str, Entry] = {}
+    async def read_all(self) -> tuple[int, dict[str, MetadataEntry]]:
+        entries: dict[str, MetadataEntry] = {}
         request = self._encoder.prefix_range("") | {"limit": _KEYS_PER_PAGE}
         while True:
             reply = await self._gateway.read("kv/range", request, _SCAN_SECONDS)
@@ -125,6 +125,6 @@ class EtcdStore(MetadataStore):
     async def close(self) -> None:
         await self._gateway.close()
 
-    def _entry(self, kv: KeyValue) -> Entry:
+    def _entry(self, kv: KeyValue) -> MetadataEntry:
         key = self._encoder.relative(kv.key)
-        return Entry(key, kv.value, kv.create_revision, kv.mod_revision, kv.lease)
+        return MetadataEntry(key, kv.value, kv.create_revision, kv.mod_revision, kv.lease)

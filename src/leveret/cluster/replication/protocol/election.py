@@ -38,7 +38,7 @@ class Election:
         if self._env.is_up(node):
             self._poll_all()
 
-    def review(self, replica: Replica) -> None:
+    def reconcile(self, replica: Replica) -> None:
         """Claim the lead with this node's in-sync replica, poll again, or wait."""
         member, env = self._member, self._env
         waited = env.now() - self._polled_at

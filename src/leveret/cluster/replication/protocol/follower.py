@@ -50,7 +50,7 @@ class Follower:
         elif replica is None or (message.epoch, message.session) != self._session:
             return
         elif isinstance(message, AppendEntry):
-            self._on_entry(replica, message)
+            self._on_log_entry(replica, message)
         elif isinstance(message, SnapshotChunk):
             replica.add_chunk(message.operations, is_deferred=message.is_deferred)
             replica.sync(partial(self._env.send, node, ChunkAck(*self._session)))
@@ -105,7 +105,7 @@ class Follower:
             return
         if _session_of(request) <= self._session:
             return
-        if request.inherited_index < member.commit_index < group.floor:
+        if request.inherited_index < member.commit_index < group.index_floor:
             # The leader runs on an old copy of its disk. Following it would erase commits.
             if self._warned_epoch < request.epoch:
                 self._warned_epoch = request.epoch
@@ -127,14 +127,14 @@ class Follower:
         usable = [
             replica
             for replica in member.replicas
-            if not replica.is_retired
+            if not replica.is_damaged
             and replica.id not in self._diverged_ids
-            and replica.fence >= group.forced_epoch
-            # A backup may lack any amount, and an in-sync replica's chunks wait in memory.
+            and replica.fence_epoch >= group.forced_epoch
+            # An in-sync replica catches up in memory, and one from a backup may be too far behind.
             and not (replica.is_restored and replica.id in group.in_sync)
         ]
         # The leader may already have added one that it began to fill to the in-sync set.
-        begun = [replica for replica in usable if replica.fence == epoch]
+        begun = [replica for replica in usable if replica.fence_epoch == epoch]
         in_sync = [replica for replica in usable if replica.id in group.in_sync]
         return (begun or in_sync or usable)[-1] if usable else member.create_replica()
 
@@ -146,7 +146,7 @@ class Follower:
             self._diverged_ids.add(replica.id)
             self.abort_session()
 
-    def _on_entry(self, replica: Replica, entry: AppendEntry) -> None:
+    def _on_log_entry(self, replica: Replica, entry: AppendEntry) -> None:
         # No commit waits for a replica outside the in-sync set, so nothing else bounds its backlog.
         is_in_sync = replica.id in self._member.group.in_sync
         if entry.previous_index != self._last_index or (

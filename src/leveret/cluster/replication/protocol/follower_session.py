@@ -91,7 +91,7 @@ class FollowerSession:
             size, self._tail_bytes_in_flight = self._tail_bytes_in_flight, 0
             self._throttle.release(self.node, size)
 
-    def send_entry(self, index: int, commit_index: int, operations: Operations) -> None:
+    def send_log_entry(self, index: int, commit_index: int, operations: Operations) -> None:
         """Send an entry, unless the snapshot includes it or will."""
         previous_index = self.sent_index
         if previous_index is not None and index > previous_index:
@@ -111,7 +111,7 @@ class FollowerSession:
 
     def _continue_snapshot(self) -> None:
         if not self._has_ended:
-            self._source.between_entries(self._send_chunk_or_tail)
+            self._source.between_log_entries(self._send_chunk_or_tail)
 
     def _send_chunk_or_tail(self) -> None:
         if self._has_ended:

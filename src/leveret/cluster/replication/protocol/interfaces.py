@@ -17,7 +17,7 @@ class Replica(Protocol):
     def id(self) -> int: ...
 
     @property
-    def fence(self) -> int:
+    def fence_epoch(self) -> int:
         """The highest epoch that the replica has seen. It rejects leaders of earlier epochs."""
 
     @property
@@ -25,7 +25,7 @@ class Replica(Protocol):
         """The index of the last entry, synced or not."""
 
     @property
-    def is_retired(self) -> bool:
+    def is_damaged(self) -> bool:
         """Whether the replica is damaged, and so neither leads nor follows."""
 
     @property
@@ -45,8 +45,8 @@ class Replica(Protocol):
 
     # While it leads
 
-    def begin_epoch(self, floor: int, on_appended: Callable[[int, Operations], None]) -> None:
-        """Append the epoch marker, an empty entry, at index `floor` or above.
+    def begin_epoch(self, index_floor: int, on_appended: Callable[[int, Operations], None]) -> None:
+        """Append the epoch marker, an empty entry, at index `index_floor` or above.
 
         `on_appended` is called later with the marker, and then with each further entry.
         """
@@ -57,7 +57,7 @@ class Replica(Protocol):
     def end_epoch(self) -> None:
         """Stop making entries. Those that are not committed may or may not last."""
 
-    def between_entries(self, action: Callable[[], None]) -> None:
+    def between_log_entries(self, action: Callable[[], None]) -> None:
         """Call `action` now or soon, at a moment when every change is part of an entry."""
 
     def snapshot_tail(self, cursors: Cursors) -> SnapshotTail | None:
@@ -80,9 +80,9 @@ class Replica(Protocol):
     def drop_deferred_chunks(self) -> None: ...
 
     def finish_snapshot(self, tail: SnapshotTail) -> bool:
-        """Take on the leader's exact state, and settle what the leader does not have.
+        """Take on the leader's exact state, and remove what the leader does not have.
 
-        Return False, with nothing changed, if the replica has diverged: it has settled a message
+        Return False, with nothing changed, if the replica has diverged: it has removed a message
         that the leader still has.
         """
 

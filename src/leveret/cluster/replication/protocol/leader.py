@@ -34,7 +34,7 @@ class Leader:
         self.commit_index = -1
         self.is_serving = False
         self._inherited_index = replica.index
-        self._floor = member.group.floor  # The marker's index is this or more.
+        self._index_floor = member.group.index_floor  # The marker's index is this or more.
         self._appended_index = self._synced_index = -1
         self._sessions: dict[str, FollowerSession] = {}
         self._session_count = 0
@@ -43,12 +43,12 @@ class Leader:
         self._commit_awaited_since: float | None = self._env.now()
         self._successor: str | None = None  # Set during a hand-over.
         self._hand_over_began_at = 0.0
-        self._has_last_entry = False
+        self._has_last_log_entry = False
         self._has_ended = False
 
     def begin(self) -> None:
         self.replica.raise_fence(self.epoch)
-        self.replica.begin_epoch(self._floor, self._on_appended)
+        self.replica.begin_epoch(self._index_floor, self._on_appended)
         self._env.request_ticks()
 
     def end(self) -> None:
@@ -58,13 +58,13 @@ class Leader:
         for node in list(self._sessions):
             self.end_session(node)
 
-    def review(self) -> None:
+    def reconcile(self) -> None:
         """Do whatever the group, the links and the time call for."""
         if self.has_synced_marker() and not self._has_ended:
-            self._review_sessions()
+            self._reconcile_sessions()
             self._advance_commit_index()
         if self._member.proposal is None and not self._has_ended:
-            self._review_group()
+            self._reconcile_group()
 
     def is_idle(self) -> bool:
         """Return whether nothing will change with time alone."""
@@ -81,7 +81,7 @@ class Leader:
         If they began sooner, this node could crash and follow the old leader again, while a
         snapshot that it had sent arrives late and erases what that leader has confirmed since.
         """
-        return self._synced_index >= self._floor
+        return self._synced_index >= self._index_floor
 
     # Committing
 
@@ -107,7 +107,7 @@ class Leader:
             self._commit_awaited_since = self._env.now()
             self._env.request_ticks()
         for session in self._sessions.values():
-            session.send_entry(index, self.commit_index, operations)
+            session.send_log_entry(index, self.commit_index, operations)
         self.replica.sync(partial(self._on_synced, index))
 
     def _on_synced(self, index: int) -> None:
@@ -117,7 +117,7 @@ class Leader:
         self._synced_index = max(self._synced_index, index)
         self._advance_commit_index()
         if is_marker or self._successor is not None:
-            self.review()
+            self.reconcile()
 
     def _advance_commit_index(self) -> None:
         group = self._member.group
@@ -126,7 +126,8 @@ class Leader:
             # Under steady load, a replica that no commit waits for would never catch up.
             if session.keeps_pace and session.acked_index < index:
                 index = session.acked_index
-        if index <= self.commit_index or index < self._floor or len(group.in_sync) < group.minimum:
+        has_enough_replicas = len(group.in_sync) >= group.minimum
+        if index <= self.commit_index or index < self._index_floor or not has_enough_replicas:
             return
         is_first_commit = self.commit_index < 0
         self.commit_index = self._member.commit_index = index
@@ -147,7 +148,7 @@ class Leader:
             self._failing_since.pop(node, None)
             self._advance_commit_index()
             if session.replica_id not in self._member.group.in_sync or self._successor is not None:
-                self.review()
+                self.reconcile()
         elif isinstance(message, SessionAccepted):
             session.on_accepted(message, is_in_sync=message.replica_id in self.required_replicas())
         elif isinstance(message, ChunkAck):
@@ -172,7 +173,7 @@ class Leader:
     def _followers(self) -> list[str]:
         return [node for node in self._member.group.nodes if node != self._env.node]
 
-    def _review_sessions(self) -> None:
+    def _reconcile_sessions(self) -> None:
         """End the sessions that are of no use, and begin those that are missing."""
         env, followers, required = self._env, self._followers(), self.required_replicas()
         for node, session in list(self._sessions.items()):
@@ -217,9 +218,9 @@ class Leader:
 
         It needs the commit index, and the marker, which stands for all earlier epochs' commits.
         """
-        return session.acked_index >= max(self.commit_index, self._floor)
+        return session.acked_index >= max(self.commit_index, self._index_floor)
 
-    def _review_group(self) -> None:
+    def _reconcile_group(self) -> None:
         member, env = self._member, self._env
         target = env.target_placement(member.group)
         group = self._next_group(target) if self.has_synced_marker() else member.group
@@ -246,7 +247,7 @@ class Leader:
         return next_group(self._member.group, target, caught_up, self._lags, self._env.is_up)
 
     def _lags(self, replica_id: int, node: str) -> bool:
-        """Return whether a replica should leave the in-sync set."""
+        """Return whether a replica lags so that it should leave the in-sync set."""
         if replica_id == self.replica.id:
             return False
         session, now = self._sessions.get(node), self._env.now()
@@ -276,7 +277,7 @@ class Leader:
             session is not None
             and session.replica_id in self._member.group.in_sync
             and self._env.boot_id_of(node) != ""
-            and session.acked_index >= self._floor
+            and session.acked_index >= self._index_floor
             and self._env.may_lead(node)
         )
 
@@ -287,15 +288,15 @@ class Leader:
             self.is_serving = False
             self._env.stop_serving()
             self._env.request_ticks()
-            self.replica.between_entries(self._on_last_entry)
+            self.replica.between_log_entries(self._on_last_log_entry)
 
-    def _on_last_entry(self) -> None:
-        self._has_last_entry = True
-        self.review()
+    def _on_last_log_entry(self) -> None:
+        self._has_last_log_entry = True
+        self.reconcile()
 
     def _try_to_hand_over(self, successor: str) -> None:
         """Propose the next epoch once all is committed. If that takes long, keep the lead."""
-        is_committed = self._has_last_entry and self.commit_index >= self.replica.index
+        is_committed = self._has_last_log_entry and self.commit_index >= self.replica.index
         if self._env.now() - self._hand_over_began_at > self._member.timing.follower_timeout:
             successor = self._env.node
         elif not is_committed or not self.can_hand_over_to(successor):

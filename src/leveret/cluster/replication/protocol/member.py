@@ -23,7 +23,7 @@ from leveret.cluster.replication.protocol.throttle import CatchUpThrottle
 
 
 class GroupMember(MemberState):
-    """Takes the events for one queue, and chooses this node's role. Call `review` to start it."""
+    """Takes the events for one queue, and chooses this node's role. `reconcile` starts it."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class GroupMember(MemberState):
             self._step_down()
         self.follower.on_group()
         self.discard_spare_replicas()
-        self.review()
+        self.reconcile()
 
     def on_link(self, node: str) -> None:
         """React to a link that has come up or gone down. Messages in flight may be lost."""
@@ -83,7 +83,7 @@ class GroupMember(MemberState):
                 self.leader.end_session(node)
             if self._election is not None:
                 self._election.on_link(node)
-            self.review()
+            self.reconcile()
 
     def on_message(self, node: str, message: Message) -> None:
         leader = self.leader
@@ -100,15 +100,15 @@ class GroupMember(MemberState):
             if not isinstance(message, Fenced):
                 self.follower.receive(node, message)
 
-    def on_replica_retired(self) -> None:
+    def on_replica_damaged(self) -> None:
         """Stop using a replica that was found damaged."""
-        if self.leader is not None and self.leader.replica.is_retired:
+        if self.leader is not None and self.leader.replica.is_damaged:
             self._step_down()
-        if self.follower.replica is not None and self.follower.replica.is_retired:
+        if self.follower.replica is not None and self.follower.replica.is_damaged:
             self.follower.abort_session()
         if self.in_sync_replica() is None:
             self._drop_proposal()  # It might leave only the damaged replica in sync.
-        self.review()
+        self.reconcile()
 
     def tick(self) -> bool:
         """Act on the passing of time. Return whether more ticks are needed."""
@@ -117,7 +117,7 @@ class GroupMember(MemberState):
         if self._resend_at is not None and self.env.now() >= self._resend_at:
             assert self.proposal is not None
             self.propose(self.proposal)
-        self.review()
+        self.reconcile()
         return (
             (self._awaits_leader() if self.leader is None else not self.leader.is_idle())
             or (self._recovery is not None and self._recovery.best_replica() is not None)
@@ -125,22 +125,22 @@ class GroupMember(MemberState):
             or self._resend_at is not None
         )
 
-    def review(self) -> None:
+    def reconcile(self) -> None:
         """Take the role that the group calls for, and let it act.
 
         Call this also when the target placement changes, or the set of nodes that may lead.
         """
         if self._recovery is not None:
-            self._recovery.review()
+            self._recovery.reconcile()
             return
         replica, epoch = self.in_sync_replica(), self.group.epoch
         if self.leader is None and self._is_named_leader():
-            if replica is not None and self._last_led_epoch < epoch and self.fence() <= epoch:
+            if replica is not None and self._last_led_epoch < epoch and self.fence_epoch() <= epoch:
                 self._lead(replica)
             elif self.proposal is None:
                 self.resign()
         if self.leader is not None:
-            self.leader.review()
+            self.leader.reconcile()
             return
         self._poll_leader()
         if replica is None or self._has_leader() or self._is_named_leader():
@@ -148,7 +148,7 @@ class GroupMember(MemberState):
         elif self.proposal is None:
             self._election = self._election or Election(self)
             self.env.request_ticks()
-            self._election.review(replica)
+            self._election.reconcile(replica)
 
     def close(self) -> None:
         """Give up every role, since the queue is deleted or the node stops."""
@@ -169,7 +169,7 @@ class GroupMember(MemberState):
         is_replaced = in_use is not None and in_use.id in group.in_sync
         for replica in [replica for replica in self.replicas if replica.id not in group.in_sync]:
             is_unused = in_use is not None and replica is not in_use
-            if is_removed or (is_unused and (is_replaced or not replica.is_retired)):
+            if is_removed or (is_unused and (is_replaced or not replica.is_damaged)):
                 self.replicas.remove(replica)
                 replica.discard()
 
@@ -193,10 +193,10 @@ class GroupMember(MemberState):
             self.on_leader_heard(status.epoch, status.revision)
         if self._election is not None:
             self._election.on_status(node, status)
-            self.review()
+            self.reconcile()
         if self._recovery is not None:
             self._recovery.on_status(node, status)
-            self.review()
+            self.reconcile()
 
     def _last_in_sync(self) -> LastInSync | None:
         """Return the nodes that were in sync just before a restore of etcd.
@@ -216,7 +216,8 @@ class GroupMember(MemberState):
         group, (epoch, revision) = self.group, self._latest_from_leader
         if self.env.node in group.nodes:
             return False
-        return self.fence() < group.epoch or (self.fence() <= epoch and revision <= self.revision)
+        fence_epoch = self.fence_epoch()
+        return fence_epoch < group.epoch or (fence_epoch <= epoch and revision <= self.revision)
 
     def _poll_leader(self) -> None:
         """Prompt a leader that has not been heard in this epoch.

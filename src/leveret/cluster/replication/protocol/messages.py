@@ -31,7 +31,7 @@ class SnapshotTail(Struct, array_like=True):
 
     index: int
     operations: Operations
-    live: bytes  # The set of positions that are not settled.
+    live: bytes  # The set of positions that are not removed.
 
 
 class _Message(Struct, array_like=True):
@@ -121,7 +121,7 @@ class RecoveryStatus(Struct, array_like=True):
     """What a node has of a queue whose group needs recovery."""
 
     index: int  # The last index of its longest replica, or -1.
-    fence: int
+    fence_epoch: int
     last_in_sync: LastInSync | None
 
 

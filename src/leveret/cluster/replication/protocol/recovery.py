@@ -38,18 +38,18 @@ class GroupRecovery:
     def own_status(self) -> RecoveryStatus:
         replica = self.best_replica()
         index = -1 if replica is None else replica.index
-        return RecoveryStatus(index, self._member.fence(), self._last_in_sync)
+        return RecoveryStatus(index, self._member.fence_epoch(), self._last_in_sync)
 
     def best_replica(self) -> Replica | None:
         """Return the longest undamaged replica on this node."""
-        undamaged = [replica for replica in self._member.replicas if not replica.is_retired]
+        undamaged = [replica for replica in self._member.replicas if not replica.is_damaged]
         return max(undamaged, key=lambda replica: replica.index, default=None)
 
     def on_status(self, node: str, status: Status) -> None:
         if status.recovery is not None and status.revision == self._member.revision:
             self._statuses[node] = status.recovery
 
-    def review(self) -> None:
+    def reconcile(self) -> None:
         """Poll the other nodes, and claim the lead once it is certain that none has more."""
         env, replica = self._env, self.best_replica()
         if replica is None:
@@ -98,15 +98,16 @@ class GroupRecovery:
         """
         group, env = self._member.group, self._env
         holders = [node for node, status in sorted(statuses.items()) if status.index >= 0]
-        fence = max(status.fence for status in statuses.values())
+        fence_epoch = max(status.fence_epoch for status in statuses.values())
         self._member.propose(
             replace(
                 group,
-                epoch=max(group.epoch, fence) + EPOCHS_SKIPPED,
+                epoch=max(group.epoch, fence_epoch) + EPOCHS_SKIPPED,
                 leader=env.node,
                 boot_id=env.boot_id,
                 nodes=tuple(dict.fromkeys([*group.nodes, *holders])),
                 in_sync={replica.id: env.node},
-                floor=max(group.floor, replica.highest_position()) + _FLOORS_SKIPPED * EPOCH_GAP,
+                index_floor=max(group.index_floor, replica.highest_position())
+                + _FLOORS_SKIPPED * EPOCH_GAP,
             )
         )

@@ -40,7 +40,7 @@ class MemberState(ABC):
         self.timing = timing
         self.seed = seed  # Breaks ties in elections. It is the same on every node.
         self.commit_index = -1  # The highest that this node knows of.
-        # The compare-and-swap in flight. Only a new revision settles what became of it.
+        # The compare-and-swap in flight. Only a new revision shows what became of it.
         self.proposal: ReplicaGroup | None = None
         self._resend_at: float | None = None
         self._proposed_nodes: set[str] = set()  # Those proposed as in sync at this revision.
@@ -51,17 +51,17 @@ class MemberState(ABC):
     def discard_spare_replicas(self) -> None:
         """Delete the replicas on this node that etcd or a leader has shown to be of no use."""
 
-    def fence(self) -> int:
+    def fence_epoch(self) -> int:
         """Return the highest epoch that any replica on this node has seen."""
-        return max([replica.fence for replica in self.replicas], default=0)
+        return max([replica.fence_epoch for replica in self.replicas], default=0)
 
     def highest_epoch(self) -> int:
-        return max(self.fence(), self.group.epoch)
+        return max(self.fence_epoch(), self.group.epoch)
 
     def in_sync_replica(self) -> Replica | None:
         """Return this node's replica in the in-sync set, unless it is damaged."""
         in_sync = [replica for replica in self.replicas if replica.id in self.group.in_sync]
-        return in_sync[0] if in_sync and not in_sync[0].is_retired else None
+        return in_sync[0] if in_sync and not in_sync[0].is_damaged else None
 
     def candidate_index(self) -> int:
         """Return the index with which this node stands for election, or -1.
@@ -102,7 +102,7 @@ class MemberState(ABC):
                 leader=leader,
                 boot_id=self.env.boot_id_of(leader),
                 in_sync=in_sync,
-                floor=max(group.floor, own_replica.highest_position()) + EPOCH_GAP,
+                index_floor=max(group.index_floor, own_replica.highest_position()) + EPOCH_GAP,
             )
         )
 

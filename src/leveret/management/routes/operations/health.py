@@ -61,7 +61,7 @@ def _require_in_service(call: Call) -> None:
     if call.broker.pause_reason is not None:
         raise ApiError(503, Unhealthy(call.broker.pause_reason))
     cluster = call.context.cluster
-    if cluster is not None and cluster.maintenance.is_draining(call.node):
+    if cluster is not None and cluster.maintenance.is_node_drained(call.node):
         raise ApiError(503, Unhealthy(f"Node '{call.node}' has been drained"))
 
 

@@ -126,7 +126,7 @@ class MqttSession:
 
     def _store_received(self, packet_id: int, commit: Future, stored: Future) -> None:
         if self.uncommitted.get(packet_id) is not stored:
-            stored.follow(commit)
+            stored.complete_with(commit)
         elif commit.error is not None:
             self.remove_received(packet_id)
             stored.fail(commit.error)

@@ -1,8 +1,8 @@
-"""Forwards dead letters and due messages to the queues that cannot take them at once.
+"""Sends dead letters and due messages to the queues that cannot take them at once.
 
 Such a target is on another node, is replicated, or is full under at-least-once. Each has a subqueue
 in the source queue, so its messages keep their order, go to disk like any backlog, and hold up no
-other target. A message is settled there once its target has committed it, and is sent again after a
+other target. A message is removed here once its target has committed it, and is sent again after a
 lost link, a restart or a failover. So a crash may repeat a durable message, and never loses one.
 """
 
@@ -14,7 +14,7 @@ from mypy_extensions import i32, i64, trait
 
 from leveret.broker.discards import QUEUE_DELETED
 from leveret.broker.errors import RefusalError, ReplyCode
-from leveret.broker.queue.leadership import holds_lease
+from leveret.broker.queue.leadership import holds_leader_lease
 from leveret.broker.queue.moves.backpressure import Backpressure
 from leveret.broker.queue.moves.context import MoveContext, is_at_least_once, must_wait_for_room
 from leveret.broker.queue.moves.target_subqueues import CopyTally, TargetSubqueue, TargetSubqueues
@@ -48,7 +48,7 @@ _IS_PUBLISH: Final = 1
 
 @trait
 class UndeliverableHandler:
-    """Decides what becomes of a message that the forwarder will not try again."""
+    """Decides what becomes of a message that the sender will not try again."""
 
     @abstractmethod
     def on_undeliverable(
@@ -58,7 +58,7 @@ class UndeliverableHandler:
 
 
 @final
-class Forwarder:
+class RetryingSender:
     """Stores one queue's routed messages for their targets, and sends them until accepted."""
 
     def __init__(self, source: MoveContext, handler: UndeliverableHandler) -> None:
@@ -91,13 +91,13 @@ class Forwarder:
         return target is not None and target.count() > 0
 
     def add(
-        self, message: Message, queues: list[Queue], *, is_move: bool, is_accepted: bool
+        self, message: Message, queues: list[Queue], *, is_move: bool, has_other_copy: bool
     ) -> None:
-        """Store a message for those queues. It `is_accepted` if another queue has it already."""
+        """Store a message for those queues. It `has_other_copy` if another queue has it already."""
         tally: CopyTally | None = None
-        if (is_accepted or len(queues) > 1) and self._tallied_copies < _TALLIED_COPIES_MAX:
+        if (has_other_copy or len(queues) > 1) and self._tallied_copies < _TALLIED_COPIES_MAX:
             tally = CopyTally(len(queues))
-            tally.is_accepted = is_accepted
+            tally.is_accepted = has_other_copy
             self._tallied_copies += len(queues)
         for queue in queues:
             target = self._targets.open(_id_of(queue), queue.name)
@@ -126,7 +126,7 @@ class Forwarder:
         return not self._in_flight_bytes or now_ms >= self._paused_until_ms - _HAND_OVER_WAIT_MS
 
     def run(self, work_max: i64) -> i64:
-        """Settle what the targets have answered, and send what may go. Return the work done."""
+        """Handle the targets' answers, and send what may go. Return the work done."""
         work: i64 = 0
         for target in list(self._awake):
             if work >= work_max:
@@ -183,9 +183,9 @@ class Forwarder:
         work: i64 = 0
         while subqueue.ready and target.in_flight_bytes < window and target not in self._sleeping:
             entry = subqueue.peek() if work < work_max and self._may_send(target, work) else None
-            # Only a replicated source waits for its own commit before it sends.
+            # In an unreplicated source, `committed_until` is NEVER, so this always holds.
             is_committed = entry is not None and entry.position < subqueue.committed_until
-            if entry is None or not is_committed or not holds_lease(self._backlog):
+            if entry is None or not is_committed or not holds_leader_lease(self._backlog):
                 self._awake[target] = None  # Whatever it waits for marks the queue as changed.
                 break
             message = entry.message
@@ -242,7 +242,7 @@ class Forwarder:
     def _handle_answers(self, target: TargetSubqueue) -> i64:
         now_ms = self._scheduler.now_ms
         is_late = len(target.in_flight) > 0 and now_ms - target.answered_ms >= _ANSWER_TIMEOUT_MS
-        may_time_out = self._source.is_ending() and target.queue_id != _PARKING_ID
+        may_time_out = self._source.is_deleting_or_deleted() and target.queue_id != _PARKING_ID
         target.has_timed_out = may_time_out and (is_late or target.has_timed_out)
         work: i64 = 0
         while target.in_flight and (target.in_flight[0][2].done or target.has_timed_out):
@@ -267,7 +267,7 @@ class Forwarder:
         if answer is not target.watched:
             target.watched = answer
             answer.then(partial(self._wake, target))
-        if self._source.is_ending():
+        if self._source.is_deleting_or_deleted():
             self._timer.set_if_sooner(self._scheduler.now_ms + _RETRY_MS)
 
     def _count_in_flight(self, target: TargetSubqueue, size: i64) -> None:
@@ -275,7 +275,7 @@ class Forwarder:
         self._in_flight_bytes += size
 
     def _on_accepted(self, target: TargetSubqueue, entry: QueueEntry) -> None:
-        tally = self._settle(target, entry)
+        tally = self._remove(target, entry)
         if tally is not None:
             tally.is_accepted = True
 
@@ -294,13 +294,13 @@ class Forwarder:
             self._handler.on_undeliverable(
                 message, obstacle, self._find_queue(target), has_other_copy=has_other_copy
             )
-        self._settle(target, entry)
+        self._remove(target, entry)
 
     def _should_retry(self, target: TargetSubqueue, obstacle: str) -> bool:
         if target.queue_id == _PARKING_ID:
             return self._source.options.parks
         if obstacle == TARGET_DOWN:
-            return not self._source.is_ending()
+            return not self._source.is_deleting_or_deleted()
         return obstacle == TARGET_FULL and is_at_least_once(self._source)
 
     def _retry_later(self, target: TargetSubqueue, obstacle: str) -> None:
@@ -316,10 +316,10 @@ class Forwarder:
                 obstacle,
             )
 
-    def _settle(self, target: TargetSubqueue, entry: QueueEntry) -> CopyTally | None:
+    def _remove(self, target: TargetSubqueue, entry: QueueEntry) -> CopyTally | None:
         self.count -= 1
         self.size -= i64(entry.size)
-        target.subqueue.settle(entry)
+        target.subqueue.remove(entry)
         if target.is_failing and not target.in_flight:
             target.is_failing = False
             del self._failing[target]

@@ -21,7 +21,7 @@ from leveret.cluster.forwarding import frames
 from leveret.cluster.forwarding.client.address import QueueAddress
 from leveret.cluster.forwarding.client.credit import ClientLimits
 from leveret.cluster.forwarding.client.inbox import CreditWindow, Inbox
-from leveret.cluster.forwarding.client.peer_client import DeliveryReceiver, PeerClient
+from leveret.cluster.forwarding.client.peer_client import ConsumerFrameHandler, PeerClient
 from leveret.cluster.forwarding.handlers import Reply
 from leveret.message.message import Message
 from leveret.runtime.future import Future
@@ -35,7 +35,7 @@ _STALL_MS: Final = 3000
 
 
 @final
-class PeerConsumer(DeliveryReceiver):
+class RemoteConsumer(ConsumerFrameHandler):
     """This node's end of a `ConsumerProxy`. It lasts until all its deliveries are settled."""
 
     def __init__(
@@ -46,7 +46,7 @@ class PeerConsumer(DeliveryReceiver):
         limits: ClientLimits,
         bodies: BodyFiles,
         on_leader_lost: Callable[[], None],
-        on_ended: "Callable[[PeerConsumer], None]",
+        on_ended: "Callable[[RemoteConsumer], None]",
     ) -> None:
         super().__init__(peer.new_id())
         self.peer = peer
@@ -126,7 +126,7 @@ class PeerConsumer(DeliveryReceiver):
         subscription, inbox = self._subscription, self._inbox
         if self._is_cancelled or self._pause is not None:
             return  # The owner takes it back when it reads the cancel or the pause.
-        if subscription is not None and subscription.ring is None:
+        if subscription is not None and subscription.active_ring is None:
             return  # This node has seen the queue deleted, and the owner is about to say so.
         if message is None:
             self._stop_deliveries()
@@ -298,7 +298,7 @@ class PeerConsumer(DeliveryReceiver):
         self._subscription = None
         if subscription is not None and subscription in subscription.queue.consumers.all:
             subscription.queue.consumers.remove(subscription)
-            subscription.revoke()
+            subscription.cancel_by_broker()
         if not self._pending_requests and not self.ended:
             self.cancel()
 

@@ -24,7 +24,7 @@ def copy_options(options: PublishOptions, fields: PublishFields) -> None:
 
 
 @final
-class Publishes:
+class PublishSender:
     """The publishes on their way to one queue."""
 
     def __init__(self, address: QueueAddress) -> None:
