@@ -52,7 +52,7 @@ _CHECKING_BY_MODULE: Final = {
     "broker.definitions.local_registry": "bind",
     "broker.definitions.parameters": "validate",
     "broker.definitions.policy": "*",
-    "broker.definitions.removals": "pending wait_until_free",
+    "broker.definitions.removals": "in_progress_for wait_until_free",
     "broker.definitions.vhost": "*declare_* bind exchange find_binding get_or_* parse_* queue",
     "broker.errors": "*",
     "broker.faults": "*",

@@ -36,7 +36,7 @@ class QueuePlacement:
         """Let other nodes reach a queue of this node, or give one of theirs a remote backend."""
 
     def on_queue_configured(self, queue: Queue) -> None:
-        """Review the replicas of a queue that is new, or whose policies have changed."""
+        """Adjust the replicas of a queue that is new, or whose policies have changed."""
 
     def on_queue_dropped(self, queue: Queue) -> None:
         """Forget a deleted queue."""
