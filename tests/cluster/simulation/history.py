@@ -60,6 +60,7 @@ class Queue:
     allows_auto_ack: bool = False
     consumer_count: int = 0
     bound_at: float = 0  # Since then, publishes to the fanout exchange must reach it.
+    unbound_at: float = NEVER  # When a node that never knew the queue repaired the store.
     delete_sent_at: float = NEVER
     is_deleted_if_empty: bool = False
     deleted_at: float = NEVER

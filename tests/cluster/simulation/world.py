@@ -179,9 +179,13 @@ class World:
         if error.code not in _EXPECTED_CODES and not has_no_room:
             self.fail(ViolationError(f"{connection.name} was closed with {error}"))
 
-    def on_queue_deleted(self, name):
-        self.trace(STORE, f"queue {name!r} is deleted")
-        if (queue := self.history.queues.get(name)) is not None:
+    def on_queue_deleted(self, name, *, is_repair):
+        """Note a deletion. The repair of a restored store may drop a queue, but not a message."""
+        self.trace(STORE, f"queue {name!r} is deleted, is_repair={is_repair}")
+        queue = self.history.queues.get(name)
+        if queue is not None and is_repair:
+            queue.unbound_at = min(queue.unbound_at, self.clock.now)
+        elif queue is not None:
             queue.deleted_at = min(queue.deleted_at, self.clock.now)
             self.reached["queues deleted"] += 1
 

@@ -38,7 +38,8 @@ def missing_copies(history):
         for message in history.messages
         if message.is_confirmed
         for queue in message.targets
-        if queue.bound_at <= message.sent_at and not _binding_was_lost(history, queue, message)
+        if queue.bound_at <= message.sent_at and message.confirmed_at < queue.unbound_at
+        if not _binding_was_lost(history, queue, message)
     ]
     return [copy for copy in owed if not is_accounted_for(history, copy)]
 

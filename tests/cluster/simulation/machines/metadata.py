@@ -69,7 +69,8 @@ class MetadataService:
     def _on_write(self, _revision, writes):
         for key, entry in writes.items():
             if key.startswith(_QUEUE_KEYS) and entry is None:
-                self._world.on_queue_deleted(key.removeprefix(_QUEUE_KEYS))
+                name = key.removeprefix(_QUEUE_KEYS)
+                self._world.on_queue_deleted(name, is_repair="gap" in writes)
             elif key.startswith(_QUEUE_KEYS):
                 self._names[f"{decode_record(entry.value).id:x}"] = key.removeprefix(_QUEUE_KEYS)
         for key, entry in writes.items():
