@@ -12,7 +12,7 @@ from leveret.plugin import ExchangeType, RefusalError
 from tests.cluster.harness import SECRET, Cluster
 from tests.management.client import Api
 from tests.server.plugins.lines import Lines
-from tests.server.plugins.test_protocols import GIVEN_BACK, Raw, serving
+from tests.server.plugins.test_protocols import REQUEUED, Raw, serving
 from tests.support.process import BrokerProcess
 from tests.support.waiting import wait_until
 
@@ -62,7 +62,7 @@ def test_an_interrupt_in_a_protocol_loses_no_message(start, failing):
     broker, _, control = serving(start, lambda r: r.add_protocol("trial", Interrupted))
     with Lines(broker.ports["trial"]) as client:
         assert client.ask(failing) is None
-    assert control.queue("q") == GIVEN_BACK
+    assert control.queue("q") == REQUEUED
 
 
 async def leave_by_a_task_and_a_callback(request):
