@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 
 # The functions that change shared state, as patterns for "module:function" below `leveret`.
 # A test fails if a pattern here or below no longer names any function.
-CHANGING: Final = (
+STATE_CHANGING: Final = (
     "broker.*",
     "cluster.definitions.applier:*",
     "cluster.reconciler:*",
@@ -101,7 +101,7 @@ def _any_of(patterns: Iterable[str]) -> re.Pattern[str]:
 
 
 _RUNNER: Final = "leveret.runtime.runner:"
-_CHANGING: Final = _any_of(CHANGING)
+_STATE_CHANGING: Final = _any_of(STATE_CHANGING)
 _CHECKING: Final = _any_of(CHECKING)
 
 
@@ -141,7 +141,7 @@ def _interrupted_a_change(error: BaseException, *, is_spawned: bool) -> bool:
         # does.
         only_waits = code.co_flags & inspect.CO_COROUTINE and not is_spawned
         is_function = code.co_name.isidentifier() and not only_waits  # A lambda is not counted.
-        if is_function and _CHANGING.match(name) and not _CHECKING.match(name):
+        if is_function and _STATE_CHANGING.match(name) and not _CHECKING.match(name):
             return True
         entry = entry.tb_next
     return False

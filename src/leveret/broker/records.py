@@ -18,9 +18,8 @@ class NodeRecord(msgspec.Struct, frozen=True, tag="node"):
     name: str = ""  # The node's name in that cluster.
     joined_at: int = 0  # The revision of etcd when it joined with an empty disk.
     revision: int = 0  # The latest revision of etcd that it has seen.
-    last_rollback: int = msgspec.field(
-        default=0, name="last_gap"
-    )  # The number of the last rollback of etcd that it knows of.
+    # The number of the last rollback of etcd that it knows of.
+    last_rollback: int = msgspec.field(default=0, name="last_gap")
     changed_at: int = 0  # The revision of the last change in etcd that it has applied.
     writers: dict[str, int] = {}  # By node: the revision of the last such change that it made.
     members: dict[str, bytes] = {}  # The `node/` keys as they were then.
@@ -114,7 +113,7 @@ class StateRecord(msgspec.Struct, frozen=True, gc=False, tag="state"):
 
     id: int
     vhost: str
-    owner: str
+    namespace: str = msgspec.field(name="owner")  # Chosen by the plugin, such as "mqtt.will".
     key: bytes
     value: bytes
 
@@ -206,7 +205,7 @@ _IDENTITY: Final[dict[type, tuple[str, ...]]] = {
     TopicPermissionRecord: ("user", "vhost", "exchange"),
     PolicyRecord: ("vhost", "name", "operator"),
     ParameterRecord: ("vhost", "component", "name"),
-    StateRecord: ("vhost", "owner", "key"),
+    StateRecord: ("vhost", "namespace", "key"),
     ReplicaRecord: ("id",),
     QueueRecord: ("vhost", "name"),
     ExchangeRecord: ("vhost", "name"),

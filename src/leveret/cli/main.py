@@ -97,14 +97,14 @@ def check(config: Path | None, data_dir: str | None, repair: bool) -> None:
 
     path = find_settings(config, {"data_dir": data_dir}).data_path()
     try:
-        outcome = (commands.repair if repair else commands.check)(path, SurvivingDefinitions)
+        verdict = (commands.repair if repair else commands.check)(path, SurvivingDefinitions)
     except (OSError, StorageError) as error:
         verb = "repair" if repair else "check"
         raise click.ClickException(
             f"cannot {verb} the data directory {path}: {_describe_error(error, path)}"
         ) from None
-    click.echo(outcome.text)
-    if not outcome.is_sound:
+    click.echo(verdict.text)
+    if not verdict.is_sound:
         raise SystemExit(DAMAGED_STATUS)
 
 

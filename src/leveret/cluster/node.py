@@ -94,7 +94,7 @@ class ClusterNode:
 
     async def leave(self) -> None:
         """Hand over the queues that this node leads, and leave. A second call does nothing."""
-        if self.members.routing_lease.has_left:
+        if self.members.routing_lease.is_leaving:
             return
         try:
             if not self._host.is_halted():

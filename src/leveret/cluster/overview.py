@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable
 
 from leveret.cluster.membership.members import Members
-from leveret.cluster.membership.records import NODE_PREFIX, NodeRecord, read_json
+from leveret.cluster.membership.records import NODE_PREFIX, MemberRecord, read_json
 
 
 def address_of(members: Members, node: str) -> str:
@@ -12,7 +12,7 @@ def address_of(members: Members, node: str) -> str:
     entry = members.mirror.entries.get(NODE_PREFIX + node)
     if entry is None:
         return ""
-    record = read_json(entry, NodeRecord)
+    record = read_json(entry, MemberRecord)
     host = f"[{record.host}]" if ":" in record.host else record.host
     return f"{host}:{record.port}"
 
@@ -53,4 +53,5 @@ def _working_nodes(members: Members) -> list[str]:
 
 
 def _live_peers(members: Members) -> list[str]:
-    return sorted(name for name, peer in members.peers.items() if peer.is_live and not peer.is_dead)
+    peers = members.peers.items()
+    return sorted(name for name, peer in peers if peer.is_live and not peer.seems_dead)

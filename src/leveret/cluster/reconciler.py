@@ -36,7 +36,7 @@ from leveret.cluster.definitions.local_records import (
 )
 from leveret.cluster.definitions.registry import ClusterRegistry
 from leveret.cluster.errors import ClusterError
-from leveret.cluster.membership.records import NODE_PREFIX, NodeRecord, read_json
+from leveret.cluster.membership.records import NODE_PREFIX, MemberRecord, read_json
 from leveret.cluster.metadata.operations import Change, MetadataEntry, Put
 from leveret.cluster.restore.backups import BackupDetector
 from leveret.cluster.restore.detector import RestoreDetector
@@ -95,7 +95,7 @@ class Reconciler:
         # A node that was replaced, or runs on a backup, has missed orders to drop queues. So what
         # etcd lacks has most likely been deleted.
         was_replaced = (
-            node_entry is None or read_json(node_entry, NodeRecord).disk_id != f"{broker.id:x}"
+            node_entry is None or read_json(node_entry, MemberRecord).disk_id != f"{broker.id:x}"
         )
         has_missed_orders = was_replaced or self._backups.is_backup()
         orphans = self._orphans

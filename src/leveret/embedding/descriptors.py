@@ -22,7 +22,7 @@ class PortSockets:
 
     def __init__(self, listeners: Iterable[Listener]) -> None:
         hosts = {listener.port: listener.address for listener in listeners}
-        self.listening: dict[int, int] = {}  # The inode of each descriptor.
+        self.listening: dict[int, int] = {}  # From file descriptor to inode, as is `accepted`.
         self.accepted: dict[int, int] = {}
         for connection in psutil.Process().net_connections("tcp"):
             if hosts.get(connection.laddr.port) in (connection.laddr.ip, *_ANY_ADDRESS):

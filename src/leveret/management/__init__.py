@@ -4,5 +4,5 @@
 `routes`. Handlers build their answers with `views`. In a cluster, `cluster` forwards a request to
 another node, or merges the answers of all. The other folders are helpers of some routes.
 
-Handlers run on the broker's event loop, so they do long work in slices, with `pacing`.
+Handlers run on the broker's event loop, so they do long work in slices, with `time_slicing`.
 """

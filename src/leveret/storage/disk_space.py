@@ -65,7 +65,7 @@ class DiskSpace:
         self.is_low = False  # The alarm, which blocks publishers.
         self.is_critical = False  # What little is left may be used only for settling.
         self.headroom_bytes = 1 << 62  # Free above the alarm's threshold, at the last check.
-        self.stopping = False  # If so, a full disk with no reserve left is an error.
+        self.is_store_stopping = False  # If so, a full disk with no reserve left is an error.
         self._has_reserve = False
         self._write_failed = False  # Since the last check, for lack of space.
 
@@ -98,7 +98,7 @@ class DiskSpace:
             return
         if not isinstance(error, OSError):
             raise error
-        if error.errno not in _NO_SPACE or (self.stopping and not self._has_reserve):
+        if error.errno not in _NO_SPACE or (self.is_store_stopping and not self._has_reserve):
             raise StorageError(f"could not write to the data directory: {error}") from error
         self._has_reserve = False
         self._disk.remove(RESERVE)

@@ -12,7 +12,7 @@ from leveret.runtime.scheduler import NEVER
 
 READY: Final = 0
 TAKEN: Final = 1  # Delivered and not yet acknowledged, or on its way to a dead-letter exchange.
-REMOVED: Final = 2  # Gone for good, or paged out. Either way, this object is no longer used.
+DETACHED: Final = 2  # This object is no longer used: its message was removed, or paged out.
 
 
 @final
@@ -24,7 +24,7 @@ class QueueEntry:
         "deadline_ms",
         "deliveries",
         "durable",
-        "generation",
+        "leader_changes",
         "memory_bytes",
         "message",
         "position",
@@ -43,11 +43,11 @@ class QueueEntry:
         self.deliveries: i32 = 0  # Only queues that need the count keep it.
         self.state: u8 = READY
         self.durable = False
-        self.generation: i16 = subqueue.generation
+        self.leader_changes: i16 = subqueue.leader_changes  # As of the entry's creation.
 
     def is_stale(self) -> bool:
         """Return whether a change of leader has requeued the message since it was taken."""
-        return self.generation != self.subqueue.generation
+        return self.leader_changes != self.subqueue.leader_changes
 
     def __lt__(self, other: QueueEntry) -> bool:
         """Order entries by deadline, then by position."""
@@ -68,7 +68,7 @@ class SubqueueBase:
         self.delivered_until: i64 = 0  # A ready message before this position is a redelivery.
         self.expires_from: i64 = 0  # No message before this position expires.
         self.committed_until: i64 = NEVER  # A replicated queue delivers only below this position.
-        self.generation: i16 = 0  # Raised by a change of leader, to make taken entries stale.
+        self.leader_changes: i16 = 0  # Each one makes the entries that are taken stale.
         self.memory_bytes: i64 = 0
         self.is_in_budget = False  # The memory budget lists this subqueue.
         self.dropped = False

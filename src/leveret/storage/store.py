@@ -90,7 +90,7 @@ class Store:
 
     def stop(self) -> Future:
         """Make a last checkpoint. Nothing may change after this call."""
-        self.space.stopping = True
+        self.space.is_store_stopping = True
         self._ticker.cancel()
         return self.scheduler.spawn(self._stop())
 
@@ -130,7 +130,7 @@ class Store:
     async def next_checkpoint(self) -> None:
         """Wait for a checkpoint that begins after this call. While stopping, start none."""
         await self.checkpointer.running
-        if not self.space.stopping:
+        if not self.space.is_store_stopping:
             await self.checkpointer.start()
 
     def is_congested(self) -> bool:
@@ -160,7 +160,7 @@ class Store:
         self.on_pressure()
 
     def _checkpoint(self) -> None:
-        if self.checkpointer.running.done and not self.space.stopping:
+        if self.checkpointer.running.done and not self.space.is_store_stopping:
             self.checkpointer.start().then(self._check_pressure)
 
     def _tick(self) -> None:

@@ -15,7 +15,7 @@ def sample(history, seconds, readings):
 
 
 def details(history, seconds, value, span=None, keys=("q",)):
-    return history.figures(keys, [value], START + seconds * 1000, span)[1]
+    return history.with_details(keys, [value], START + seconds * 1000, span)[1]
 
 
 def test_a_steady_flow_has_its_rate_until_it_stops():
@@ -66,6 +66,8 @@ def test_many_busy_objects_keep_their_rates_in_bounded_memory():
     used, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert used < 8 << 20
-    shown = history.figures([7], [1500] * width, START + 150_000, SampleRange(600_000, 5000))[1]
+    shown = history.with_details([7], [1500] * width, START + 150_000, SampleRange(600_000, 5000))[
+        1
+    ]
     assert shown.rate == 10
     assert 2 < len(shown.samples) < 30

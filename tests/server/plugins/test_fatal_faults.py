@@ -300,7 +300,7 @@ def test_a_fault_in_a_change_after_a_wait_stops_the_broker(install, tmp_path):
 
 
 def test_each_pattern_names_a_function():
-    from leveret.broker.faults import CHANGING, CHECKING
+    from leveret.broker.faults import CHECKING, STATE_CHANGING
 
     root = Path(leveret.__file__).parent
     names = [
@@ -310,7 +310,7 @@ def test_each_pattern_names_a_function():
     ]
     stale = [
         pattern
-        for pattern in (*CHANGING, *CHECKING)
+        for pattern in (*STATE_CHANGING, *CHECKING)
         if not any(fnmatchcase(name, pattern) for name in names)
     ]
     assert stale == []

@@ -47,7 +47,7 @@ def _describe(record: Record) -> str:
     if isinstance(record, PermissionRecord | TopicPermissionRecord):
         return f"the {record.__struct_config__.tag} of {record.user!r} in {record.vhost!r}"
     if isinstance(record, StateRecord):
-        return f"a record of plugin {record.owner!r} in {record.vhost!r}"
+        return f"a record of plugin {record.namespace!r} in {record.vhost!r}"
     if isinstance(record, ReplicaRecord):
         return f"a replica of the replicated queue {record.queue_id:016x}"
     return f"{record.__struct_config__.tag} {getattr(record, 'name', '')!r}"

@@ -1,21 +1,21 @@
 """What a queue holds at one moment, in a form that can travel between nodes."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from leveret.broker.queue.local.local_queue import local_queue
 from leveret.broker.queue.queue import Queue
 
 
 class QueueContents(Struct):
-    """The counts that a dry run needs. The field names are part of the format between nodes."""
+    """The counts that a dry run needs. The encoded names are part of the format between nodes."""
 
     ready: int
     delayed: int
     waiting_bytes: int  # The size of the ready and the delayed messages.
     unacked: int
-    letters: int  # Dead letters and due messages that have yet to reach their targets.
+    outgoing: int = field(name="letters")  # Dead letters and due messages not yet in their targets.
     consumers: int
-    refuses: bool  # The queue is full, and would refuse a publish.
+    is_refusing: bool = field(name="refuses")  # The queue is full, and would refuse a publish.
     is_moving: bool  # A move holds some messages, which are in none of these counts.
 
 
@@ -29,8 +29,8 @@ def contents_of(queue: Queue) -> QueueContents | None:
         delayed=queue.delayed(),
         waiting_bytes=queue.ready_bytes() + queue.delayed_bytes(),
         unacked=queue.unacked,
-        letters=queue.outgoing_count(),
+        outgoing=queue.outgoing_count(),
         consumers=len(queue.consumers.all),
-        refuses=local.limit is not None and local.limit.is_refusing(1, 0),
+        is_refusing=local.limit is not None and local.limit.is_refusing(1, 0),
         is_moving=bool(local.active_moves),
     )

@@ -83,7 +83,7 @@ class Move:
         local = local_queue(self._source)
         if local is None:
             raise self._leader_changed()
-        self._local, self._generation = local, local.main_subqueue.generation
+        self._local, self._leader_changes = local, local.main_subqueue.leader_changes
         self._skipped: list[QueueEntry] = []  # Held until the end, so that none is seen twice.
         self._unconfirmed: list[tuple[QueueEntry, list[Queue], Future]] = []
         self.moved = 0
@@ -139,7 +139,7 @@ class Move:
     def _has_lost_leadership(self) -> bool:
         return (
             self._source.backlog is not self._local.backlog
-            or self._local.main_subqueue.generation != self._generation
+            or self._local.main_subqueue.leader_changes != self._leader_changes
         )
 
     def _leader_changed(self) -> RefusalError:

@@ -18,8 +18,8 @@ class QueueState(Enum):
     # While its deletion is being agreed on, it takes no consumer and makes no new dead letter.
     DELETING = auto()
     DELETING_SEALED = auto()  # It takes no message either, since it was found empty.
-    # A deletion that has timed out may still go through, so what it relied on must stay true.
-    DELETE_IN_DOUBT = auto()  # A deletion timed out and may yet commit. No consumer is taken.
+    # A deletion that has timed out may still go through, so what it relied on must stay true:
+    DELETE_IN_DOUBT = auto()  # It takes no consumer.
     SEALED = auto()  # It takes no message.
     DELETED = auto()  # Only the dead letters that it has already made still move.
 

@@ -24,12 +24,7 @@ from leveret.broker.errors import describe, not_found, precondition_failed
 from leveret.broker.queue.backend import NullBackend, QueueBackend, Removed, RequeueCause
 from leveret.broker.queue.consumers import Consumer, Consumers
 from leveret.broker.queue.dispatcher import Dispatcher
-from leveret.broker.queue.lifecycle import (
-    QueueEvent,
-    QueueState,
-    next_state,
-    refuses_messages,
-)
+from leveret.broker.queue.lifecycle import QueueEvent, QueueState, next_state, refuses_messages
 from leveret.broker.queue.options import QueueOptions
 from leveret.broker.queue.parking import Parking
 from leveret.broker.queue.publishing import (

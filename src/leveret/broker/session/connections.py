@@ -22,16 +22,16 @@ class Connections:
         self._scheduler = scheduler
         self._churn = churn
         self.all: dict[Client, None] = {}
-        self._by_owner: dict[VirtualHost | User, dict[Client, None]] = {}
+        self._by_vhost_or_user: dict[VirtualHost | User, dict[Client, None]] = {}
         # How many connections other nodes have, by "vhost" or "user" and its name.
         self.peer_counts: dict[tuple[str, str], int] = {}
         self.on_changed: list[Callable[[Client], None]] = []  # Called when one opens or closes.
 
     def of_vhost(self, vhost: VirtualHost) -> dict[Client, None]:
-        return self._by_owner.get(vhost, {})
+        return self._by_vhost_or_user.get(vhost, {})
 
     def of_user(self, user: User) -> dict[Client, None]:
-        return self._by_owner.get(user, {})
+        return self._by_vhost_or_user.get(user, {})
 
     def count_in_cluster(self, vhost: VirtualHost) -> int:
         return len(self.of_vhost(vhost)) + self.peer_counts.get(("vhost", vhost.name), 0)
@@ -49,8 +49,8 @@ class Connections:
         endpoint.connected_at_ms = self._scheduler.wall_ms()
         client.attach(endpoint, on_alarm, on_shut_down, partial(self._remove, client))
         self.all[client] = None
-        self._by_owner.setdefault(client.vhost, {})[client] = None
-        self._by_owner.setdefault(client.user, {})[client] = None
+        self._by_vhost_or_user.setdefault(client.vhost, {})[client] = None
+        self._by_vhost_or_user.setdefault(client.user, {})[client] = None
         self._churn.connection_created += 1
         for listener in self.on_changed:
             listener(client)
@@ -84,11 +84,11 @@ class Connections:
 
     def _remove(self, client: Client) -> None:
         del self.all[client]
-        owners: list[VirtualHost | User] = [client.vhost, client.user]
-        for owner in owners:
-            del self._by_owner[owner][client]
-            if not self._by_owner[owner]:
-                del self._by_owner[owner]
+        keys: list[VirtualHost | User] = [client.vhost, client.user]
+        for key in keys:
+            del self._by_vhost_or_user[key][client]
+            if not self._by_vhost_or_user[key]:
+                del self._by_vhost_or_user[key]
         self._churn.connection_closed += 1
         for listener in self.on_changed:
             listener(client)

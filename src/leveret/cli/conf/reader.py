@@ -29,7 +29,7 @@ _FILE_REFERENCE = re.compile(r"\$\(<\s*(.+?)\s*\)")
 
 
 @dataclass(frozen=True)
-class Entry:
+class ConfEntry:
     """The value of one key, and where it was set."""
 
     value: str
@@ -58,7 +58,7 @@ class RabbitConf:
     """
 
     def __init__(self, paths: list[Path]) -> None:
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, ConfEntry] = {}
         self.used: set[str] = set()
         self.files = _with_conf_d(paths)
         self.unmatched_includes: list[str] = []  # Each is also a key of `entries`.
@@ -69,14 +69,14 @@ class RabbitConf:
         text, number, counted = read_text(path), 1, 0
         for match in _LINE.finditer(text):
             number, counted = number + text.count("\n", counted, match.start()), match.start()
-            line, entry = match[0].strip(), Entry("", path, number)
+            line, entry = match[0].strip(), ConfEntry("", path, number)
             if not line or line.startswith("#"):
                 continue
             if setting := _SETTING.fullmatch(line):
                 value = _VALUE.fullmatch(setting[2])
                 assert value is not None
                 quoted = value["long"] or value["quoted"]
-                self.entries[setting[1]] = Entry(
+                self.entries[setting[1]] = ConfEntry(
                     quoted or value["bare"] or "", path, number, was_quoted=bool(quoted)
                 )
             elif include := _INCLUDE.fullmatch(line):
@@ -88,7 +88,7 @@ class RabbitConf:
             else:
                 raise CommandError(f"{entry.place}: expected key = value")
 
-    def _include(self, pattern: str, entry: Entry, depth: int) -> None:
+    def _include(self, pattern: str, entry: ConfEntry, depth: int) -> None:
         if depth >= _DEPTH_MAX:
             raise CommandError(f"{entry.place}: includes may be nested {_DEPTH_MAX} deep")
         wanted = entry.path.parent / pattern

@@ -22,7 +22,7 @@ _ASCII_ZERO: Final = 48
 
 @final
 class Consumer(ChannelHandler):
-    """Consumes or polls its share of the queues. Each queue's consumer tag is its `digits`."""
+    """Consumes or polls its share of the queues. A consumer tag is its queue's number."""
 
     def __init__(
         self,

@@ -45,7 +45,7 @@ class Applier:
         self._wait = wait
         self._on_queue_replaced = on_queue_replaced
         self._removals: dict[Future, None] = {}
-        self._early_answers: dict[Future, VirtualHost] = {}  # See `until_vhost_deleted`.
+        self._awaited_deletions: dict[Future, VirtualHost] = {}  # See `until_vhost_deleted`.
         self._policy_changes: list[Future] = []  # Awaited last, so that they share one pass.
 
     async def apply(
@@ -89,15 +89,15 @@ class Applier:
         """
         if vhost.deletion is not None:
             return Future(done=True)
-        answer: Future = Future()
-        self._early_answers[answer] = vhost
+        waiter: Future = Future()
+        self._awaited_deletions[waiter] = vhost
 
         def finish() -> None:
-            if self._early_answers.pop(answer, None) is not None:
-                answer.complete_with(deletion)
+            if self._awaited_deletions.pop(waiter, None) is not None:
+                waiter.complete_with(deletion)
 
         deletion.then(finish)
-        return answer
+        return waiter
 
     async def _put(self, key: str, record: Definition, committed: Future) -> None:
         if not isinstance(record, QueueRecord | ExchangeRecord | BindingRecord):
@@ -184,9 +184,9 @@ class Applier:
         vhost = self._broker.vhosts[record.name] if isinstance(record, VhostRecord) else None
         removal = self._admin_records.remove(record)
         if vhost is not None:
-            for answer, its_vhost in list(self._early_answers.items()):
-                if its_vhost is vhost and self._early_answers.pop(answer, None) is not None:
-                    answer.resolve()
+            for waiter, its_vhost in list(self._awaited_deletions.items()):
+                if its_vhost is vhost and self._awaited_deletions.pop(waiter, None) is not None:
+                    waiter.resolve()
         return removal
 
     def _track_removal(self, removal: Future) -> None:

@@ -33,7 +33,7 @@ class Proposal:
     changes: list[Put | Delete]
 
 
-class Batch:
+class ProposalBatch:
     """Proposals that succeed or fail together. None writes what another compares or writes."""
 
     def __init__(self) -> None:
@@ -114,15 +114,15 @@ class Batcher:
                     result.set_result(outcome)
         self._senders -= 1
 
-    def _change_markers(self, batch: Batch) -> list[Put]:
+    def _change_markers(self, batch: ProposalBatch) -> list[Put]:
         """Return the writes by which a node can tell later that etcd has lost this batch."""
         kinds = (*keys.DEFINITIONS, keys.REPLICA_GROUPS)
         if not any(change.key.startswith(kinds) for change in batch.changes):
             return [keys.MARK_CHANGED]
         return [keys.MARK_CHANGED, Put(keys.changed_by_key(self._members.local_name), b"")]
 
-    def _next_batch(self) -> tuple[Batch, list[asyncio.Future[TxnResult]]]:
-        batch, results = Batch(), list[asyncio.Future[TxnResult]]()
+    def _next_batch(self) -> tuple[ProposalBatch, list[asyncio.Future[TxnResult]]]:
+        batch, results = ProposalBatch(), list[asyncio.Future[TxnResult]]()
         while self._waiting:
             proposal, may_share, result = self._waiting[0]
             if result.done():  # Its caller has given up.

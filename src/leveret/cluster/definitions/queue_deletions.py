@@ -166,7 +166,7 @@ class QueueDeletions:
             FORWARDING in peer.data_links
             and now - peer.heartbeat.echo < peer.timing.silence_timeout
             for peer in self._members.peers.values()
-            if peer.is_live and not peer.is_dead
+            if peer.is_live and not peer.seems_dead
         )
 
     def _retry_later(self, queue: Queue, *, could_reach_peers: bool) -> None:

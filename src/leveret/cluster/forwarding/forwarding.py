@@ -17,9 +17,7 @@ from leveret.broker.session.subscription import Subscription
 from leveret.cluster.forwarding import frames
 from leveret.cluster.forwarding.client.address import NodeHandle
 from leveret.cluster.forwarding.client.credit import ClientLimits
-from leveret.cluster.forwarding.client.distributed_commit import (
-    distributed_commit_of,
-)
+from leveret.cluster.forwarding.client.distributed_commit import distributed_commit_of
 from leveret.cluster.forwarding.client.queue_proxy import QueueProxy
 from leveret.cluster.forwarding.delivered_positions import DeliveredPositions, delivered_positions
 from leveret.cluster.forwarding.link import ForwardingLink

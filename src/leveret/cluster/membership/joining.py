@@ -27,7 +27,7 @@ from leveret.cluster.membership.records import (
     SECRET_KEY,
     ClusterRecord,
     LiveRecord,
-    NodeRecord,
+    MemberRecord,
     SecretRecord,
     put_json,
     read_json,
@@ -180,7 +180,7 @@ class ClusterJoiner:
             if result.succeeded:
                 break
             await asyncio.sleep(_RETRY_SECONDS)
-        if node is not None and read_json(node, NodeRecord).disk_id != self._identity.disk_id:
+        if node is not None and read_json(node, MemberRecord).disk_id != self._identity.disk_id:
             _log.warning(
                 "Node %r has come back with ANOTHER DATA DIRECTORY. Messages that were only in the"
                 " former one are unavailable until it is put back.",
@@ -201,7 +201,7 @@ class ClusterJoiner:
             node, live = (entries.get(prefix + self._name) for prefix in (NODE_PREFIX, LIVE_PREFIX))
             if node is None:
                 return None, live
-            record = read_json(node, NodeRecord)
+            record = read_json(node, MemberRecord)
             is_same_disk = record.disk_id == self._identity.disk_id
             is_founding = self._cluster().state == "importing"
             if live is None and (is_same_disk or not is_founding):
@@ -224,7 +224,7 @@ class ClusterJoiner:
     def _check_against_other_nodes(self) -> None:
         """Refuse another node's data directory, and a TLS setting unlike that of a live node."""
         for entry in self._mirror.with_prefix(NODE_PREFIX):
-            name, record = entry.key.removeprefix(NODE_PREFIX), read_json(entry, NodeRecord)
+            name, record = entry.key.removeprefix(NODE_PREFIX), read_json(entry, MemberRecord)
             if name == self._name:
                 continue
             if record.disk_id == self._identity.disk_id:
@@ -243,9 +243,9 @@ class ClusterJoiner:
             raise ClusterError("the cluster has been deleted from etcd")
         return read_json(self._mirror.entries[CLUSTER_KEY], ClusterRecord)
 
-    def _node_record(self) -> NodeRecord:
+    def _node_record(self) -> MemberRecord:
         options = self._options
-        return NodeRecord(
+        return MemberRecord(
             host=options.advertised_host,
             port=options.advertised_port or self._port,
             disk_id=self._identity.disk_id,

@@ -127,7 +127,7 @@ class Members:
 
     async def leave(self) -> None:
         """Close the links and give up the lease. A second call does nothing."""
-        if self.routing_lease.has_left:
+        if self.routing_lease.is_leaving:
             return
         try:
             self.listener.close()
@@ -244,7 +244,7 @@ class Members:
         def must_wait() -> bool:
             is_recent = self.now() - peer.last_seen_at() < peer.timing.node_lease
             is_member = self.peers.get(peer.name) is peer
-            return is_member and is_recent and peer.may_be_routing() and not peer.has_withdrawn
+            return is_member and is_recent and peer.may_be_routing() and not peer.stopped_routing
 
         while must_wait():
             if peer.control is None:

@@ -15,7 +15,7 @@ from leveret.cluster.membership.records import (
     LIVE_PREFIX,
     NODE_PREFIX,
     LiveRecord,
-    NodeRecord,
+    MemberRecord,
     put_json,
     read_json,
 )
@@ -87,7 +87,7 @@ class NodeLease:
         """Return this node's `node/` entry. Raise `ClusterError` if it is gone or another's."""
         if node is None:
             raise ClusterError(f"node {self._identity.name!r} has been removed from the cluster")
-        if read_json(node, NodeRecord).disk_id != self._identity.disk_id:
+        if read_json(node, MemberRecord).disk_id != self._identity.disk_id:
             raise self._replaced_error()
         return node
 

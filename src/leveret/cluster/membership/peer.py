@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from leveret.cluster.links.connection import PeerConnection
 from leveret.cluster.links.control import ControlLink
 from leveret.cluster.membership.lease_grant import LeaseGrant
-from leveret.cluster.membership.records import NodeRecord
+from leveret.cluster.membership.records import MemberRecord
 from leveret.cluster.metadata.operations import MetadataEntry
 from leveret.cluster.options import Timing
 from leveret.cluster.tasks import Signal
@@ -24,10 +24,11 @@ class Heartbeat(Struct):
     echo: float = 0  # The last `sent_at` that the sender has heard from the receiver.
     is_paused: bool = True
     alarm: str | None = None
-    hears: dict[str, int] = {}  # The nodes that the sender has a link with, and their revisions.
+    # The nodes that the sender has a link with, and their revisions.
+    linked_nodes: dict[str, int] = field(default_factory=dict, name="hears")
     sent_bytes: dict[str, int] = {}  # On each of its data links to the receiver, by purpose.
     # Release b2f73c3 sends none of the following.
-    grace: float = 0  # The sender stops routing within this time of being cut off.
+    grace_period: float = field(default=0, name="grace")  # How long it may route when cut off.
     is_leaving: bool = False
     encryption: str = ""  # Of stored values: "able", or "required" once it rejects plain ones.
 
@@ -36,7 +37,7 @@ class Peer:
     """Another member of the cluster, whether it is running or not."""
 
     def __init__(
-        self, name: str, record: NodeRecord, grant: LeaseGrant, now: Callable[[], float]
+        self, name: str, record: MemberRecord, grant: LeaseGrant, now: Callable[[], float]
     ) -> None:
         self.name = name
         self._now = now
@@ -51,7 +52,7 @@ class Peer:
         # Its latest boot
         self.boot_id = ""
         self.booted_at = 0  # The revision at which that boot registered.
-        self.is_gone = True  # That boot has ended, and this node keeps no state of it.
+        self.has_boot_ended = True  # If so, this node keeps no state of that boot.
 
         # The links
         self.control: ControlLink | None = None
@@ -59,7 +60,7 @@ class Peer:
         self.has_initial_state = False  # All that it sends on a new link has been handled here.
         self.closed_last_link = False
         self.refuses_connections = False
-        self.is_dead = False  # Its process seems to have ended, judging by the two flags above.
+        self.seems_dead = False  # Its process seems to have ended, judging by the two flags above.
         self.dial_error = ""
         self.redial = Signal()
 
@@ -69,8 +70,8 @@ class Peer:
         self.revision = 0  # It has applied at least this one.
         self.grant = grant
         self.grace_period = self.timing.grace_period
-        self.has_withdrawn = False
-        self.has_left = False  # It has said that it is stopping.
+        self.stopped_routing = False  # It has withdrawn: see `Heartbeat.sent_at`.
+        self.is_leaving = False  # It has said that it is stopping.
 
     @property
     def is_up(self) -> bool:
@@ -100,12 +101,12 @@ class Peer:
         if self.is_live:
             return True
         now = self._now()
-        if not self.has_left and now < self.grace_ends_at():
+        if not self.is_leaving and now < self.grace_ends_at():
             return True
         is_recent = now - self.heard_at < self.timing.node_lease
-        return is_recent and not self.has_withdrawn and not self.is_dead
+        return is_recent and not self.stopped_routing and not self.seems_dead
 
     def grace_ends_at(self) -> float:
         """Return by when the peer stops routing, even if it only seems dead. See `PublishHold`."""
-        died_at = self.heard_at if self.is_dead else -math.inf
+        died_at = self.heard_at if self.seems_dead else -math.inf
         return max(self.lease_ended_at, died_at) + self.grace_period

@@ -101,13 +101,13 @@ class PeerLinks:
             self.end_boot()
             self.peer.boot_id, self.peer.booted_at = boot_id, booted_at
         if boot_id == self.peer.boot_id:
-            self.peer.is_gone = False
+            self.peer.has_boot_ended = False
 
     def end_boot(self) -> None:
         """Drop the links, and report once that the peer's process is gone."""
         self.drop_links()
-        if not self.peer.is_gone:
-            self.peer.is_gone = True
+        if not self.peer.has_boot_ended:
+            self.peer.has_boot_ended = True
             self._tasks.notify(self._context.on_gone, self.peer)
 
     def drop_links(self) -> None:
@@ -149,7 +149,8 @@ class PeerLinks:
             tasks=self._tasks,
         )
         peer.heard_at, peer.dial_error = self._tasks.now(), ""
-        peer.closed_last_link = peer.refuses_connections = peer.is_dead = peer.has_withdrawn = False
+        peer.closed_last_link = peer.refuses_connections = False
+        peer.seems_dead = peer.stopped_routing = False
         connection.attach(peer.control, lambda: self._on_control_link_ended(connection))
         _log.info("Node %r is up.", peer.name)
         self._tasks.notify(context.on_up, peer)
@@ -175,7 +176,7 @@ class PeerLinks:
         peer.grant.interrupt()
         peer.closed_last_link = connection.was_closed_by_peer
         self.drop_data_links()
-        if not context.routing_lease.has_left:
+        if not context.routing_lease.is_leaving:
             _log.warning("Node %r is down.", peer.name)
         self._tasks.notify(context.on_down, peer)
         peer.redial.fire()

@@ -93,15 +93,15 @@ class PeerMonitor:
         if heartbeat.is_paused != peer.heartbeat.is_paused:
             peer.redial.fire()
         peer.heartbeat, peer.heard_at = heartbeat, self._tasks.now()
-        peer.has_withdrawn = not heartbeat.sent_at
-        if heartbeat.grace:
-            peer.grace_period, peer.has_left = heartbeat.grace, heartbeat.is_leaving
+        peer.stopped_routing = not heartbeat.sent_at
+        if heartbeat.grace_period:
+            peer.grace_period, peer.is_leaving = heartbeat.grace_period, heartbeat.is_leaving
         else:  # Release b2f73c3 has no grace period, and only withdraws when it leaves.
-            peer.grace_period, peer.has_left = peer.timing.node_lease, peer.has_withdrawn
+            peer.grace_period, peer.is_leaving = peer.timing.node_lease, peer.stopped_routing
         self._mirror.expect_change(heartbeat.changed_at)
         if heartbeat.echo:
             peer.grant.extend(heartbeat.changed_at, heartbeat.echo)
-        for name, revision in (heartbeat.hears | {peer.name: heartbeat.revision}).items():
+        for name, revision in (heartbeat.linked_nodes | {peer.name: heartbeat.revision}).items():
             if (other := self.peers.get(name)) is not None:
                 other.revision = max(other.revision, revision)
         self.reevaluate_soon()
@@ -116,9 +116,9 @@ class PeerMonitor:
             asyncio.get_running_loop().call_soon(self._tasks.host.guard, self.reevaluate)
 
     def reevaluate(self) -> None:
-        """Decide which peers are dead or gone and whether this node may route, and report it."""
+        """Decide which peers have crashed or ended and whether this node may route. Report it."""
         self._is_reevaluation_due = False
-        if self.routing_lease.has_left:
+        if self.routing_lease.is_leaving:
             return
         for links in self._links.values():
             self._check_if_dead(links.peer)
@@ -147,7 +147,7 @@ class PeerMonitor:
 
     async def _keep_sending_heartbeats(self) -> None:
         interval = self._timing.heartbeat_interval
-        while not self.routing_lease.has_left and not self._tasks.host.is_halted():
+        while not self.routing_lease.is_leaving and not self._tasks.host.is_halted():
             self.reevaluate()
             self._send_heartbeats(only_if_changed=False)
             await asyncio.sleep(interval)
@@ -166,12 +166,13 @@ class PeerMonitor:
             sent_at=routing_lease.heartbeat_timestamp(),
             is_paused=routing_lease.pause_reason is not None,
             alarm=self.local_alarm(),
-            hears={peer.name: peer.revision for peer in linked},
-            grace=self._timing.grace_period,
-            is_leaving=routing_lease.has_left,
+            linked_nodes={peer.name: peer.revision for peer in linked},
+            grace_period=self._timing.grace_period,
+            is_leaving=routing_lease.is_leaving,
             encryption="required" if self._metadata.protection.is_required else "able",
         )
-        state = shared.revision, not shared.sent_at, shared.is_paused, shared.alarm, [*shared.hears]
+        linked_names = list(shared.linked_nodes)
+        state = shared.revision, not shared.sent_at, shared.is_paused, shared.alarm, linked_names
         last_sent, self._last_sent = self._last_sent, {}
         for peer in linked:
             urgent = self._last_sent[peer.name] = state, peer.control, not peer.heartbeat.sent_at
@@ -187,14 +188,14 @@ class PeerMonitor:
 
         A firewall that resets connections looks the same, which `PublishHold` makes safe.
         """
-        is_heard = any(peer.name in other.heartbeat.hears for other in self.peers.values())
-        is_dead = peer.closed_last_link and peer.refuses_connections and not is_heard
-        if is_dead and not peer.is_dead and peer.live_entry is not None:
+        is_heard = any(peer.name in other.heartbeat.linked_nodes for other in self.peers.values())
+        seems_dead = peer.closed_last_link and peer.refuses_connections and not is_heard
+        if seems_dead and not peer.seems_dead and peer.live_entry is not None:
             self._tasks.spawn(self._revoke_lease(peer, peer.live_entry))
-        peer.is_dead = is_dead
+        peer.seems_dead = seems_dead
 
     async def _revoke_lease(self, peer: Peer, live_entry: MetadataEntry) -> None:
-        while peer.is_dead and peer.live_entry is live_entry:
+        while peer.seems_dead and peer.live_entry is live_entry:
             try:
                 return await self._metadata.revoke_lease(live_entry.lease)
             except MetadataError:
@@ -202,7 +203,7 @@ class PeerMonitor:
 
     def _warn_if_unreachable(self, peer: Peer) -> None:
         is_overdue = self._tasks.now() - peer.last_seen_at() > peer.timing.node_lease
-        problem = peer.dial_error if peer.is_live and is_overdue and not peer.is_dead else ""
+        problem = peer.dial_error if peer.is_live and is_overdue and not peer.seems_dead else ""
         if problem and problem != self._logged_dial_errors.get(peer.name):
             _log.warning(
                 "Node %r is running, but cannot be reached at %s:%d: %s.",

@@ -13,7 +13,7 @@ from leveret.cluster.membership.records import (
     LIVE_PREFIX,
     NODE_PREFIX,
     LiveRecord,
-    NodeRecord,
+    MemberRecord,
     read_json,
 )
 from leveret.cluster.metadata.operations import Change, MetadataEntry
@@ -86,7 +86,7 @@ class PeerTable:
             links.stop_dialling()
             links.end_boot()
         else:
-            record = read_json(entry, NodeRecord)
+            record = read_json(entry, MemberRecord)
             if name not in self.peers:
                 self.peers[name] = Peer(name, record, LeaseGrant(self._mirror), self._now)
                 self.links[name] = PeerLinks(self.peers[name], self._context)
@@ -106,5 +106,6 @@ class PeerTable:
                 return
             self.links[name].on_boot_seen(read_json(entry, LiveRecord).boot_id, entry.mod_revision)
             peer.seen_live_at = self._now()
-            peer.closed_last_link = peer.refuses_connections = peer.is_dead = peer.has_left = False
+            peer.closed_last_link = peer.refuses_connections = False
+            peer.seems_dead = peer.is_leaving = False
             peer.redial.fire()

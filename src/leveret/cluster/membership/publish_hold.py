@@ -92,7 +92,7 @@ class PublishHold:
 
         A node whose lease was revoked by mistake takes a new one at once, if it reaches the store.
         """
-        if peer.has_left:
+        if peer.is_leaving:
             return False
         new_lease_by = peer.lease_ended_at + peer.grace_period
         return peer.may_be_routing() or self._lease.grant.granted_at() < new_lease_by

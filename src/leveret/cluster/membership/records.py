@@ -34,7 +34,7 @@ class SecretRecord(Struct, frozen=True):
     verifier: bytes
 
 
-class NodeRecord(Struct, frozen=True):
+class MemberRecord(Struct, frozen=True):
     """The value of `node/NAME`, which exists until the node is forgotten."""
 
     host: str

@@ -50,11 +50,11 @@ class RoutingLease:
         self.reevaluate_at = -math.inf  # From then on, `reevaluate` must run before any routing.
         self.on_pause: list[Callable[[str], None]] = []
         self.on_resume: list[Callable[[], None]] = []
-        self.has_left = False
+        self.is_leaving = False
         self._withdrew_at = -math.inf
 
     def leave(self) -> None:
-        self.has_left, self.pause_reason = True, "it is stopping"
+        self.is_leaving, self.pause_reason = True, "it is stopping"
 
     def heartbeat_timestamp(self) -> float:
         """Return the `sent_at` of a heartbeat: the time, or 0 to withdraw.
@@ -62,7 +62,7 @@ class RoutingLease:
         A node that is paused and cannot catch up withdraws, so that no barrier waits for it.
         """
         now = self._tasks.now()
-        is_stuck = self.has_left or self._mirror.lag_seconds() > self._timing.retry_interval
+        is_stuck = self.is_leaving or self._mirror.lag_seconds() > self._timing.retry_interval
         if self.pause_reason is None or not is_stuck:
             return now
         self._withdrew_at = now
@@ -111,6 +111,6 @@ class RoutingLease:
         routing = [peer for peer in self._peers.values() if peer.may_be_routing()]
         # A node that died just before the store went down still has its lease. A firewall can
         # make a node look dead too, so only a majority may leave dead nodes out.
-        alive = [peer for peer in routing if not peer.is_dead]
+        alive = [peer for peer in routing if not peer.seems_dead]
         is_majority = 2 * (len(alive) + 1) > len(routing) + 1
         return alive if is_majority else routing

@@ -23,7 +23,7 @@ def choose_placement(
     def is_serving(node: str) -> bool:
         return node == members.local_name or members.peers[node].is_serving
 
-    def is_gone(node: str) -> bool:
+    def has_no_lease(node: str) -> bool:
         return node != members.local_name and not members.peers[node].is_live
 
     size = group.size if group is not None and policy.is_quorum else 0
@@ -32,7 +32,7 @@ def choose_placement(
 
     def rank(node: str) -> tuple[bool, ...]:
         # A quorum queue waits for a member that is away. A mirrored queue takes another node.
-        is_kept = node in current and (policy.is_quorum or not is_gone(node))
+        is_kept = node in current and (policy.is_quorum or not has_no_lease(node))
         return node == leader, is_kept, node in in_sync, is_serving(node), node in current
 
     # The sort is stable, so this rotation spreads the queues over equally good nodes.

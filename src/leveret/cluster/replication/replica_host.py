@@ -23,7 +23,7 @@ from leveret.cluster.replication.stored_replica import StoredReplica
 from leveret.cluster.replication_policy import replication_policy_of
 
 _LINK_UNSENT_BYTES_MAX = 64 << 20
-# More than the two intervals that an echo may take, and less than the four that drop a follower.
+# A peer echoes a heartbeat within two intervals, and a silent follower is dropped after four.
 _HEARTBEATS_UNTIL_UNHEARD = 3.5
 
 _log = logging.getLogger("leveret.replication")
@@ -160,7 +160,7 @@ class ReplicaHost:
     def _unreachable_majority(self) -> set[str]:
         """Return the running nodes that do not hear this one, if they are a majority."""
         peers = self._members.peers.values()
-        running = [peer for peer in peers if peer.is_live and not peer.is_dead]
+        running = [peer for peer in peers if peer.is_live and not peer.seems_dead]
         unheard = {
             peer.name
             for peer in running

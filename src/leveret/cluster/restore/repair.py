@@ -10,7 +10,7 @@ import logging
 
 from leveret.broker.broker import Broker
 from leveret.cluster.definitions import keys
-from leveret.cluster.definitions.batches import Batch, Proposal
+from leveret.cluster.definitions.batches import Proposal, ProposalBatch
 from leveret.cluster.errors import ClusterError, CompactedError, MetadataUnavailableError
 from leveret.cluster.membership.members import Members
 from leveret.cluster.membership.records import put_json
@@ -128,7 +128,7 @@ async def _read_client_changes(
 
 
 async def _write(
-    metadata: MetadataClient, batch: Batch, log: RollbackLog, log_revision: int
+    metadata: MetadataClient, batch: ProposalBatch, log: RollbackLog, log_revision: int
 ) -> int:
     """Write a batch and the log. Return the new revision, or 0 if another node wrote first."""
     result = await metadata.txn(
@@ -138,11 +138,11 @@ async def _write(
     return result.revision if result.succeeded else 0
 
 
-def _in_batches(proposals: list[Proposal]) -> list[Batch]:
+def _in_batches(proposals: list[Proposal]) -> list[ProposalBatch]:
     """Pack proposals into transactions. There is at least one, which may be empty."""
-    batches = [Batch()]
+    batches = [ProposalBatch()]
     for proposal in proposals:
         if not batches[-1].add(proposal):
-            batches.append(Batch())
+            batches.append(ProposalBatch())
             batches[-1].add(proposal)
     return batches

@@ -52,13 +52,13 @@ async def local_parts(
     node = node or call.node
     items = await local.items_owned_by(call, listing, node)
     if listing.is_zero is not None:
-        items = [item async for item in call.pacer.iterate(items) if not listing.is_zero(item)]
+        items = [item async for item in call.slicer.iterate(items) if not listing.is_zero(item)]
     part, size = ResponsePart(total=len(items)), 0
     items = await local.filtered(call, listing, items)
     part.filtered = len(items)
     items = await local.in_order(call, listing, items, row_range.stop or len(items))
     key_of, present = _key_maker(call, listing), local.presenter(call, listing)
-    async for item in call.pacer.iterate(items[row_range.start : row_range.stop]):
+    async for item in call.slicer.iterate(items[row_range.start : row_range.stop]):
         if size > PART_BYTES or len(part.rows) == _ROWS_PER_PART:
             yield part
             part, size = ResponsePart(), 0
@@ -125,7 +125,7 @@ class _Merge:
     async def next_rows(self) -> list[Row]:
         """Return the next rows in order, or an empty list at the end.
 
-        A node's rows may be slightly out of order, since a figure can change after the sort.
+        A node's rows may be slightly out of order, since a statistic can change after the sort.
         """
         await self.fill()
         if not self._buffered:
@@ -182,9 +182,9 @@ async def _parts_of(
 
 
 async def _summed(fetch: Fetch, call: Call, listing: Listing[Any]) -> Listing[Any]:
-    """Return the listing with other nodes' figures added to each item.
+    """Return the listing with other nodes' statistics added to each item.
 
-    Every node has every item. The others send only the items for which their figures are not zero.
+    Every node has every item. The others send only the items whose statistics there are not zero.
     """
     results: dict[object, list[bytes]] = {}
     size = 0

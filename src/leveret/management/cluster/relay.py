@@ -39,7 +39,7 @@ class Relay(PeerNodes):
     """The other nodes of a cluster, reached over its links."""
 
     def __init__(self, shared: SharedState, cluster: ClusterNode) -> None:
-        self._pacer = shared.pacer
+        self._slicer = shared.slicer
         self._scheduler = shared.broker.scheduler
         self._members = cluster.members
         self._maintenance = cluster.maintenance
@@ -70,7 +70,7 @@ class Relay(PeerNodes):
 
     async def standby_consumers(self, consumers: list[Subscription]) -> set[Subscription]:
         by_owner: dict[str, dict[int, Subscription]] = {}
-        async for batch in self._pacer.batches(consumers):
+        async for batch in self._slicer.batches(consumers):
             for consumer in batch:
                 remote, queue = consumer.remote_consumer, consumer.queue
                 if isinstance(remote, RemoteConsumer) and queue.options.single_active_consumer:
@@ -137,7 +137,7 @@ class Relay(PeerNodes):
         """
         dropped = _DISPLAY_PARAMETERS if all_fields else ()
         query = [pair for pair in call.info.query if pair[0] not in dropped]
-        request = self._request_for(call, [*query, *extra_query], window=row_range)
+        request = self._request_for(call, [*query, *extra_query], row_range=row_range)
         async with contextlib.aclosing(self._parts(node, request, _PEER_TIMEOUT_SECONDS)) as parts:
             async for part in parts:
                 if part.status in (400, 401):

@@ -69,13 +69,13 @@ class RelayServer:
         route, path = self._router.find(request.method, request.path)
         query = [(to_text(name), to_text(value)) for name, value in request.query]
         reason = None if request.reason is None else to_text(request.reason)
-        user = request.asker.user_in(self._users)
+        user = request.requester.user_in(self._users)
         call = Call(self._shared, RequestInfo(request.path, query, reason), route, path, user)
         access.require_right(call)
         body = [from_json(request.body, route.body_type())] if request.body else []
         answer = await self._handle(call, body)
-        if isinstance(answer, Listing) and request.window is not None:
-            parts = lists.local_parts(call, answer, request.window)
+        if isinstance(answer, Listing) and request.row_range is not None:
+            parts = lists.local_parts(call, answer, request.row_range)
         elif isinstance(answer, Listing | Stream):
             parts = _split_into_parts(
                 answer.chunks if isinstance(answer, Stream) else list_chunks(call, answer)

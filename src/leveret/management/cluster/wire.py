@@ -1,11 +1,11 @@
 """The messages in which one node forwards an API request to another, and gets the response.
 
-Their field names are sent between nodes, so they cannot change.
+The encoded names of their fields are sent between nodes, so they cannot change.
 """
 
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from leveret.broker.access.permissions import Permission
 from leveret.broker.access.users import User, Users
@@ -60,9 +60,9 @@ class ForwardedRequest(Struct):
     path: str
     query: list[tuple[bytes, bytes]]
     reason: bytes | None
-    asker: Requester
+    requester: Requester = field(name="asker")
     body: bytes = b""
-    window: RowRange | None = None
+    row_range: RowRange | None = field(default=None, name="window")
 
 
 class Row(Struct, array_like=True, gc=False):

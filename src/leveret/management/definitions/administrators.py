@@ -8,15 +8,15 @@ from leveret.broker.records import UserRecord
 
 
 def require_administrator_left(
-    users: Users, asker: User, changes: Mapping[str, UserRecord | None]
+    users: Users, requester: User, changes: Mapping[str, UserRecord | None]
 ) -> None:
     """Refuse changes to users after which no administrator could log in.
 
     In `changes`, None stands for a deletion. The local operator and an administrator whom a plugin
     authenticates are exempt, since they can undo any such change.
     """
-    if asker.is_local_operator or (
-        asker.name not in users.by_name and asker.has_tag(ADMINISTRATOR)
+    if requester.is_local_operator or (
+        requester.name not in users.by_name and requester.has_tag(ADMINISTRATOR)
     ):
         return
     kept = (user.record for name, user in users.by_name.items() if name not in changes)

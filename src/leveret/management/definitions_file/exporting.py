@@ -113,7 +113,7 @@ class _Topology:
     """Yields the queues, exchanges and bindings to export, in that order.
 
     Definitions can change during an export, so a binding is written only if both its ends were. A
-    skipped item is yielded as None, so that the pacer can also pause in a long run of those.
+    skipped item is yielded as None, so that the slicer can also pause in a long run of those.
     """
 
     def __init__(self, vhosts: list[VirtualHost], *, names_vhost: bool) -> None:

@@ -23,7 +23,7 @@ _EntryStatus = tuple[str, bool, bool]
 
 async def analyse_import(analysis: ImpactAnalysis, plan: Plan) -> None:
     call, sections = analysis.call, defaultdict[str, SectionCounts](SectionCounts)
-    async for section, exists, is_same in call.pacer.iterate(_statuses(call.broker, plan)):
+    async for section, exists, is_same in call.slicer.iterate(_statuses(call.broker, plan)):
         counts = sections[section]
         counts.created += not exists
         counts.replaced += exists and not is_same
@@ -58,7 +58,7 @@ def _note_own_user(analysis: ImpactAnalysis, plan: Plan) -> None:
 
 async def _analyse_parameters(analysis: ImpactAnalysis, plan: Plan) -> None:
     broker = analysis.broker
-    async for record in analysis.pacer.iterate(plan.component_parameters):
+    async for record in analysis.slicer.iterate(plan.component_parameters):
         if isinstance(record, ParameterRecord) and component_of(broker, record) is not None:
             key = record.vhost, record.component, record.name
             if key in broker.parameters.by_key:

@@ -55,11 +55,11 @@ async def read_file(
     plan.omissions += unknown_sections(
         strict_json, requires_section=requires_section, is_strict=plan.is_strict
     )
-    await plan.read(strict_json, shared.pacer)
+    await plan.read(strict_json, shared.slicer)
 
 
 async def hash_passwords(shared: SharedState, plan: Plan) -> None:
-    async for name, (user, password) in shared.pacer.iterate(list(plan.users.items())):
+    async for name, (user, password) in shared.slicer.iterate(list(plan.users.items())):
         hashed = await changes.hash_password(shared.context, password)
         plan.users[name] = replace(user, **hashed), password
 
@@ -82,8 +82,7 @@ async def apply_plan(shared: SharedState, plan: Plan, importer: User) -> None:
             broker.hint_log.warning("An import ignores the key %r.", omission.parameters["key"])
     if plan.left_out:
         _log.warning(
-            "Left out %d imported entries that use the reserved name prefix 'amq.'.",
-            plan.left_out,
+            "Left out %d imported entries that use the reserved name prefix 'amq.'.", plan.left_out
         )
     for warning in plan.warnings:
         broker.hint_log.warning("In the imported definitions, %s.", warning)
@@ -102,9 +101,9 @@ async def _make_all(
     shared: SharedState, items: Iterable[_T], make: Callable[[_T], Future | None]
 ) -> None:
     """Make changes in batches, so that each batch shares one disk sync or one write to etcd."""
-    async for batch in shared.pacer.batches(items, _CHANGES_AT_ONCE):
+    async for batch in shared.slicer.batches(items, _CHANGES_AT_ONCE):
         committed: Future = Future(done=True)
-        async for item in shared.pacer.iterate(batch):
+        async for item in shared.slicer.iterate(batch):
             committed = committed.join(make(item) or committed)
             if committed.error is not None:
                 break
@@ -119,7 +118,7 @@ def _permit(broker: Broker, permission: PermissionRecord | TopicPermissionRecord
 
 
 async def _apply_parameters(shared: SharedState, parameters: list[changes.Parameter]) -> None:
-    async for parameter in shared.pacer.iterate(parameters):
+    async for parameter in shared.slicer.iterate(parameters):
         if parameter.vhost:
             _open_vhost(shared.broker, parameter.vhost)
         await shared.context.wait(changes.put_parameter(shared.broker, parameter))

@@ -39,7 +39,7 @@ from leveret.management.http.routing import BODY_BYTES_MAX
 from leveret.management.impact.components import drains_another_vhost
 from leveret.management.impact.report import LISTED_MAX, Note, note
 from leveret.management.json_codec import from_json, require_short, to_table
-from leveret.management.pacing import Pacer
+from leveret.management.time_slicing import TimeSlicer
 
 _ALGORITHMS = (passwords.ARGON2, passwords.SHA256, passwords.SHA512, passwords.MD5)
 
@@ -100,7 +100,7 @@ class Plan:
         self.omissions: list[Note] = []  # What else in the file is ignored, for the dry run.
         self.existing: Counter[str] = Counter()  # How many queues and exchanges exist already.
 
-    async def read(self, text: bytes, pacer: Pacer) -> None:
+    async def read(self, text: bytes, slicer: TimeSlicer) -> None:
         content = from_json(text, entries.File)
         self._implied_hashing = content.implied_hashing(self._broker.options.hashing_algorithm)
         sections: list[tuple[str, type[Struct], Callable[[Any], None]]] = [
@@ -113,7 +113,7 @@ class Plan:
         if self._only_vhost is not None:
             sections = []
             self.omissions += scope.sections_out_of_scope(content)
-            self._origin = await scope.sole_vhost(content, pacer) if self.is_strict else None
+            self._origin = await scope.sole_vhost(content, slicer) if self.is_strict else None
         sections += [
             ("parameters", entries.ParameterEntry, self._add_parameter),
             ("policies", entries.PolicyEntry, self._add_policy),
@@ -122,7 +122,7 @@ class Plan:
             ("bindings", entries.BindingEntry, self._add_binding),
         ]
         for section, shape, add in sections:
-            async for index, raw in pacer.iterate(enumerate(getattr(content, section) or [])):
+            async for index, raw in slicer.iterate(enumerate(getattr(content, section) or [])):
                 if not entries.is_entry(raw):
                     continue
                 if len(raw) > BODY_BYTES_MAX:

@@ -11,7 +11,7 @@ from leveret.broker.errors import precondition_failed
 from leveret.management.definitions_file.entries import BROKER_SECTIONS, SECTIONS, File, vhost_of
 from leveret.management.impact.report import LISTED_MAX, Note, note
 from leveret.management.json_codec import from_json
-from leveret.management.pacing import Pacer
+from leveret.management.time_slicing import TimeSlicer
 
 # What an export says about itself, and what people write as comments.
 _METADATA_KEY = re.compile(
@@ -48,11 +48,11 @@ def sections_out_of_scope(content: File) -> Iterator[Note]:
             yield note("section_out_of_scope", section=section, count=len(entries))
 
 
-async def sole_vhost(content: File, pacer: Pacer) -> str | None:
+async def sole_vhost(content: File, slicer: TimeSlicer) -> str | None:
     """Return the virtual host that the file comes from, if it says. Refuse a file of several."""
     names = {content.original_vhost_name} if isinstance(content.original_vhost_name, str) else set()
     for section in SECTIONS[len(BROKER_SECTIONS) :]:
-        async for raw in pacer.iterate(getattr(content, section) or []):
+        async for raw in slicer.iterate(getattr(content, section) or []):
             if (name := vhost_of(raw)) is not None:
                 names.add(name)
     if len(names) > 1:

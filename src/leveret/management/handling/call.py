@@ -20,9 +20,9 @@ from leveret.management.errors import ForwardError, bad_request, found, outside_
 from leveret.management.handling.recent_moves import RecentMoves
 from leveret.management.http.routing import Route
 from leveret.management.http.tokens import Tokens
-from leveret.management.pacing import Pacer
 from leveret.management.statistics.history import TOTAL_HISTORY_SECONDS, SampleRange
 from leveret.management.statistics.sampler import Sampler
+from leveret.management.time_slicing import TimeSlicer
 from leveret.runtime.future import Future, OperationError
 
 _SAMPLES_MAX = 720
@@ -74,8 +74,8 @@ class SharedState:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.broker = context.broker
-        self.pacer = Pacer(context.broker.scheduler)
-        self.sampler = Sampler(context, self.pacer)
+        self.slicer = TimeSlicer(context.broker.scheduler)
+        self.sampler = Sampler(context, self.slicer)
         self.tokens = Tokens()
         self.moves = RecentMoves()
         self.importing = asyncio.Lock()
@@ -161,7 +161,7 @@ class Call:
         self.context = shared.context
         self.broker = shared.broker
         self.node = self.broker.options.node_name
-        self.pacer = shared.pacer
+        self.slicer = shared.slicer
         self.sampler = shared.sampler
         self.perform, self.run, self.attempt = shared.perform, shared.run, shared.attempt
         self.info = info
@@ -216,7 +216,7 @@ class Call:
         return self.query.get(name) == "true"
 
     def wants_nulls(self) -> bool:
-        """Whether the request asks for null, in place of 0, for a figure that is not known."""
+        """Whether the request asks for null, in place of 0, for a statistic that is not known."""
         return self.query.get("unknown") == "null"
 
     def integer(self, name: str, default: int) -> int:

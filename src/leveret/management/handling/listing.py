@@ -50,7 +50,7 @@ class Listing(Generic[_V]):
     search_text: Callable[[Any], str] | None = None  # For `search`; by default the view's texts.
     # In a cluster, one of the next three says how to merge the nodes' lists. Each needs `order`.
     is_per_node: bool = False  # Each node has different items.
-    # All nodes know every item, but only its owner node has its figures.
+    # All nodes know every item, but only its owner node has its statistics.
     owner_node: Callable[[Any], str] | None = None
     summed_fields: tuple[str, ...] = ()  # All nodes have every item, and these fields are added up.
     is_zero: Callable[[Any], bool] | None = None  # Whether this node adds nothing to those sums.
@@ -88,7 +88,7 @@ async def list_chunks(call: Call, listing: Listing[object]) -> AsyncGenerator[by
 
 async def collect_items(call: Call, items: Iterable[Any]) -> list[Any]:
     found: list[Any] = []
-    async for batch in call.pacer.batches(items, _CHEAP_BATCH):
+    async for batch in call.slicer.batches(items, _CHEAP_BATCH):
         found += batch
     return found
 
@@ -108,7 +108,7 @@ async def array_chunks(call: Call, values: Iterable[object]) -> AsyncIterator[by
     """Stream values as a JSON array, skipping each None."""
     yield b"["
     separator = b""
-    async for value in call.pacer.iterate(values):
+    async for value in call.slicer.iterate(values):
         if value is not None:
             yield separator + to_json(value)
             separator = b","
@@ -150,7 +150,7 @@ async def _kept(
     call: Call, items: list[Any], predicate: Callable[[Any], bool], size: int
 ) -> list[Any]:
     kept: list[Any] = []
-    async for batch in call.pacer.batches(items, size):
+    async for batch in call.slicer.batches(items, size):
         kept += filter(predicate, batch)
     return kept
 
@@ -172,13 +172,13 @@ async def in_order(
     value_of = getter(call, listing, column or "")
     if order is not None and needed <= _SELECTED_MAX < len(items):
         key = (lambda item: (*rank(value_of(item)), order(item))) if column else order
-        return await call.pacer.smallest(
+        return await call.slicer.smallest(
             items, key, needed, reverse=reverse, batch_size=_batch_size(listing, column)
         )
     if order is not None:
-        items = await call.pacer.sort(items, order)
+        items = await call.slicer.sort(items, order)
     if column:
-        items = await call.pacer.sort(items, lambda item: rank(value_of(item)))
+        items = await call.slicer.sort(items, lambda item: rank(value_of(item)))
     if reverse:
         items.reverse()
     return items

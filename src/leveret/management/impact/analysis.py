@@ -35,7 +35,7 @@ class ImpactAnalysis:
     def __init__(self, call: Call) -> None:
         self.call = call
         self.broker = call.broker
-        self.pacer = call.pacer
+        self.slicer = call.slicer
         self.counter = QueueCounter(call)
         self.totals = report.Totals()  # Without what `measures` and `losses` add.
         self.measures: dict[Queue, Callable[[QueueContents], QueueLoss]] = {}

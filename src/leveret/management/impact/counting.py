@@ -35,7 +35,7 @@ class QueueCounter:
 
     async def fetch(self, queues: Iterable[Queue]) -> None:
         by_node: dict[str, list[Queue]] = {}
-        async for queue in self._call.pacer.iterate(queues):
+        async for queue in self._call.slicer.iterate(queues):
             if not queue.is_local():
                 by_node.setdefault(node_of(self._call, queue), []).append(queue)
         await asyncio.gather(*map(self._fetch_from, by_node, by_node.values()))
@@ -45,7 +45,7 @@ class QueueCounter:
         return contents_of(queue) if queue.is_local() else self._remote_contents.get(queue)
 
     async def _fetch_from(self, node: str, queues: list[Queue]) -> None:
-        async for batch in self._call.pacer.batches(queues, _QUEUES_PER_REQUEST):
+        async for batch in self._call.slicer.batches(queues, _QUEUES_PER_REQUEST):
             ids, shape = [queue.id for queue in batch], list[QueueContents | None]
             answers = await self._peers.ask(node, CONTENTS_TOPIC, ids, shape)
             if answers is None:

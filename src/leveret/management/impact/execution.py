@@ -64,7 +64,7 @@ def is_bounded(call: Call) -> bool:
     return "at_most" in call.query
 
 
-def bounds_messages(call: Call) -> bool:
+def has_message_bound(call: Call) -> bool:
     return "messages" in _bounds(call)
 
 

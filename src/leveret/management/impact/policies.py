@@ -29,14 +29,14 @@ async def analyse_policies(
     to_delete: PolicyRecord | None = None,
 ) -> None:
     """Analyse setting the policies in `put` and deleting the policy `to_delete`."""
-    pacer = analysis.pacer
-    new = [Policy(record) async for record in pacer.iterate(put)]
+    slicer = analysis.slicer
+    new = [Policy(record) async for record in slicer.iterate(put)]
     change, successors = (
         _Change(analysis, vhost, vhost.policies.preview(new, to_delete)),
         Counter[str](),
     )
     analysis.totals.policies += to_delete is not None
-    async for target in pacer.iterate(_targets(vhost)):
+    async for target in slicer.iterate(_targets(vhost)):
         effect = change.policies.effective_policy(target)
         if _definition(effect) != _definition(target.policy):
             change.analyse(target, effect)
@@ -52,7 +52,7 @@ async def analyse_reach(analysis: ImpactAnalysis, vhost: VirtualHost, record: Po
     """Find where this policy would apply, and where it matches but another one wins."""
     policy, reach = Policy(record), report.PolicyReach()
     policies, rivals = vhost.policies.preview([policy], None), set[str]()
-    async for target in analysis.pacer.iterate(_targets(vhost)):
+    async for target in analysis.slicer.iterate(_targets(vhost)):
         winner = _winner(policies.effective_policy(target), record.operator)
         if winner == record.name:
             reach.queues += isinstance(target, Queue)
@@ -87,7 +87,7 @@ class _Change:
         """Count as lost each queue that would expire sooner than now, and has no consumer."""
         analysis = self._analysis
         await analysis.counter.fetch(list(self._expiring))
-        async for queue, expires_ms in analysis.pacer.iterate(self._expiring.items()):
+        async for queue, expires_ms in analysis.slicer.iterate(self._expiring.items()):
             contents = analysis.counter.contents(queue)
             if contents is None or not contents.consumers:
                 analysis.note("queue_will_expire", queue=queue.name, milliseconds=expires_ms)
@@ -157,9 +157,9 @@ def _with_held_dead_letters(
 ) -> QueueLoss:
     """Add the dead letters that await a target. Some may yet find one, so it is an estimate."""
     loss = measure(contents)
-    if loss.messages is None or not contents.letters:
+    if loss.messages is None or not contents.outgoing:
         return loss
-    return QueueLoss(loss.messages + contents.letters, delayed=loss.delayed, estimated=True)
+    return QueueLoss(loss.messages + contents.outgoing, delayed=loss.delayed, estimated=True)
 
 
 def _limits(options: QueueOptions) -> tuple[int, int]:

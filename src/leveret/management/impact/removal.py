@@ -30,12 +30,12 @@ def deleted(contents: QueueContents) -> QueueLoss:
 
     With dead letters in it the count is an upper bound, since they may yet be forwarded or parked.
     """
-    count = contents.ready + contents.delayed + contents.unacked + contents.letters
+    count = contents.ready + contents.delayed + contents.unacked + contents.outgoing
     return QueueLoss(
         None if contents.is_moving else count,
         unacknowledged=contents.unacked,
         delayed=contents.delayed,
-        estimated=contents.letters > 0,
+        estimated=contents.outgoing > 0,
         consumers=contents.consumers,
     )
 
@@ -68,10 +68,10 @@ async def analyse_removal(
     are_cascades: bool = False,
 ) -> None:
     """Analyse a removal, including each auto-delete exchange that loses its last binding."""
-    pacer, gone = analysis.pacer, set[Destination | Binding]()
+    slicer, gone = analysis.slicer, set[Destination | Binding]()
     unbound = Counter[Exchange]()
     work = [(item, are_cascades) for item in to_delete]
-    async for item, is_cascade in pacer.iterate(work):  # The loop appends to `work`.
+    async for item, is_cascade in slicer.iterate(work):  # The loop appends to `work`.
         if item in gone:
             continue
         gone.add(item)
@@ -87,28 +87,28 @@ async def analyse_removal(
         outbound = item.bindings.values() if isinstance(item, Exchange) else ()
         work += [(binding, True) for binding in (*item.inbound_bindings, *outbound)]
     await _analyse_routes(analysis, vhost, gone)
-    async for record, dependency in pacer.iterate(all_dependencies(analysis.broker)):
+    async for record, dependency in slicer.iterate(all_dependencies(analysis.broker)):
         end = (vhost.queues if dependency.kind == "queue" else vhost.exchanges).get(dependency.name)
         if (dependency.address, dependency.vhost) == ("", vhost.name) and end in gone:
             _note_dependent(analysis, record.vhost, record.name, dependency.name)
 
 
 async def analyse_vhost_removal(analysis: ImpactAnalysis, vhost: VirtualHost) -> None:
-    broker, pacer, totals = analysis.broker, analysis.pacer, analysis.totals
+    broker, slicer, totals = analysis.broker, analysis.slicer, analysis.totals
     everything: list[Destination] = [*vhost.queues.values(), *vhost.exchanges.values()]
-    async for destination in pacer.iterate(everything):
+    async for destination in slicer.iterate(everything):
         totals.bindings += len(destination.inbound_bindings)
         if isinstance(destination, Queue) or destination.name not in BUILT_IN_EXCHANGES:
             _count(analysis, vhost, destination, is_cascade=True)
     totals.connections = broker.connections.count_in_cluster(vhost)
     totals.policies = len(vhost.policies.by_name)
     users = list(broker.users.by_name.values())
-    totals.permissions = await pacer.total(users, lambda user: vhost.name in user.permissions)
-    async for record in pacer.iterate(list(broker.parameters.by_key.values())):
+    totals.permissions = await slicer.total(users, lambda user: vhost.name in user.permissions)
+    async for record in slicer.iterate(list(broker.parameters.by_key.values())):
         if record.vhost == vhost.name and component_of(broker, record) is not None:
             totals.shovels += 1
             analysis.note_removed(vhost.name, record.component, record.name)
-    async for record, dependency in pacer.iterate(all_dependencies(broker)):
+    async for record, dependency in slicer.iterate(all_dependencies(broker)):
         if (dependency.address, dependency.vhost) == (
             "",
             vhost.name,
@@ -127,7 +127,7 @@ async def analyse_user_removal(
     analysis.totals.permissions += len(user.permissions) if vhost is None else 1
     if user is call.user and vhost is None:
         analysis.note("own_user")
-    async for record, dependency in call.pacer.iterate(all_dependencies(call.broker)):
+    async for record, dependency in call.slicer.iterate(all_dependencies(call.broker)):
         if record.set_by == user.name and (
             vhost is None or (dependency.address, dependency.vhost) == ("", vhost)
         ):
@@ -151,7 +151,7 @@ async def analyse_departure(
             exclusive.update(usage.exclusive_queues)
     at_risk = [
         queue
-        async for queue in call.pacer.iterate(queues_in(call.broker.vhosts.values()))
+        async for queue in call.slicer.iterate(queues_in(call.broker.vhosts.values()))
         if queue.id in exclusive or (queue.auto_delete and queue.id in consumers)
     ]
     await analysis.counter.fetch(at_risk)
@@ -173,7 +173,7 @@ async def _holds_messages(analysis: ImpactAnalysis, exchange: Exchange) -> bool:
         return False
     await analysis.counter.fetch([exchange.delay_queue])
     contents = analysis.counter.contents(exchange.delay_queue)
-    return contents is not None and contents.delayed + contents.letters > 0
+    return contents is not None and contents.delayed + contents.outgoing > 0
 
 
 def _count(
@@ -206,7 +206,7 @@ async def _analyse_routes(
         return is_gone or (bool(before.queues(*route)) and not after.queues(*route))
 
     everything: list[Destination] = [*vhost.exchanges.values(), *vhost.queues.values()]
-    async for source in analysis.pacer.iterate(everything):
+    async for source in analysis.slicer.iterate(everything):
         if source in gone:
             continue
         if (

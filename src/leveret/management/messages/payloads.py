@@ -70,7 +70,7 @@ def head_of(message: Message, size: int) -> tuple[str, str, Properties, int]:
 
 
 async def pieces_of(call: Call, body: bytes) -> AsyncIterator[bytes]:
-    async for start in call.pacer.iterate(range(0, len(body), PIECE_BYTES)):
+    async for start in call.slicer.iterate(range(0, len(body), PIECE_BYTES)):
         yield body[start : start + PIECE_BYTES]
 
 

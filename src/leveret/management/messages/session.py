@@ -90,7 +90,7 @@ class RequestSession:
             message.body = body
         try:
             if writer is not None:
-                async for start in call.pacer.iterate(range(0, len(body), _CHUNK_BYTES)):
+                async for start in call.slicer.iterate(range(0, len(body), _CHUNK_BYTES)):
                     await self._write(writer, body[start : start + _CHUNK_BYTES])
             await self._await_flow_control()
             call.perform(partial(self._publish, message))

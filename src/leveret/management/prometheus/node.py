@@ -56,7 +56,7 @@ async def replication_totals(call: Call) -> bytes:
     if cluster is None:
         return b""
     led = unprotected = unavailable = 0
-    async for queue in call.pacer.iterate(_replicated(call)):
+    async for queue in call.slicer.iterate(_replicated(call)):
         replicas, leader = replica_status(call, queue), node_of(call, queue)
         has_leader = queue.is_local() if leader == call.node else leader in replicas.in_sync
         led += queue.is_local()
@@ -78,7 +78,7 @@ async def replica_series(call: Call) -> AsyncIterator[bytes]:
         ("leveret_queue_copies_in_sync", "in_sync", "Replicas that are in sync and can be reached"),
     ):
         yield family(name, text, {})
-        async for queue in call.pacer.iterate(local_queues(_replicated(call))):
+        async for queue in call.slicer.iterate(local_queues(_replicated(call))):
             labelled = labels(vhost=queue.vhost.name, queue=queue.name)
             yield lines(name, {labelled: len(getattr(replica_status(call, queue), field))})
 
@@ -96,11 +96,11 @@ _AMQP = labels(protocol="amqp091")
 async def _node_rows(call: Call) -> list[tuple[str, str, float]]:
     broker, context, churn = call.broker, call.context, call.broker.churn
     used, memory_max = await read_resources(context), context.memory_bytes_max()
-    consumers = await call.pacer.total(
+    consumers = await call.slicer.total(
         sessions_of(broker.clients), lambda session: len(session.subscriptions)
     )
     disk_free_min, alarm = broker.store.limits.disk_free_bytes_min, broker.flow_control.local_alarm
-    queues = await call.pacer.total(
+    queues = await call.slicer.total(
         queues_in(broker.vhosts.values()), lambda queue: queue.is_local()
     )
     return [
@@ -130,7 +130,7 @@ async def _node_rows(call: Call) -> list[tuple[str, str, float]]:
 
 
 async def _message_rows(call: Call) -> list[tuple[str, str, float]]:
-    clients, total = call.broker.clients, call.pacer.total
+    clients, total = call.broker.clients, call.slicer.total
     publishers = await total(sessions_of(clients), lambda session: session.counts.publish > 0)
     consumers = await total(sessions_of(clients), lambda session: len(session.subscriptions))
     counts = call.broker.counts()

@@ -19,7 +19,7 @@ from leveret.management.views.topology import queue_memory
 
 @dataclass(frozen=True)
 class Metric:
-    """A figure of one object. `families` are the names that select it in `/metrics/detailed`."""
+    """A statistic of one object. `families` are the names that select it in `/metrics/detailed`."""
 
     name: str
     help: str

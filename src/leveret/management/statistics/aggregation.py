@@ -1,4 +1,4 @@
-"""Adds up the figures that the nodes of a cluster report for one object."""
+"""Adds up the statistics that the nodes of a cluster report for one object."""
 
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -24,7 +24,7 @@ def aggregate(total: _S, results: Iterable[_S], fields: Iterable[str]) -> _S:
 
 
 def _added(left: Any, right: Any) -> Any:
-    if left is None:  # An unknown figure stays unknown.
+    if left is None:  # An unknown statistic stays unknown.
         return None
     if isinstance(left, Details):
         return _added_details(left, right)

@@ -48,7 +48,7 @@ class SampleRange:
 
 
 class History:
-    """The history of one group of counters. `derive` turns a reading into the figures shown."""
+    """The history of one group of counters. `derive` turns a reading into the statistics shown."""
 
     def __init__(
         self,
@@ -94,28 +94,28 @@ class History:
         self._series, self._seen = self._seen, {}
         self._is_first_round = False
 
-    def figures(
+    def with_details(
         self,
         keys: Sequence[object],
         reading: Reading,
         now_ms: int,
         sample_range: SampleRange | None,
     ) -> list[int | Details]:
-        """Return each figure followed by its `Details`. `reading` is the present sum over `keys`.
+        """Return each value followed by its `Details`. `reading` is the present sum over `keys`.
 
         A rate is measured from the round before the latest until now, which is five to ten seconds.
         """
-        figures = self._derive(reading)
+        values = self._derive(reading)
         since_ms, earlier = self._sum_at(keys, self._latest_ms - 1) or (0, reading)
-        details = [ZERO_RATE] * len(figures)
+        details = [ZERO_RATE] * len(values)
         if tuple(earlier) != tuple(reading):
             seconds = max(now_ms - max(since_ms, self._previous_ms), 1000) / 1000
-            changes = [now - then for now, then in zip(figures, self._derive(earlier), strict=True)]
+            changes = [now - then for now, then in zip(values, self._derive(earlier), strict=True)]
             details = [Details(self._rate(change, seconds)) for change in changes]
         if sample_range is not None:
-            details = self._with_samples(details, keys, figures, now_ms, sample_range)
-        paired: list[int | Details] = [0] * (2 * len(figures))
-        paired[::2], paired[1::2] = figures, details
+            details = self._with_samples(details, keys, values, now_ms, sample_range)
+        paired: list[int | Details] = [0] * (2 * len(values))
+        paired[::2], paired[1::2] = values, details
         return paired
 
     def earlier(self, key: object) -> Reading:
@@ -130,16 +130,15 @@ class History:
         self,
         details: list[Details],
         keys: Sequence[object],
-        figures: Reading,
+        latest: Reading,
         now_ms: int,
         sample_range: SampleRange,
     ) -> list[Details]:
-        points = [(now_ms, figures)]
+        points = [(now_ms, latest)]
         # Counted back from the latest round, so that each sample falls close to a reading.
         oldest_ms = max(self._latest_ms - sample_range.age_ms, self._started_at_ms)
-        for when_ms in range(
-            self._latest_ms - sample_range.step_ms, oldest_ms - 1, -sample_range.step_ms
-        ):
+        step_ms = sample_range.step_ms
+        for when_ms in range(self._latest_ms - step_ms, oldest_ms - 1, -step_ms):
             known = self._sum_at(keys, when_ms + SAMPLE_MS // 2)
             if known is None:
                 break
@@ -150,7 +149,7 @@ class History:
             Details(
                 plain.rate,
                 sum(values[column] for _, values in points) / len(points),
-                self._rate(figures[column] - points[-1][1][column], seconds),
+                self._rate(latest[column] - points[-1][1][column], seconds),
                 [Sample(values[column], when_ms + ahead_ms) for when_ms, values in points],
             )
             for column, plain in enumerate(details)

@@ -18,8 +18,8 @@ from leveret.broker.session.client import Client
 from leveret.broker.session.session import Session
 from leveret.broker.session.session import sessions_of as sessions_of_client
 from leveret.management.context import Context
-from leveret.management.pacing import Pacer
 from leveret.management.statistics.history import Reading
+from leveret.management.time_slicing import TimeSlicer
 
 _DELIVERIES = slice(COUNT_NAMES.index("deliver"), COUNT_NAMES.index("get_no_ack") + 1)
 _MESSAGE_STATS = slice(COUNT_NAMES.index("ack") + 1)  # The counts after it are only metrics.
@@ -98,9 +98,9 @@ def all_queues_in(vhosts: list[VirtualHost]) -> Iterator[Queue]:
     return chain(queues_in(vhosts), delay_queues_in(vhosts))
 
 
-async def lengths_in(pacer: Pacer, vhosts: Iterable[VirtualHost]) -> Reading:
+async def lengths_in(slicer: TimeSlicer, vhosts: Iterable[VirtualHost]) -> Reading:
     ready = unacked = 0
-    async for queues in pacer.batches(queues_in(vhosts)):
+    async for queues in slicer.batches(queues_in(vhosts)):
         ready += sum([queue.ready() for queue in queues])
         unacked += sum([queue.unacked for queue in queues if queue.is_local()])
     return ready, unacked

@@ -5,19 +5,19 @@ import contextlib
 
 from leveret.broker.counts import COUNT_NAMES
 from leveret.management.context import Context
-from leveret.management.pacing import Pacer
 from leveret.management.statistics import readings
 from leveret.management.statistics.history import SAMPLE_MS, History
+from leveret.management.time_slicing import TimeSlicer
 
 
 class Sampler:
     """Records the histories. A series is keyed by its object, and a total by the broker."""
 
-    def __init__(self, context: Context, pacer: Pacer) -> None:
+    def __init__(self, context: Context, slicer: TimeSlicer) -> None:
         self._context = context
         self._broker = context.broker
         self._scheduler = context.broker.scheduler
-        self._pacer = pacer
+        self._slicer = slicer
         self._activity: object = None
         started = context.started_at_ms
         self.messages = History(len(COUNT_NAMES), started, readings.with_deliver_get)
@@ -65,33 +65,33 @@ class Sampler:
         )
 
     async def _sample_messaging(self) -> None:
-        broker, scheduler, pacer = self._broker, self._scheduler, self._pacer
+        broker, scheduler, slicer = self._broker, self._scheduler, self._slicer
         messages, lengths = self.messages, self.lengths
         messages.record(broker, scheduler.now_ms, broker.counts().values(), is_total=True)
         all_ready = all_unacked = 0
-        async for vhost in pacer.iterate(list(broker.vhosts.values())):
+        async for vhost in slicer.iterate(list(broker.vhosts.values())):
             messages.record(vhost, scheduler.now_ms, broker.vhost_counts(vhost).values())
             ready = unacked = 0
-            async for queue in pacer.iterate(readings.local_queues(list(vhost.queues.values()))):
+            async for queue in slicer.iterate(readings.local_queues(list(vhost.queues.values()))):
                 length = readings.lengths_of(queue)
                 ready, unacked = ready + length[0], unacked + length[1]
                 lengths.record(queue, scheduler.now_ms, length)
                 messages.record(queue, scheduler.now_ms, queue.counts.values())
             lengths.record(vhost, scheduler.now_ms, (ready, unacked))
             all_ready, all_unacked = all_ready + ready, all_unacked + unacked
-            async for exchange in pacer.iterate(list(vhost.exchanges.values())):
+            async for exchange in slicer.iterate(list(vhost.exchanges.values())):
                 published = exchange.publish_in, exchange.publish_out
                 self.exchanges.record(exchange, scheduler.now_ms, published)
         lengths.record(broker, scheduler.now_ms, (all_ready, all_unacked), is_total=True)
-        async for session in pacer.iterate(readings.sessions_of(broker.clients)):
+        async for session in slicer.iterate(readings.sessions_of(broker.clients)):
             messages.record(session, scheduler.now_ms, session.counts.values())
         for history in (messages, lengths, self.exchanges):
             history.finish()
 
     async def _sample_connections(self) -> None:
-        async for vhost in self._pacer.iterate(list(self._broker.vhosts.values())):
+        async for vhost in self._slicer.iterate(list(self._broker.vhosts.values())):
             octets = readings.octets_of(self._broker.connections.of_vhost(vhost))
             self.octets.record(vhost, self._scheduler.now_ms, octets)
-        async for client in self._pacer.iterate(list(self._broker.clients)):
+        async for client in self._slicer.iterate(list(self._broker.clients)):
             self.octets.record(client, self._scheduler.now_ms, readings.octets_of([client]))
         self.octets.finish()

@@ -15,7 +15,7 @@ from leveret.management.handling.call import Call
 from leveret.management.json_codec import Table, from_table
 from leveret.management.statistics.history import Details
 from leveret.management.statistics.readings import octets_of
-from leveret.management.views.stats import MessageStats, message_figures, octet_figures
+from leveret.management.views.stats import MessageStats, message_statistics, octet_statistics
 from leveret.message.table import decode_value, split_table
 
 _NO_TLS = TlsInfo("", "")
@@ -185,7 +185,7 @@ def connection_view(call: Call, client: Client) -> Connection:
         frame_max=endpoint.frame_bytes_max,
         channel_max=endpoint.channels_max,
         channels=len(client.sessions),
-        **octet_figures(call, client, octets_of([client])),
+        **octet_statistics(call, client, octets_of([client])),
     )
 
 
@@ -210,7 +210,7 @@ def channel_view(call: Call, session: Session) -> Channel:
         messages_unconfirmed=session.unconfirmed,
         messages_uncommitted=publishes,
         acks_uncommitted=acks,
-        message_stats=MessageStats(*message_figures(call, [session], session.counts.values())),
+        message_stats=MessageStats(*message_statistics(call, [session], session.counts.values())),
     )
 
 
@@ -236,7 +236,7 @@ async def consumer_viewer(
 
 async def consumer_views(call: Call, consumers: list[Subscription]) -> list[Consumer]:
     view = await consumer_viewer(call, consumers)
-    return [view(call, consumer) async for consumer in call.pacer.iterate(consumers)]
+    return [view(call, consumer) async for consumer in call.slicer.iterate(consumers)]
 
 
 def _consumer_view(
@@ -260,12 +260,12 @@ def _consumer_view(
     )
 
 
-def holder_view(call: Call, owner: Subscription, messages: int) -> Holder:
-    channel = _channel_summary(call, owner.session)
-    if owner.tag is None:
+def holder_view(call: Call, holder: Subscription, messages: int) -> Holder:
+    channel = _channel_summary(call, holder.session)
+    if holder.tag is None:
         return Holder("get", "", messages, channel)
-    is_consuming = owner.session.subscriptions.get(owner.tag) is owner
-    return Holder("consumer" if is_consuming else "cancelled", owner.tag, messages, channel)
+    is_consuming = holder.session.subscriptions.get(holder.tag) is holder
+    return Holder("consumer" if is_consuming else "cancelled", holder.tag, messages, channel)
 
 
 def _channel_summary(call: Call, session: BaseSession) -> ChannelSummary:

@@ -106,13 +106,13 @@ def metadata_of(record: VhostRecord) -> Metadata:
 
 
 async def vhost_view(call: Call, vhost: VirtualHost) -> Vhost:
-    lengths = await lengths_in(call.pacer, [vhost])
+    lengths = await lengths_in(call.slicer, [vhost])
     holders = all_queues_in([vhost])
-    delayed = await call.pacer.total(holders, lambda queue: queue.delayed())
+    delayed = await call.slicer.total(holders, lambda queue: queue.delayed())
     record, counts = vhost.record, call.broker.vhost_counts(vhost).values()
     state = "running" if vhost.deletion is None else "stopped"
     return Vhost(
-        *stats.length_figures(call, [vhost], lengths),
+        *stats.length_statistics(call, [vhost], lengths),
         name=vhost.name,
         description=record.description,
         tags=record.tags,
@@ -122,9 +122,9 @@ async def vhost_view(call: Call, vhost: VirtualHost) -> Vhost:
         cluster_state=dict.fromkeys(call.other_nodes, "nodedown") | {call.node: state},
         messages_delayed=delayed,
         queues_unknown=await count_unknown(call, [vhost]),
-        message_stats=stats.MessageStats(*stats.message_figures(call, [vhost], counts)),
+        message_stats=stats.MessageStats(*stats.message_statistics(call, [vhost], counts)),
         discards=stats.by_cause(vhost.discards.by_cause),
-        **stats.octet_figures(call, vhost, octets_of(call.broker.connections.of_vhost(vhost))),
+        **stats.octet_statistics(call, vhost, octets_of(call.broker.connections.of_vhost(vhost))),
     )
 
 

@@ -21,7 +21,7 @@ from leveret.management.views.replicas import count_unknown
 PRODUCT = "Leveret"
 RATES_MODE = "basic"
 
-# Figures of Erlang and of RabbitMQ's own stores. Dashboards expect them; here they are 0.
+# Statistics of Erlang and of RabbitMQ's own stores. Dashboards expect them; here they are 0.
 _ERLANG_COUNTS = (
     "proc_used", "gc_num", "gc_bytes_reclaimed", "context_switches", "io_read_count",
     "io_read_bytes", "io_write_count", "io_write_bytes", "io_sync_count", "io_seek_count",
@@ -174,8 +174,8 @@ async def overview(call: Call) -> Overview:
     """Return this node's totals. Without the monitoring tag, they cover only what is the user's."""
     broker, vhosts = call.broker, call.monitored_vhosts()
     clients = list(broker.clients if call.can_monitor() else broker.connections.of_user(call.user))
-    lengths = await readings.lengths_in(call.pacer, vhosts)
-    consumers = await call.pacer.total(
+    lengths = await readings.lengths_in(call.slicer, vhosts)
+    consumers = await call.slicer.total(
         readings.sessions_of(
             client for vhost in vhosts for client in broker.connections.of_vhost(vhost)
         ),
@@ -185,7 +185,7 @@ async def overview(call: Call) -> Overview:
     counts = broker.counts() if call.can_monitor() else Counts()
     for vhost in [] if call.can_monitor() else vhosts:
         counts.add(broker.vhost_counts(vhost))
-    totals = stats.QueueTotals(*stats.length_figures(call, keys, lengths))
+    totals = stats.QueueTotals(*stats.length_statistics(call, keys, lengths))
     totals.queues_unknown = await count_unknown(call, vhosts)
     return Overview(
         erlang_full_version=f"No Erlang; Python {platform.python_version()}",
@@ -198,8 +198,10 @@ async def overview(call: Call) -> Overview:
             "detailed": [],
         },
         exchange_types=_exchange_types(call),
-        message_stats=stats.TotalMessageStats(*stats.message_figures(call, keys, counts.values())),
-        churn_rates=stats.Churn(*stats.churn_figures(call)),
+        message_stats=stats.TotalMessageStats(
+            *stats.message_statistics(call, keys, counts.values())
+        ),
+        churn_rates=stats.Churn(*stats.churn_statistics(call)),
         queue_totals=totals,
         object_totals=ObjectTotals(
             connections=len(clients),
@@ -221,8 +223,8 @@ async def node_view(call: Call) -> Node:
     used = await readings.read_resources(context)
     mechanisms = ["PLAIN", "AMQPLAIN", *(["EXTERNAL"] if context.certificate_path else [])]
     return Node(
-        *stats.churn_figures(call),
-        *call.sampler.resources.figures([broker], used, call.now_ms(), call.node_range),
+        *stats.churn_statistics(call),
+        *call.sampler.resources.with_details([broker], used, call.now_ms(), call.node_range),
         name=call.node,
         os_pid=str(os.getpid()),
         uptime=call.now_ms() - context.started_at_ms,
@@ -265,7 +267,7 @@ async def _cluster_fields(call: Call, node: str) -> dict[str, Any]:
 
     queues = readings.queues_in(call.broker.vhosts.values())
     return {
-        "queues": await call.pacer.total(queues, lambda queue: queue.owner_node == node),
+        "queues": await call.slicer.total(queues, lambda queue: queue.owner_node == node),
         "being_drained": cluster.maintenance.is_node_drained(node),
         "cluster_address": address_of(cluster.members, node),
         "partitions": tuple(unreachable_nodes(cluster.members) if node == call.node else ()),

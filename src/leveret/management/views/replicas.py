@@ -61,7 +61,7 @@ async def count_unknown(call: Call, vhosts: list[VirtualHost]) -> int:
     if call.context.cluster is None or call.is_relayed:
         return 0
     holders = all_queues_in(vhosts)
-    return await call.pacer.total(holders, lambda queue: not is_countable(call, queue))
+    return await call.slicer.total(holders, lambda queue: not is_countable(call, queue))
 
 
 def replica_status(call: Call, queue: Queue) -> ReplicaStatus:

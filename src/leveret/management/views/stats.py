@@ -1,4 +1,4 @@
-"""The JSON views of counters with their rates. Fields are in the order of `History.figures`."""
+"""The JSON views of counters with their rates. Fields are ordered as in `History.with_details`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -96,23 +96,23 @@ class Churn(Struct):
     queue_deleted_details: Details
 
 
-def message_figures(call: Call, keys: Sequence[object], counts: Reading) -> list[Any]:
-    return call.sampler.messages.figures(keys, counts, call.now_ms(), call.message_range)
+def message_statistics(call: Call, keys: Sequence[object], counts: Reading) -> list[Any]:
+    return call.sampler.messages.with_details(keys, counts, call.now_ms(), call.message_range)
 
 
-def length_figures(call: Call, keys: Sequence[object], lengths: Reading) -> list[Any]:
-    return call.sampler.lengths.figures(keys, lengths, call.now_ms(), call.length_range)
+def length_statistics(call: Call, keys: Sequence[object], lengths: Reading) -> list[Any]:
+    return call.sampler.lengths.with_details(keys, lengths, call.now_ms(), call.length_range)
 
 
-def octet_figures(call: Call, key: object, octets: Reading) -> dict[str, Any]:
-    figures = call.sampler.octets.figures([key], octets, call.now_ms(), call.data_range)
+def octet_statistics(call: Call, key: object, octets: Reading) -> dict[str, Any]:
+    statistics = call.sampler.octets.with_details([key], octets, call.now_ms(), call.data_range)
     names = ("recv_oct", "recv_oct_details", "send_oct", "send_oct_details")
-    return dict(zip(names, figures, strict=True))
+    return dict(zip(names, statistics, strict=True))
 
 
-def churn_figures(call: Call) -> list[Any]:
+def churn_statistics(call: Call) -> list[Any]:
     churn, sample_range = churn_of(call.broker), call.node_range or call.message_range
-    return call.sampler.churn.figures([call.broker], churn, call.now_ms(), sample_range)
+    return call.sampler.churn.with_details([call.broker], churn, call.now_ms(), sample_range)
 
 
 def by_cause(counted: dict[str, int]) -> dict[str, int]:

@@ -108,7 +108,7 @@ class Queue(stats.Lengths, kw_only=True):
 
 
 _Q = TypeVar("_Q", bound=Queue)
-_NULL_FIGURES = dict.fromkeys(
+_NULL_STATISTICS = dict.fromkeys(
     name
     for name in Queue.__struct_fields__
     if name.startswith(("messages", "message_bytes")) or name in ("memory", "consumers")
@@ -195,7 +195,7 @@ def queue_view(call: Call, queue: BrokerQueue) -> Queue:
     )
     synchronised = [node for node in mirrors if node in replicas.in_sync]
     return Queue(
-        *stats.length_figures(call, [queue], lengths_of(queue)),
+        *stats.length_statistics(call, [queue], lengths_of(queue)),
         name=queue.name,
         vhost=queue.vhost.name,
         node=node_of(call, queue),
@@ -231,21 +231,21 @@ def queue_view(call: Call, queue: BrokerQueue) -> Queue:
         messages_behind_groups=behind_groups(queue),
         groups_held=groups_held(queue),
         deduplication_keys=remembered_keys(queue),
-        message_stats=stats.MessageStats(*stats.message_figures(call, [queue], counts)),
+        message_stats=stats.MessageStats(*stats.message_statistics(call, [queue], counts)),
         discards=stats.by_cause(queue.discarded_by_cause()),
         diagnosis=diagnosis_of(call, queue),
     )
 
 
 def with_nulls(call: Call, view: _Q) -> _Q:
-    """Show null for the figures of a queue that no node serves, if the request asks for that."""
+    """Show null for the statistics of a queue that no node serves, if the request asks for that."""
     is_known = view.leader and view.state != "down"
-    return replace(view, **_NULL_FIGURES) if call.wants_nulls() and not is_known else view
+    return replace(view, **_NULL_STATISTICS) if call.wants_nulls() and not is_known else view
 
 
 def exchange_view(call: Call, item: tuple[VirtualHost, BrokerExchange]) -> Exchange:
     vhost, exchange = item
-    figures: list[Any] = call.sampler.exchanges.figures(
+    statistics: list[Any] = call.sampler.exchanges.with_details(
         [exchange], (exchange.publish_in, exchange.publish_out), call.now_ms(), call.message_range
     )
     delay_queue = exchange.delay_queue
@@ -262,7 +262,7 @@ def exchange_view(call: Call, item: tuple[VirtualHost, BrokerExchange]) -> Excha
         arguments=from_table(exchange.arguments),
         policy=_policy_name(exchange),
         messages_delayed=None if is_unknown else delayed_in(exchange),
-        message_stats=ExchangeStats(*figures),
+        message_stats=ExchangeStats(*statistics),
     )
 
 

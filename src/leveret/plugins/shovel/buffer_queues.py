@@ -17,7 +17,7 @@ from leveret.plugins.shovel.connecting import ShovelContext
 from leveret.plugins.shovel.declaring import buffer_queue_of
 from leveret.plugins.shovel.validation import runnable_definition
 
-_OWNER = "shovel.queue"
+_STATE_NAMESPACE = "shovel.queue"
 _Row = tuple[ParameterRecord, str]  # The parameter, and the name of its queue.
 
 
@@ -33,7 +33,7 @@ class BufferQueues:
     def restore(self) -> None:
         """Load the stored list when the broker starts."""
         for vhost in self._broker.vhosts:
-            for row in list(self._broker.plugin_state.records_of(vhost, _OWNER).values()):
+            for row in list(self._broker.plugin_state.records_of(vhost, _STATE_NAMESPACE).values()):
                 record, queue = msgpack.decode(row.value, type=_Row)
                 if version := self.version_of(record):
                     self.remember(ShovelVersion(record, version.definition, queue))
@@ -54,10 +54,10 @@ class BufferQueues:
         record, state = version.record, self._broker.plugin_state
         key = sha256(ascii((version.queue, version.source_addresses())).encode()).digest()
         self.by_shovel.setdefault((record.vhost, record.name), {})[key] = version
-        row = state.records_of(record.vhost, _OWNER).get(key)
+        row = state.records_of(record.vhost, _STATE_NAMESPACE).get(key)
         value = msgpack.encode((record, version.queue))
         if row is None or row.value != value:
-            state.put(record.vhost, _OWNER, key, value)
+            state.put(record.vhost, _STATE_NAMESPACE, key, value)
 
     def cleanups(
         self, shovel: tuple[str, str], current: ShovelVersion | None
@@ -73,7 +73,7 @@ class BufferQueues:
         return found
 
     def _forget(self, shovel: tuple[str, str], key: bytes) -> None:
-        self._broker.plugin_state.delete(shovel[0], _OWNER, key)
+        self._broker.plugin_state.delete(shovel[0], _STATE_NAMESPACE, key)
         del self.by_shovel[shovel][key]
         if not self.by_shovel[shovel]:
             del self.by_shovel[shovel]

@@ -60,7 +60,7 @@ _IMMEDIATE: Final = 2
 _HELD_FRAME_OVERHEAD: Final = 48  # The memory that a held frame takes besides its bytes.
 
 
-class ChannelOwner(BaseConnection):
+class ChannelConnection(BaseConnection):
     """The part of a connection that its channels use."""
 
     def __init__(self, broker: Broker, link: Link) -> None:
@@ -83,7 +83,7 @@ class ChannelOwner(BaseConnection):
 class Channel:
     """Turns the frames of one channel into calls to its session."""
 
-    def __init__(self, connection: ChannelOwner, client: Client, number: i64) -> None:
+    def __init__(self, connection: ChannelConnection, client: Client, number: i64) -> None:
         self.number = number
         self._connection, self._broker = connection, connection.broker
         self._vhost = client.vhost

@@ -11,7 +11,7 @@ from leveret.broker.errors import RefusalError, ReplyCode
 from leveret.broker.link import Link
 from leveret.broker.session.client import Client
 from leveret.protocols.amqp091 import methods
-from leveret.protocols.amqp091.channel import Channel, ChannelOwner
+from leveret.protocols.amqp091.channel import Channel, ChannelConnection
 from leveret.protocols.amqp091.frames import (
     BODY,
     FRAME_END,
@@ -44,7 +44,7 @@ _CLOSE_METHOD: Final = b"\x00\x0a\x00\x32"
 
 
 @final
-class Connection(ChannelOwner):
+class Connection(ChannelConnection):
     """Parses frames, opens and closes channels, and handles the methods of channel 0."""
 
     def __init__(self, broker: Broker, link: Link) -> None:

@@ -20,7 +20,7 @@ def _ignore(failure: Exception) -> None:
 
 
 @final
-class _Batch:
+class _ReplyGroup:
     """Consecutive replies that wait for the same future."""
 
     def __init__(self, after: Future) -> None:
@@ -38,8 +38,8 @@ class ReplyQueue:
     def __init__(self, output: OutputBuffer, on_failure: Callable[[Exception], None]) -> None:
         self._output = output
         self._on_failure = on_failure
-        self._batches: deque[_Batch] = deque()
-        self._newest: _Batch | None = None
+        self._batches: deque[_ReplyGroup] = deque()
+        self._newest: _ReplyGroup | None = None
         self._older_bytes: i64 = 0
         self._emptied: Future | None = None
 
@@ -54,7 +54,7 @@ class ReplyQueue:
             if newest.after is after:
                 return newest.frames
             self._older_bytes += len(newest.frames) + _BATCH_OVERHEAD
-        newest = self._newest = _Batch(after)
+        newest = self._newest = _ReplyGroup(after)
         self._batches.append(newest)
         after.then(self._send_due)
         return newest.frames

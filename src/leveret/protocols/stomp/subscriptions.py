@@ -146,20 +146,20 @@ class Subscriptions:
         self.work += len(self._cumulative)
         self._cumulative = dict.fromkeys(self._cumulative, 0)
 
-    def _settle_older(self, owner: Subscription, end: i64, outcome: i64) -> bool:
+    def _settle_older(self, subscription: Subscription, end: i64, outcome: i64) -> bool:
         """Settle a subscription's deliveries before index `end`. Return False if some remain.
 
         A cumulative ACK covers only its own subscription, unlike AMQP's, which covers the channel.
         """
         unacked = self._session.unacked
-        first = min(unacked.index_after(self._cumulative[owner]), end)
+        first = min(unacked.index_after(self._cumulative[subscription]), end)
         stop = min(end, first + _SCANNED_PER_STEP)
         tags = [
             unacked.tags[index]
             for index in range(first, stop)
-            if unacked.subscriptions[index] is owner and unacked.entries[index] is not None
+            if unacked.subscriptions[index] is subscription and unacked.entries[index] is not None
         ]
-        self._cumulative[owner] = unacked.tags[stop] - 1
+        self._cumulative[subscription] = unacked.tags[stop] - 1
         self.work += len(tags) + ((stop - first) >> 4)
         for tag in tags:
             self._session.settle(tag, outcome)
@@ -210,10 +210,10 @@ def id_of(subscription: Subscription) -> bytes | None:
     return to_bytes(tag[len(_BY_ID) :]) if tag.startswith(_BY_ID) else None
 
 
-def _can_settle_at_once(owner: Subscription, end: i64) -> bool:
-    """Return whether `owner` has all the unacked deliveries, and few enough before index `end`."""
-    session = owner.session
-    is_alone = owner.unacked == session.consumer_unacked
+def _can_settle_at_once(subscription: Subscription, end: i64) -> bool:
+    """Return whether a subscription has all the unacked deliveries, and few before index `end`."""
+    session = subscription.session
+    is_alone = subscription.unacked == session.consumer_unacked
     return is_alone and end - session.unacked.start < _SCANNED_PER_STEP
 
 

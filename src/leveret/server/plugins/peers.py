@@ -94,7 +94,7 @@ class PluginPeers:
         etcd.
         """
         peers = self._members.peers
-        usable = [name for name, peer in peers.items() if peer.is_up and not peer.has_withdrawn]
+        usable = [name for name, peer in peers.items() if peer.is_up and not peer.stopped_routing]
         for name in [name for name in self._calls if name not in usable]:
             for timeout in self._calls.pop(name):
                 timeout.reschedule(0)

@@ -18,7 +18,7 @@ from mypy_extensions import i32, i64
 
 from leveret.message.message import Message
 from leveret.runtime.scheduler import NEVER
-from leveret.storage.entry import READY, REMOVED, TAKEN, QueueEntry, SubqueueBase, index_of
+from leveret.storage.entry import DETACHED, READY, TAKEN, QueueEntry, SubqueueBase, index_of
 from leveret.storage.queue.deadline_heaps import DeadlineHeap, ExpirySearch
 from leveret.storage.queue.sorted_entries import SortedEntries
 from leveret.storage.queue.state import BacklogState
@@ -69,7 +69,7 @@ class PagedSubqueue(SubqueueBase):
 
     def has_journal_only_messages(self) -> bool:
         """Return whether a durable message is in no segment, so that only the journal has it."""
-        return any(entry.durable and entry.state != REMOVED for entry in self.tail)
+        return any(entry.durable and entry.state != DETACHED for entry in self.tail)
 
     def count_in_memory(self) -> i64:
         return i64(len(self.tail)) + self.head.count
@@ -96,7 +96,7 @@ class PagedSubqueue(SubqueueBase):
 
     def release_message(self, entry: QueueEntry) -> None:
         is_in_segment = entry.position < self.in_segments_until
-        if is_in_segment and entry.generation == self.generation and not self.dropped:
+        if is_in_segment and entry.leader_changes == self.leader_changes and not self.dropped:
             self._free_message(entry)
             self._clear_if_unused()
 
@@ -132,7 +132,7 @@ class PagedSubqueue(SubqueueBase):
         chosen: list[QueueEntry] = []
         count: i64 = 0
         while count < len(tail) and bytes_max > 0:
-            if tail[count].state != REMOVED:
+            if tail[count].state != DETACHED:
                 chosen.append(tail[count])
                 bytes_max -= i64(tail[count].memory_bytes)
             count += 1
@@ -189,7 +189,7 @@ class PagedSubqueue(SubqueueBase):
     def _mark_paged_out(self, entry: QueueEntry) -> None:
         self.open_segment_list().page_out(entry)
         self._free_message(entry)
-        entry.state = REMOVED  # Only this object is finished. The message lives on in its segment.
+        entry.state = DETACHED  # The message stays in its segment.
 
     def _release_entry(self, entry: QueueEntry) -> None:
         """Remove a message from memory and from its segment. The caller updates the counts."""
@@ -199,7 +199,7 @@ class PagedSubqueue(SubqueueBase):
         elif message is not None and message.file is not None:
             self.resources.bodies.release(message.file)
         self._free_message(entry)
-        entry.state = REMOVED
+        entry.state = DETACHED
 
     def _clear_if_unused(self) -> None:
         """Empty the lists if they hold only finished entries."""
@@ -215,7 +215,7 @@ class PagedSubqueue(SubqueueBase):
         kept: i64 = 0
         kept_taken: i64 = 0
         for index in range(i64(len(tail))):
-            if tail[index].state != REMOVED:
+            if tail[index].state != DETACHED:
                 if kept != index:
                     tail[kept] = tail[index]
                 kept += 1

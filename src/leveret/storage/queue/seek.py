@@ -5,7 +5,7 @@ from operator import attrgetter
 from mypy_extensions import i64
 
 from leveret.runtime.scheduler import NEVER
-from leveret.storage.entry import READY, REMOVED, TAKEN, QueueEntry, SubqueueBase, index_of
+from leveret.storage.entry import DETACHED, READY, TAKEN, QueueEntry, SubqueueBase, index_of
 from leveret.storage.queue.subqueue import Subqueue
 from leveret.storage.segments.segment import PAGED_OUT
 
@@ -31,7 +31,7 @@ def is_live(subqueue: Subqueue, position: i64) -> bool:
     if position < subqueue.in_segments_until:
         return _flags(subqueue, position) != 0
     entry = _in_memory(subqueue, position)
-    return entry is not None and entry.state != REMOVED
+    return entry is not None and entry.state != DETACHED
 
 
 def first_ready(subqueue: Subqueue, position: i64) -> i64:

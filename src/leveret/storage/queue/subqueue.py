@@ -13,7 +13,7 @@ from mypy_extensions import i16, i32, i64
 
 from leveret.message.message import BodyFile, Message
 from leveret.storage.catalog.rows import SubqueueRow
-from leveret.storage.entry import READY, REMOVED, TAKEN, QueueEntry, index_of
+from leveret.storage.entry import DETACHED, READY, TAKEN, QueueEntry, index_of
 from leveret.storage.queue.deadline_heaps import ExpirySearch
 from leveret.storage.queue.paging import PagedSubqueue
 from leveret.storage.queue.state import BacklogState
@@ -125,7 +125,7 @@ class Subqueue(PagedSubqueue):
         return entry.deliveries > 0 and entry.position < self._counted_until
 
     def remove(self, entry: QueueEntry) -> None:
-        if self.dropped or entry.generation != self.generation:
+        if self.dropped or entry.leader_changes != self.leader_changes:
             return
         self._release_entry(entry)
         self._clear_if_unused()
@@ -137,7 +137,7 @@ class Subqueue(PagedSubqueue):
             self._taken_transient_bytes -= i64(entry.size)
 
     def put_back(self, entry: QueueEntry) -> None:
-        if self.dropped or entry.generation != self.generation:
+        if self.dropped or entry.leader_changes != self.leader_changes:
             return
         entry.state = READY
         self._count_ready(1, i64(entry.size))
@@ -178,7 +178,7 @@ class Subqueue(PagedSubqueue):
     def drop(self) -> None:
         """Remove every message, taken ones included. Nothing is logged."""
         for entry in self.head.to_list() + self.tail:
-            if entry.state != REMOVED:
+            if entry.state != DETACHED:
                 self._release_entry(entry)
         self._credit_memory(self.memory_bytes)  # Taken entries in segments are in neither list.
         self._clear_if_unused()
@@ -261,13 +261,13 @@ class Subqueue(PagedSubqueue):
 
     def requeue_all(self) -> None:
         """Make every message ready again. Taken entries become stale, and have no more effect."""
-        self.generation = i16((i64(self.generation) + 1) & 0x7FFF)
+        self.leader_changes = i16((i64(self.leader_changes) + 1) & 0x7FFF)
         self.deadline_heap = None
         self._expiry_search = None
         for entry in self.head.to_list():
             if entry.state == READY and entry.position < self.in_segments_until:
                 self._mark_paged_out(entry)
-        unstored = [entry for entry in self.tail if entry.state != REMOVED]
+        unstored = [entry for entry in self.tail if entry.state != DETACHED]
         self.head.clear()
         self.tail, self.tail_next = [], 0
         stale_bytes = self.memory_bytes  # After the loop: the taken entries in segments.

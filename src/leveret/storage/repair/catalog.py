@@ -108,11 +108,11 @@ def _reconstruct_subqueue_rows(values: dict[str, bytes]) -> set[str]:
     reconstructed: set[str] = set()
     for key in [key for key in values if key.startswith(SEGMENT_PREFIX)]:
         segment = decode_segment(values[key])
-        owner, end = (
-            subqueue_row_key(segment.queue_id, segment.subqueue),
-            segment.first + segment.span,
-        )
-        if owner not in values or decode_subqueue(values[owner]).next_position < end:
-            values[owner] = encode(SubqueueRow(segment.queue_id, segment.subqueue, 0, end, end, 0))
-            reconstructed.add(owner)
+        row_key = subqueue_row_key(segment.queue_id, segment.subqueue)
+        end = segment.first + segment.span
+        if row_key not in values or decode_subqueue(values[row_key]).next_position < end:
+            values[row_key] = encode(
+                SubqueueRow(segment.queue_id, segment.subqueue, 0, end, end, 0)
+            )
+            reconstructed.add(row_key)
     return reconstructed

@@ -11,34 +11,34 @@ from leveret.storage.layout import JOURNAL
 from leveret.storage.repair import install
 from leveret.storage.repair.definitions import LoadDefinitions
 from leveret.storage.repair.directory import Directory, locked
+from leveret.storage.repair.directory_scan import DirectoryScan
 from leveret.storage.repair.report import Report
-from leveret.storage.repair.survey import Survey
 from leveret.storage.repair.workspace import NullDisk, workspace
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Verdict:
     """The verdict on a directory, and the text for the operator."""
 
     is_sound: bool  # After the repair, if there was one.
     text: str
 
 
-def check(path: Path, load_definitions: LoadDefinitions) -> Outcome:
+def check(path: Path, load_definitions: LoadDefinitions) -> Verdict:
     """Verify a data directory, and change nothing."""
     with locked(path, for_writing=False) as directory:
         if install.is_unfinished(directory):
-            return Outcome(is_sound=False, text=install.INTERRUPTED)
+            return Verdict(is_sound=False, text=install.INTERRUPTED)
         with workspace(NullDisk()) as store:
-            survey = Survey(directory, store)
-            survey.run(load_definitions)
-    if not survey.report.findings:
-        return _sound_outcome(path, survey.report)
+            scan = DirectoryScan(directory, store)
+            scan.run(load_definitions)
+    if not scan.report.findings:
+        return _sound_verdict(path, scan.report)
     advice = f"{path} is damaged. 'leveret check --repair' keeps all that is readable."
-    return Outcome(is_sound=False, text="\n".join([*survey.report.lines(), advice]))
+    return Verdict(is_sound=False, text="\n".join([*scan.report.lines(), advice]))
 
 
-def repair(path: Path, load_definitions: LoadDefinitions) -> Outcome:
+def repair(path: Path, load_definitions: LoadDefinitions) -> Verdict:
     """Keep all that is readable and set the rest aside, or resume an interrupted repair."""
     _require_owner(path)
     with locked(path, for_writing=True) as directory:
@@ -49,10 +49,10 @@ def repair(path: Path, load_definitions: LoadDefinitions) -> Outcome:
             finally:
                 install.discard_staging(directory)
             if not report.findings:
-                return _sound_outcome(path, report)
+                return _sound_verdict(path, report)
         old_files = install.finish(directory)
     findings = (old_files / install.REPORT).read_text(encoding="utf-8")
-    return Outcome(
+    return Verdict(
         is_sound=True,
         text=f"{findings}{path} is repaired. The old files and this report are in {old_files}.",
     )
@@ -60,17 +60,17 @@ def repair(path: Path, load_definitions: LoadDefinitions) -> Outcome:
 
 def _stage_and_commit(directory: Directory, load_definitions: LoadDefinitions) -> Report:
     with closing(LocalDisk(directory.path / install.STAGING)) as disk, workspace(disk) as store:
-        survey = Survey(directory, store)
-        survey.run(load_definitions)
-        if not survey.report.findings:
-            return survey.report
-        store.catalog.commit(survey.rows)
-    install.commit(directory, survey.files, "".join(f"{line}\n" for line in survey.report.lines()))
-    return survey.report
+        scan = DirectoryScan(directory, store)
+        scan.run(load_definitions)
+        if not scan.report.findings:
+            return scan.report
+        store.catalog.commit(scan.rows)
+    install.commit(directory, scan.files, "".join(f"{line}\n" for line in scan.report.lines()))
+    return scan.report
 
 
-def _sound_outcome(path: Path, report: Report) -> Outcome:
-    return Outcome(is_sound=True, text=f"{path} is sound: {report.contents()}.")
+def _sound_verdict(path: Path, report: Report) -> Verdict:
+    return Verdict(is_sound=True, text=f"{path} is sound: {report.contents()}.")
 
 
 def _require_owner(path: Path) -> None:

@@ -137,15 +137,15 @@ class OrphanSegments:
             label = file.label
             if label is not None and label[0] in dropped:
                 continue
-            owner = "its queue is not known"
+            which_queue = "its queue is not known"
             if label is not None:
-                owner = f"it belongs to queue {self._definitions.queue_name(label[0])!r}"
+                which_queue = f"it belongs to queue {self._definitions.queue_name(label[0])!r}"
             for damage in file.damage:
-                self._report.add(damage, owner)
+                self._report.add(damage, which_queue)
                 self._report.lost_uncounted = True
             if positions := [records.position for records in file.records()]:
                 if label is None:
-                    self._report.add(file.label_damage(), owner)
+                    self._report.add(file.label_damage(), which_queue)
                 orphan = _Orphan(file_id, size, positions[0], positions[-1] + 1, bool(file.damage))
                 found[label].append(orphan)
         return {label: sorted(orphans, key=_BY_FIRST) for label, orphans in found.items()}
@@ -245,12 +245,12 @@ class OrphanSegments:
             backlog = self._recovered_backlogs[queue_id] = self._store.backlog(
                 self._store.new_id(), durable=True
             )
-            owner = "whose labels are lost too"
+            which_queue = "whose labels are lost too"
             if queue_id is not None:
-                owner = f"of queue {self._definitions.queue_name(queue_id)!r}"
+                which_queue = f"of queue {self._definitions.queue_name(queue_id)!r}"
                 self._definitions.inherit_vhost(backlog.id, queue_id)
             self.reasons[backlog.id] = (
-                f"the catalog no longer names segment files {owner};"
+                f"the catalog no longer names segment files {which_queue};"
                 " some of their messages may have been settled already"
             )
         return self._recovered_backlogs[queue_id]

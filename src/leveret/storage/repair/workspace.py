@@ -74,5 +74,5 @@ class NullDisk:
 @contextmanager
 def workspace(disk: Disk) -> Iterator[Store]:
     with closing(Store(Scheduler(_IdleHost()), disk, StorageLimits(), SystemRandom())) as store:
-        store.space.stopping = True  # A full disk is then an error, not something to wait out.
+        store.space.is_store_stopping = True  # A full disk is then an error, and not waited out.
         yield store

@@ -11,7 +11,7 @@ from typing import Final
 from mypy_extensions import i64
 
 from leveret.runtime.scheduler import NEVER
-from leveret.storage.entry import REMOVED, index_of
+from leveret.storage.entry import DETACHED, index_of
 from leveret.storage.journal.operations import Operation
 from leveret.storage.queue.backlog import Backlog
 from leveret.storage.queue.subqueue import Subqueue
@@ -34,7 +34,7 @@ def final_chunk(backlog: Backlog, cursors: dict[int, int]) -> OperationWriter | 
         tail = subqueue.tail
         for index in range(index_of(tail, cursors.get(subqueue.key, 0), 0), i64(len(tail))):
             entry = tail[index]
-            if entry.state != REMOVED:  # `memory_bytes` leaves out a body that is in a file.
+            if entry.state != DETACHED:  # `memory_bytes` leaves out a body that is in a file.
                 room -= max(i64(entry.memory_bytes), i64(entry.size))
             if room < 0:
                 return None
@@ -110,7 +110,7 @@ def _write_tail(subqueue: Subqueue, cursor: i64, writer: OperationWriter, size_m
         entry = subqueue.tail[index]
         if writer.size() >= size_max:
             break
-        if entry.state != REMOVED:
+        if entry.state != DETACHED:
             assert entry.message is not None
             operation.set_enqueue(subqueue.key, entry.position, entry.deadline_ms, entry.deliveries)
             writer.add_enqueue(operation, entry.message)
@@ -128,6 +128,6 @@ def _write_deliveries(subqueue: Subqueue, writer: OperationWriter) -> None:
                 operation.set_deliver(subqueue.key, segment.first + slot, deliveries)
                 writer.add(operation)
     for entry in subqueue.tail:
-        if entry.state != REMOVED and subqueue.has_newer_delivery_count(entry):
+        if entry.state != DETACHED and subqueue.has_newer_delivery_count(entry):
             operation.set_deliver(subqueue.key, entry.position, entry.deliveries)
             writer.add(operation)

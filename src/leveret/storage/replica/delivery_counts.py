@@ -2,7 +2,7 @@
 
 from mypy_extensions import i32
 
-from leveret.storage.entry import REMOVED
+from leveret.storage.entry import DETACHED
 from leveret.storage.queue.subqueue import Subqueue
 from leveret.storage.replica.operations import set_deliveries
 
@@ -15,7 +15,7 @@ def cap_delivery_counts(subqueue: Subqueue, count_max: int) -> None:
     positions = [
         entry.position
         for entry in subqueue.tail
-        if entry.state != REMOVED and int(entry.deliveries) > count_max
+        if entry.state != DETACHED and int(entry.deliveries) > count_max
     ]
     for segment in subqueue.segments():
         for slot in range(segment.counted_slots()):

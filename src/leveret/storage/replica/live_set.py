@@ -9,7 +9,7 @@ from typing import Final, final
 from librt.strings import BytesWriter, read_i64_be, write_i64_be
 from mypy_extensions import i64
 
-from leveret.storage.entry import REMOVED
+from leveret.storage.entry import DETACHED
 from leveret.storage.message_codec import read_sized, write_sized
 from leveret.storage.queue.backlog import Backlog
 from leveret.storage.queue.subqueue import Subqueue
@@ -109,7 +109,7 @@ def _pages_of(subqueue: Subqueue) -> _Pages:
     first: i64 = 0
     end: i64 = 0
     for entry in subqueue.tail:
-        if entry.state != REMOVED:
+        if entry.state != DETACHED:
             if entry.position != end:
                 _add_bits(pages, first, (1 << int(end - first)) - 1)
                 first = entry.position

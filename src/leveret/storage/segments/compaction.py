@@ -64,7 +64,7 @@ class Compaction:
         if excess <= 0:
             return
         for segment in self._sparsest(excess + allowed // 2):
-            if self._space.stopping:
+            if self._space.is_store_stopping:
                 return
             usage = self._usage.get(segment)
             if usage is not None:

@@ -49,7 +49,7 @@ class Segment:
         self.changed = False  # Its row in the catalog is out of date.
         # Sets that the segment adds itself to: the checkpoint's when `changed` is set, and
         # compaction's when its dead bytes next change.
-        self.report_change_to: dict[Segment, None] | None = None
+        self.changed_segments: dict[Segment, None] | None = None
         self.report_size_to: dict[Segment, None] | None = None
         self.unsynced = False  # The next checkpoint must sync the file.
         self.in_catalog = False  # Recovery may look for this file.
@@ -305,8 +305,8 @@ class Segment:
     def _mark_changed(self) -> None:
         if not self.changed:
             self.changed = True
-            if self.report_change_to is not None:
-                self.report_change_to[self] = None
+            if self.changed_segments is not None:
+                self.changed_segments[self] = None
 
     def _mark_resized(self) -> None:
         if self.report_size_to is not None:

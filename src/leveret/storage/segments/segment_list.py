@@ -102,7 +102,7 @@ class SegmentList:
         self.segments.append(segment)
         self.files.count += 1
         self.files.compaction.add(segment, self._rewrite)
-        segment.report_change_to = self.changed
+        segment.changed_segments = self.changed
         if segment.changed:
             self.changed[segment] = None
         self.paged_out += segment.paged_out
@@ -272,7 +272,7 @@ class SegmentList:
     def _remove_segment(self, segment: Segment) -> None:
         self._last_used = segment.deadline_index = None
         self.changed.pop(segment, None)
-        segment.report_change_to = None
+        segment.changed_segments = None
         self.files.remove(segment)
         if segment.in_catalog:
             self.subqueue.removed_segments.append(segment.first)

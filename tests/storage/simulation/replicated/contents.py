@@ -4,7 +4,7 @@ from collections import namedtuple
 from functools import lru_cache
 
 from leveret.storage.bodies import BodyReader
-from leveret.storage.entry import READY, REMOVED
+from leveret.storage.entry import DETACHED, READY
 from leveret.storage.segments.blocks import RecordCursor
 from tests.storage.simulation.errors import require
 
@@ -38,7 +38,7 @@ def contents_of(backlog, disk):
         found += [
             (entry.position, entry.message, entry.deadline_ms, entry.deliveries)
             for entry in subqueue.tail
-            if entry.state != REMOVED
+            if entry.state != DETACHED
         ]
         positions = [row[0] for row in found]
         require(positions == sorted(set(positions)), "a subqueue is out of order", key, positions)

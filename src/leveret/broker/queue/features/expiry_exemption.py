@@ -12,7 +12,7 @@ from leveret.broker.queue.queue import Queue, VhostView
 from leveret.message.table import to_bytes
 from leveret.storage.subqueue_keys import MAIN_SUBQUEUE
 
-_OWNER: Final = "queue.expires_from"
+_STATE_NAMESPACE: Final = "queue.expires_from"
 
 
 def exempt_through(queue: Queue, position: i64, is_persisted: bool) -> bool:
@@ -28,13 +28,13 @@ def exempt_through(queue: Queue, position: i64, is_persisted: bool) -> bool:
     if is_persisted:
         value = _encode(queue.id) + _encode(subqueue.expires_from)
         state = queue.vhost.context.plugin_state
-        state.put(queue.vhost.name, _OWNER, to_bytes(queue.name), value)
+        state.put(queue.vhost.name, _STATE_NAMESPACE, to_bytes(queue.name), value)
     return is_persisted
 
 
 def restore_exemption(queue: Queue) -> None:
     state = queue.vhost.context.plugin_state
-    record = state.records_of(queue.vhost.name, _OWNER).get(to_bytes(queue.name))
+    record = state.records_of(queue.vhost.name, _STATE_NAMESPACE).get(to_bytes(queue.name))
     if record is not None and record.value[:8] == _encode(queue.id):
         subqueue = queue.backlog.subqueue(MAIN_SUBQUEUE)
         position = int.from_bytes(record.value[8:], "big")
@@ -42,7 +42,7 @@ def restore_exemption(queue: Queue) -> None:
 
 
 def forget_exemption(vhost: VhostView, queue_name: str) -> None:
-    vhost.context.plugin_state.delete(vhost.name, _OWNER, to_bytes(queue_name))
+    vhost.context.plugin_state.delete(vhost.name, _STATE_NAMESPACE, to_bytes(queue_name))
 
 
 def _encode(number: i64) -> bytes:

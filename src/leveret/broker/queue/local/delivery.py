@@ -37,7 +37,7 @@ def dispatch(local: FeatureHost, work_max: i64) -> i64:
     return work
 
 
-def dispatch_before_dropping(local: FeatureHost, outcome: PublishOutcome | None) -> bool:
+def deliver_before_dropping(local: FeatureHost, outcome: PublishOutcome | None) -> bool:
     """Deliver all that the consumers can take, even beyond the usual share of their sockets.
 
     Return whether dropping must wait, because a consumer of a replicated queue could take more.

@@ -40,12 +40,7 @@ _F = TypeVar("_F", bound=Feature)
 
 
 class FeatureHost(
-    QueueBackend,
-    AutoDeleteContext,
-    DeadLetterContext,
-    DelayContext,
-    GroupContext,
-    LimitContext,
+    QueueBackend, AutoDeleteContext, DeadLetterContext, DelayContext, GroupContext, LimitContext
 ):
     """Calls a queue's features at their hooks. Each sees it only through one of the contexts."""
 

@@ -206,10 +206,10 @@ class LocalQueue(FeatureHost):
         if expiry is not None and expiry.is_overdue() and self.can_dead_letter() and not is_damaged:
             expiry.sweep(delivery.WORK_PER_PUBLISH_MAX)
             self.mark_changed()
-        return delivery.dispatch_before_dropping(self, outcome)
+        return delivery.deliver_before_dropping(self, outcome)
 
     def deliver_before_dropping(self, outcome: PublishOutcome | None) -> bool:
-        return delivery.dispatch_before_dropping(self, outcome)
+        return delivery.deliver_before_dropping(self, outcome)
 
     def has_delivered_all_committed(self) -> bool:
         return holds_leader_lease(self.backlog) and not self.is_changed

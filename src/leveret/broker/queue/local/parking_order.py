@@ -20,11 +20,11 @@ from leveret.storage.queue.subqueue import Subqueue
 from leveret.storage.subqueue_keys import FIRST_PARKING_SUBQUEUE, MAIN_SUBQUEUE
 
 # The subqueues of at-least-once messages, which are never dropped, start at this key.
-_FIRST_KEPT_SUBQUEUE: Final = 2 * FIRST_PARKING_SUBQUEUE
+_FIRST_AT_LEAST_ONCE_KEY: Final = 2 * FIRST_PARKING_SUBQUEUE
 _DISK_MARGIN_BYTES: Final = 384 << 20  # For the journal, and one second's dead letters.
 _OVERHEAD_BYTES: Final = 512  # About what a dead letter takes beside its body.
 _UNKNOWN: Final = -(1 << 64)
-_STALE_ALLOWED: Final = 64
+_STALE_ITEMS_MAX: Final = 64
 
 
 @final
@@ -51,7 +51,7 @@ class _Ranking:
             return True
         self._ranks[key] = rank
         heapq.heappush(self._heap, (rank, key))
-        if len(self._heap) > 2 * len(self._ranks) + _STALE_ALLOWED:
+        if len(self._heap) > 2 * len(self._ranks) + _STALE_ITEMS_MAX:
             self._heap = sorted([(rank, key) for key, rank in self._ranks.items()])
         return False
 
@@ -79,7 +79,7 @@ class ParkingOrder(SubqueueOrder):
         self._backlog = backlog
         self._oldest = _Ranking()
         self._largest = _Ranking()
-        self._sweep_at = _STALE_ALLOWED
+        self._sweep_at = _STALE_ITEMS_MAX
         self._disk_room_bytes: i64 = NO_LIMIT
         self._bytes_allowed: i64 = NO_LIMIT
         self._overhead_bytes: i64 = _OVERHEAD_BYTES  # The average of recent messages.
@@ -95,12 +95,11 @@ class ParkingOrder(SubqueueOrder):
         headers = Properties(message.properties).headers()
         origin = headers.get("x-last-death-queue")
         if origin is not None:
-            first = (
-                _FIRST_KEPT_SUBQUEUE if PARKED_AT_LEAST_ONCE in headers else FIRST_PARKING_SUBQUEUE
-            )
+            is_at_least_once = PARKED_AT_LEAST_ONCE in headers
+            first = _FIRST_AT_LEAST_ONCE_KEY if is_at_least_once else FIRST_PARKING_SUBQUEUE
             key = first + int.from_bytes(blake2b(origin, digest_size=7).digest(), "big")
         self._oldest.include(key)
-        if key < _FIRST_KEPT_SUBQUEUE:
+        if key < _FIRST_AT_LEAST_ONCE_KEY:
             self._largest.reset(key)
         return self._backlog.subqueue(key)
 
@@ -124,7 +123,7 @@ class ParkingOrder(SubqueueOrder):
 
     def on_returned(self, key: i64) -> None:
         self._oldest.reset(key)
-        if key < _FIRST_KEPT_SUBQUEUE:
+        if key < _FIRST_AT_LEAST_ONCE_KEY:
             self._largest.reset(key)
 
     def can_trim(self) -> bool:
@@ -153,4 +152,4 @@ class ParkingOrder(SubqueueOrder):
                 self._oldest.remove(subqueue.key)
                 self._largest.remove(subqueue.key)
                 self._backlog.drop_subqueue(subqueue)
-        self._sweep_at = 2 * len(self._backlog.subqueues) + _STALE_ALLOWED
+        self._sweep_at = 2 * len(self._backlog.subqueues) + _STALE_ITEMS_MAX

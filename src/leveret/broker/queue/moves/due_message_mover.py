@@ -21,7 +21,7 @@ class DueMessageMover(Mover):
     def __init__(self, source: MoveContext, exchange: BindingSource) -> None:
         super().__init__(source)
         self._exchange = exchange
-        self._as_publish = PublishOptions()
+        self._publish_options = PublishOptions()
 
     def send_due(self, message: Message, *, is_move: bool) -> None:
         try:
@@ -29,7 +29,7 @@ class DueMessageMover(Mover):
         except RefusalError:
             self.park(message, EXCHANGE_REFUSED)
             return
-        options = self.as_move if is_move else self._as_publish
+        options = self.move_options if is_move else self._publish_options
         to_send: list[Queue] = []
         for target in targets:
             if self.needs_sender(target):

@@ -61,7 +61,7 @@ class Mover(Feature, UndeliverableHandler):
         self.source = source
         self.vhost = source.vhost
         self._log = source.broker.dead_letter_log
-        self.as_move = PublishOptions(is_move=True)
+        self.move_options = PublishOptions(is_move=True)
         self.outcome = PublishOutcome()  # Never read, as a move within a batch awaits no commit.
         self._outbox: Outbox | None = None
         self._sender: RetryingSender | None = None
@@ -115,7 +115,7 @@ class Mover(Feature, UndeliverableHandler):
         if (
             parking_queue is None
             or self.needs_sender(parking_queue)
-            or parking_queue.try_publish(labelled, self.as_move, self.outcome) is not None
+            or parking_queue.try_publish(labelled, self.move_options, self.outcome) is not None
         ):
             self.open_sender().add_for_parking(labelled)
 
@@ -213,7 +213,7 @@ class Mover(Feature, UndeliverableHandler):
         for target in [target for target in routed if target.name not in in_cycle]:
             if self.needs_sender(target) or must_wait_for_room(self.source, target, dead_letter):
                 to_send.append(target)
-            elif target.try_publish(dead_letter, self.as_move, self.outcome) is None:
+            elif target.try_publish(dead_letter, self.move_options, self.outcome) is None:
                 accepted = True
             else:
                 (to_send if is_at_least_once(self.source) else refusing).append(target)

@@ -42,7 +42,7 @@ _ANSWER_TIMEOUT_MS: Final = 5000  # It applies only while the source is being de
 _HAND_OVER_WAIT_MS: Final = 1000
 _WORK_PER_MESSAGE: Final = 4
 _PARKING_ID: Final = 0  # Stands for whichever queue has the parking queue's name.
-# A flag in an entry's `deliveries`: this is no move, so the target may drop it as a duplicate.
+# Entries here reuse `deliveries` for this flag: not a move, so a target may drop it as a duplicate.
 _IS_PUBLISH: Final = 1
 
 
@@ -183,7 +183,7 @@ class RetryingSender:
         work: i64 = 0
         while subqueue.ready and target.in_flight_bytes < window and target not in self._sleeping:
             entry = subqueue.peek() if work < work_max and self._may_send(target, work) else None
-            # In an unreplicated source, `committed_until` is NEVER, so this always holds.
+            # Only a replicated source has to commit a message before it may be sent.
             is_committed = entry is not None and entry.position < subqueue.committed_until
             if entry is None or not is_committed or not holds_leader_lease(self._backlog):
                 self._awake[target] = None  # Whatever it waits for marks the queue as changed.

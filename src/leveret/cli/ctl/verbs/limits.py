@@ -45,11 +45,11 @@ def _replace_for_vhost(call: Invocation, limits: dict[str, int]) -> None:
         call.delete(_VHOST_LIMIT, limit=name)
 
 
-def _list_all(call: Invocation, owner: str) -> Table:
-    items = call.get(f"{owner}-limits")
+def _list_all(call: Invocation, scope: str) -> Table:
+    items = call.get(f"{scope}-limits")
     return Table(
-        [owner, "limits"],
-        [[item[owner], json_text(item["value"])] for item in items if item["value"]],
+        [scope, "limits"],
+        [[item[scope], json_text(item["value"])] for item in items if item["value"]],
     )
 
 

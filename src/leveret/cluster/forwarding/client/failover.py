@@ -17,7 +17,7 @@ from leveret.broker.queue.publishing import PublishOptions, PublishOutcome
 from leveret.cluster.forwarding import frames
 from leveret.cluster.forwarding.client.address import QueueAddress
 from leveret.cluster.forwarding.client.credit import QUEUE_CREDIT_BYTES, ClientLimits
-from leveret.cluster.forwarding.client.peer_client import Batch, PeerClient
+from leveret.cluster.forwarding.client.peer_client import PeerClient, PublishBatch
 from leveret.cluster.forwarding.client.publish_sender import PublishSender, copy_options
 from leveret.cluster.forwarding.frame_writer import credit_cost
 from leveret.cluster.forwarding.handlers import PublishFields, Reply
@@ -54,7 +54,7 @@ class _HeldBatch:
         self.publishes: list[_HeldPublish] = []
         self.accepted: i64 = 0  # How many of the first publishes an earlier leader has committed.
         self.size_bytes: i64 = 0
-        self.in_flight: Batch | None = None  # While a leader has the publishes.
+        self.in_flight: PublishBatch | None = None  # While a leader has the publishes.
         self.committed = Future()
 
     def uncommitted(self) -> list[_HeldPublish]:
@@ -231,7 +231,7 @@ class Failover:
 
     # Held publishes
 
-    def _in_flight(self, held: _HeldBatch, leader: PeerClient) -> Batch:
+    def _in_flight(self, held: _HeldBatch, leader: PeerClient) -> PublishBatch:
         batch = held.in_flight
         if batch is None:
             batch = self._sender.open_batch(leader, sender_keeps_copy=held.sender_keeps_copy)
@@ -247,7 +247,7 @@ class Failover:
         batch.resent_bytes = output.unsent_bytes() - unsent_before
         leader.resend_credit.spend(batch.resent_bytes)
 
-    def _on_answered(self, held: _HeldBatch, batch: Batch, leader: PeerClient) -> None:
+    def _on_answered(self, held: _HeldBatch, batch: PublishBatch, leader: PeerClient) -> None:
         if held.in_flight is not batch or held not in self._held:
             return
         held.in_flight, refusal = None, batch.refusal

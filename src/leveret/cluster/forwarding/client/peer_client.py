@@ -44,7 +44,7 @@ class ConsumerFrameHandler(BaseRemoteConsumer):
 
 
 @final
-class Batch:
+class PublishBatch:
     """Publishes to one queue in one turn, which are confirmed or refused together."""
 
     def __init__(
@@ -85,7 +85,7 @@ class PeerClient(ClientHandler):
         self._delivered_positions = delivered_positions
         self._last_id: i64 = 0
         self._requests: dict[int, Future[Reply]] = {}
-        self._batches: dict[int, Batch] = {}
+        self._batches: dict[int, PublishBatch] = {}
         self._consumers: dict[int, ConsumerFrameHandler] = {}
         self._last_consumer: ConsumerFrameHandler | None = None
         self._reports_due: list[ConsumerFrameHandler] = []
@@ -145,12 +145,12 @@ class PeerClient(ClientHandler):
 
     # Publishes
 
-    def open_batch(self, queue: Queue, queue_credit: Credit, *, sender_keeps_copy: bool) -> Batch:
-        batch = Batch(self.new_id(), queue, queue_credit, self.writer.turn, sender_keeps_copy)
+    def open_batch(self, queue: Queue, credit: Credit, *, sender_keeps_copy: bool) -> PublishBatch:
+        batch = PublishBatch(self.new_id(), queue, credit, self.writer.turn, sender_keeps_copy)
         self._batches[batch.id] = batch
         return batch
 
-    def can_extend(self, batch: Batch) -> bool:
+    def can_extend(self, batch: PublishBatch) -> bool:
         """Return whether another publish may join a batch, which lasts for one turn."""
         return batch.turn == self.writer.turn and not batch.committed.done
 
@@ -166,7 +166,7 @@ class PeerClient(ClientHandler):
         if not batch.unanswered:
             self._close_batch(batch)
 
-    def _close_batch(self, batch: Batch) -> None:
+    def _close_batch(self, batch: PublishBatch) -> None:
         del self._batches[batch.id]
         if batch.refusal is None:
             batch.committed.resolve()

@@ -8,7 +8,7 @@ from leveret.broker.queue.publishing import PublishOptions, PublishOutcome
 from leveret.cluster.forwarding import frames
 from leveret.cluster.forwarding.client.address import QueueAddress
 from leveret.cluster.forwarding.client.credit import QUEUE_CREDIT_BYTES, Credit
-from leveret.cluster.forwarding.client.peer_client import Batch, PeerClient
+from leveret.cluster.forwarding.client.peer_client import PeerClient, PublishBatch
 from leveret.cluster.forwarding.frame_writer import credit_cost
 from leveret.cluster.forwarding.handlers import NOT_SET, PublishFields
 from leveret.message.message import Message
@@ -31,7 +31,7 @@ class PublishSender:
         self._address = address
         self._queue = address.queue
         self._credit = Credit(QUEUE_CREDIT_BYTES)
-        self._open_batch: Batch | None = None
+        self._open_batch: PublishBatch | None = None
         self._fields = PublishFields()
 
     def publish(
@@ -54,10 +54,12 @@ class PublishSender:
         elif peer.credit.is_exceeded():
             outcome.add_pause(peer.credit.restored)
 
-    def open_batch(self, peer: PeerClient, *, sender_keeps_copy: bool) -> Batch:
+    def open_batch(self, peer: PeerClient, *, sender_keeps_copy: bool) -> PublishBatch:
         return peer.open_batch(self._queue, self._credit, sender_keeps_copy=sender_keeps_copy)
 
-    def send(self, peer: PeerClient, batch: Batch, message: Message, fields: PublishFields) -> None:
+    def send(
+        self, peer: PeerClient, batch: PublishBatch, message: Message, fields: PublishFields
+    ) -> None:
         """Write a PUBLISH frame as part of a batch, and spend its credit."""
         cost = credit_cost(message)
         batch.unanswered += 1

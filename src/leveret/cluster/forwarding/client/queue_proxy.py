@@ -48,7 +48,7 @@ class QueueProxy(QueueBackend):
     ) -> None:
         super().__init__(queue.vhost.dispatcher)
         self._queue = queue
-        # This holds no message. Its `generation` rises at a failover, to make older acks stale.
+        # This holds no message. It only counts `leader_changes`, to make older acks stale.
         self._subqueue = backlog.subqueue(MAIN_SUBQUEUE)
         self._limits = limits
         self._bodies = bodies
@@ -195,7 +195,7 @@ class QueueProxy(QueueBackend):
 
         Return None if the request must be repeated, since the queue has moved or gone meanwhile.
         """
-        queue, generation = self._queue, self._subqueue.generation
+        queue, leader_changes = self._queue, self._subqueue.leader_changes
         await request.wait()
         is_gone = queue.deleted or queue.backend is not self
         if remote is not None and (remote.ended or is_gone):
@@ -205,7 +205,7 @@ class QueueProxy(QueueBackend):
             if is_gone:
                 return None
             if self.address.can_fail_over() or (retry_if_replicated and queue.is_replicated):
-                if generation == self._subqueue.generation:  # Otherwise it is handled already.
+                if leader_changes == self._subqueue.leader_changes:  # Or it is handled already.
                     self.on_leader_lost()
                 await queue.scheduler.sleep(1)
                 return None

@@ -20,7 +20,7 @@ from leveret.cluster.replication.protocol.messages import (
 )
 from leveret.cluster.replication.protocol.state import MemberState
 
-_FLOORS_SKIPPED = 1024  # A node that has left the cluster may have begun later epochs.
+_EPOCH_GAPS_SKIPPED = 1024  # A node that has left the cluster may have begun later epochs.
 
 
 class GroupRecovery:
@@ -108,6 +108,6 @@ class GroupRecovery:
                 nodes=tuple(dict.fromkeys([*group.nodes, *holders])),
                 in_sync={replica.id: env.node},
                 index_floor=max(group.index_floor, replica.highest_position())
-                + _FLOORS_SKIPPED * EPOCH_GAP,
+                + _EPOCH_GAPS_SKIPPED * EPOCH_GAP,
             )
         )

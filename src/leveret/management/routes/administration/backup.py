@@ -29,12 +29,12 @@ async def _archive(call: Call) -> AsyncGenerator[bytes, None]:
         if snapshot.error is not None:
             raise unavailable(f"could not read the data directory: {snapshot.error}")
         yield _header(call, CATALOG, len(snapshot.catalog))
-        async for offset in call.pacer.iterate(range(0, len(snapshot.catalog), _READ_BYTES)):
+        async for offset in call.slicer.iterate(range(0, len(snapshot.catalog), _READ_BYTES)):
             yield snapshot.catalog[offset : offset + _READ_BYTES]
         yield _padding(len(snapshot.catalog))
         if call.context.cluster is not None:
             yield _header(call, RESTORED_MARK, 0)
-        async for name, size in call.pacer.iterate(snapshot.lengths.items()):
+        async for name, size in call.slicer.iterate(snapshot.lengths.items()):
             yield _header(call, name, size)
             for offset in range(0, size, _READ_BYTES):
                 length = min(_READ_BYTES, size - offset)

@@ -131,7 +131,7 @@ async def list_own_rights(call: Call) -> list[Rights]:
     entered = filter(call.user.can_access_vhost, sorted(call.broker.vhosts))
     return [
         Rights(vhost, may(CONFIGURE, vhost), may(WRITE, vhost), may(READ, vhost))
-        async for vhost in call.pacer.iterate(entered)
+        async for vhost in call.slicer.iterate(entered)
     ]
 
 
@@ -195,7 +195,7 @@ async def delete_users(call: Call, body: UserNames) -> None:
                 raise bad_request(f"no user '{name}'").because("not_found", kind="user", name=name)
         require_administrator_left(registry, call.user, dict.fromkeys(body.users))
         deleted = Future(done=True)
-        async for name in call.pacer.iterate(body.users):
+        async for name in call.slicer.iterate(body.users):
             if name in registry.by_name:
                 deleted = deleted.join(call.broker.delete_definition(registry.by_name[name].record))
         await call.wait(deleted)

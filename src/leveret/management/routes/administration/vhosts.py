@@ -56,7 +56,7 @@ def _current_limits(call: Call) -> dict[str, int] | None:
 async def list_vhosts(call: Call) -> Listing[Vhost]:
     """List the user's virtual hosts, or all of them with the monitoring tag."""
     vhosts = call.monitored_vhosts()
-    views = [await vhost_view(call, vhost) async for vhost in call.pacer.iterate(vhosts)]
+    views = [await vhost_view(call, vhost) async for vhost in call.slicer.iterate(vhosts)]
     return Listing(
         views, lambda _, view: view, order=lambda view: view.name, summed_fields=VHOST_SUMS
     )

@@ -131,7 +131,7 @@ async def browsed_chunks(call: Call, queue: Queue, *, delayed: bool) -> AsyncGen
         window = call.integer("offset", 0), call.integer("count", 10)
         found_messages = await browse(call, queue, *window, bytes_max, delayed=delayed)
         yield b"["
-        async for index, browsed in call.pacer.iterate(enumerate(found_messages)):
+        async for index, browsed in call.slicer.iterate(enumerate(found_messages)):
             message, deadline_ms = browsed.message, browsed.deadline_ms or 0
             times = (0, deadline_ms) if delayed else (deadline_ms, 0)
             head = _BrowsedHead(
@@ -176,7 +176,7 @@ async def explain_route(call: Call, body: Probe) -> Explanation:
             routing_key=step.binding.key if step.binding else "",
             arguments=from_table(step.binding.arguments) if step.binding else {},
         )
-        async for step in call.pacer.iterate(steps)
+        async for step in call.slicer.iterate(steps)
     ]
     names, obstacles = [queue.name for queue in queues], await _obstacles(call, queues)
     return Explanation(bool(queues), names, hops, None, obstacles, may_publish)
@@ -191,9 +191,9 @@ def _require_may_publish(client: Client, exchange: Exchange, keys: list[str]) ->
 async def _obstacles(call: Call, queues: list[Queue]) -> list[Obstacle]:
     counter, found = QueueCounter(call), []
     await counter.fetch([queue for queue in queues if queue.options.overflow != DROP_HEAD])
-    async for queue in call.pacer.iterate(queues):
+    async for queue in call.slicer.iterate(queues):
         if not is_countable(call, queue):
             found.append(Obstacle(queue.name, "down"))
-        elif (contents := counter.contents(queue)) is not None and contents.refuses:
+        elif (contents := counter.contents(queue)) is not None and contents.is_refusing:
             found.append(Obstacle(queue.name, "full"))
     return found

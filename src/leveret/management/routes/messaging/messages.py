@@ -94,7 +94,7 @@ async def _payload(call: Call, body: Publication) -> bytes:
     if body.payload_encoding == "string":
         return body.payload.encode()
     text = body.payload.replace("\n", "").replace("\r", "")
-    starts = call.pacer.iterate(range(0, len(text), PIECE_BYTES))
+    starts = call.slicer.iterate(range(0, len(text), PIECE_BYTES))
     try:
         decode = partial(binascii.a2b_base64, strict_mode=True)
         return b"".join([decode(text[start : start + PIECE_BYTES]) async for start in starts])
@@ -156,7 +156,7 @@ async def _gotten_chunks(call: Call, body: GetRequest) -> AsyncGenerator[bytes, 
     async with open_session(call) as session:
         queue_operations.readable_queue(session.client, name)
         yield b"["
-        async for index in call.pacer.iterate(range(count)):
+        async for index in call.slicer.iterate(range(count)):
             try:
                 delivery = await session.get(name, auto_ack=False)
             except RefusalError:

@@ -119,7 +119,7 @@ async def _first_messages(call: Call, queue: Queue) -> list[Message]:
 
 async def _origins(call: Call, queue: Queue, messages: list[Message]) -> list[Origin]:
     counts = Counter[tuple[str, Literal["queue", "exchange"]]]()
-    async for message in call.pacer.iterate(messages):
+    async for message in call.slicer.iterate(messages):
         if (exchange := exchange_that_parked(queue, message)) is not None:
             counts[exchange, "exchange"] += 1
         elif (died_in := last_death(message)[0]) is not None:

@@ -52,7 +52,7 @@ async def _aggregated(call: Call) -> AsyncGenerator[bytes, None]:
         for metric in group.metrics:
             # A sum of counters would fall when an object is deleted.
             if not metric.name.endswith("_total"):
-                total = await call.pacer.total(group.members(call.broker, vhosts), metric.measure)
+                total = await call.slicer.total(group.members(call.broker, vhosts), metric.measure)
                 yield text.family(f"rabbitmq_{metric.name}", metric.help, {"": total})
 
 
@@ -72,7 +72,7 @@ async def _objects(
             if families is None or any(family in families for family in metric.families):
                 name = prefix + metric.name
                 yield text.family(name, metric.help, {})
-                async for batch in call.pacer.batches(group.members(call.broker, vhosts)):
+                async for batch in call.slicer.batches(group.members(call.broker, vhosts)):
                     yield text.lines(
                         name, {group.labels(item): metric.measure(item) for item in batch}
                     )

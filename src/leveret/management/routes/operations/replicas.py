@@ -71,7 +71,7 @@ async def _replicated(call: Call, vhost_pattern: str = "", queue_pattern: str = 
         queues = queues_in(vhost for vhost in call.vhosts() if vhosts.search(vhost.name))
         return [
             queue
-            async for queue in call.pacer.iterate(queues)
+            async for queue in call.slicer.iterate(queues)
             if queue.is_replicated and names.search(queue.name)
         ]
     except PatternTooSlowError:

@@ -93,7 +93,7 @@ def _listing(bindings: Iterator[BindingRef]) -> Listing[Binding]:
 async def _binding_in_path(call: Call) -> BindingRef:
     """Find a binding by its `properties_key`, which some clients escape again and some do not."""
     wanted, once_escaped = call.path["props"], None
-    async for binding in call.pacer.iterate(_bindings_between(call)):
+    async for binding in call.slicer.iterate(_bindings_between(call)):
         key = properties_key(binding.key(), binding.arguments())
         if key == wanted:
             return binding

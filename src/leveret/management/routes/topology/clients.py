@@ -35,7 +35,7 @@ def _require_own_unless(call: Call, may_act_for_all: bool, user: str) -> None:
 
 async def _named(call: Call, name: str) -> Client:
     """Return the connection with this name, or forward the request if it is not on this node."""
-    async for client in call.pacer.iterate(list(call.broker.clients)):
+    async for client in call.slicer.iterate(list(call.broker.clients)):
         if views.connection_name(client) == name:
             _require_own_unless(call, call.can_monitor(), client.user.name)
             return client
@@ -84,7 +84,7 @@ async def get_connection(call: Call) -> views.Connection:
 async def close_connections(call: Call) -> None:
     """Close a user's connections, citing `X-Reason`. Only administrators may close others'."""
     closings = []
-    async for client in call.pacer.iterate(await _clients(call)):
+    async for client in call.slicer.iterate(await _clients(call)):
         _require_own_unless(call, call.user.has_tag(ADMINISTRATOR), client.user.name)
         closings.append(_close(call, client))
     for closed in closings:
@@ -169,22 +169,23 @@ async def list_consumers(call: Call) -> Listing[views.Consumer]:
 async def list_holders(call: Call) -> Listing[views.Holder]:
     """List the consumers, even cancelled ones, and gets that hold a queue's unacked messages."""
     queue, held = queue_in_path(call), Counter[Subscription]()
-    async for session in call.pacer.iterate(
+    async for session in call.slicer.iterate(
         sessions_of(call.broker.connections.of_vhost(vhost_of(queue)) if queue.unacked else ())
     ):
         deliveries = zip(
             list(session.unacked.entries), list(session.unacked.subscriptions), strict=True
         )
         gets = []  # Several subscriptions may stand for one session's gets.
-        async for batch in call.pacer.batches(deliveries):
-            owners = [owner for entry, owner in batch if entry is not None and owner.queue is queue]
-            held.update(owner for owner in owners if owner.tag is not None)
-            gets += [owner for owner in owners if owner.tag is None]
+        async for batch in call.slicer.batches(deliveries):
+            unacked = [holder for entry, holder in batch if entry is not None]
+            holders = [holder for holder in unacked if holder.queue is queue]
+            held.update(holder for holder in holders if holder.tag is not None)
+            gets += [holder for holder in holders if holder.tag is None]
         if gets:
             held[gets[0]] = len(gets)
     return Listing(
         list(held),
-        lambda call, owner: views.holder_view(call, owner, held[owner]),
-        order=lambda owner: (views.channel_name(owner.session), owner.tag or ""),
+        lambda call, holder: views.holder_view(call, holder, held[holder]),
+        order=lambda holder: (views.channel_name(holder.session), holder.tag or ""),
         is_per_node=True,
     )

@@ -53,11 +53,11 @@ async def list_exchanges(call: Call) -> Listing[Exchange]:
         cheap_fields={"name": lambda item: item[1].name},
         search_text=lambda item: item[1].name,
         summed_fields=_SUMS,
-        is_zero=lambda item: _has_no_figures(item[1]),
+        is_zero=lambda item: _has_no_statistics(item[1]),
     )
 
 
-def _has_no_figures(exchange: BrokerExchange) -> bool:
+def _has_no_statistics(exchange: BrokerExchange) -> bool:
     return not (exchange.publish_in or exchange.publish_out or delayed_in(exchange))
 
 

@@ -22,7 +22,7 @@ from leveret.management.views.topology import destination_type, queue_type
 NODES_MAX = 150
 EDGES_MAX = 500
 
-_FIGURES_OF = "figures_of"
+_STATISTICS_OF = "figures_of"
 
 Via = Literal["binding", "default", "alternate", "dead_letter"]
 
@@ -149,7 +149,7 @@ def _fallback_of(vhost: VirtualHost, node: Destination) -> _Edge | None:
 async def _fallbacks(call: Call) -> _Fallbacks:
     vhost, into = call.vhost(), _Fallbacks()
     nodes: list[Destination] = [*vhost.exchanges.values(), *vhost.queues.values()]
-    async for batch in call.pacer.batches(nodes):
+    async for batch in call.slicer.batches(nodes):
         for edge in filter(None, [_fallback_of(vhost, node) for node in batch]):
             edges = into.setdefault(edge.destination, [])
             if len(edges) <= EDGES_MAX:
@@ -181,7 +181,7 @@ def _focus(call: Call) -> Destination | None:
 async def _leading_exchanges(call: Call) -> list[Exchange]:
     """Return exchanges that have a binding or an alternate, stopping once they overfill a map."""
     leading: list[Exchange] = []
-    async for batch in call.pacer.batches(list(call.vhost().exchanges.values())):
+    async for batch in call.slicer.batches(list(call.vhost().exchanges.values())):
         leading += [exchange for exchange in batch if exchange.bindings or exchange.alternate]
         if len(leading) > NODES_MAX:
             break
@@ -191,8 +191,8 @@ async def _leading_exchanges(call: Call) -> list[Exchange]:
 @routes.add("GET /api/map/{vhost}", Right.MANAGEMENT, query=("exchange", "queue"))
 async def get_map(call: Call) -> Map:
     """Show exchanges, queues and their routes: all, or those that lead to and from one of them."""
-    if call.is_relayed:  # The forwarding node needs only the figures of these queues.
-        asked = map(call.vhost().queues.get, call.all_values(_FIGURES_OF))
+    if call.is_relayed:  # The forwarding node needs only the statistics of these queues.
+        asked = map(call.vhost().queues.get, call.all_values(_STATISTICS_OF))
         return Map(
             [_node(call, queue) for queue in asked if queue and is_served_here(queue)], [], False
         )
@@ -220,19 +220,19 @@ async def get_map(call: Call) -> Map:
             edge.key,
             from_table(edge.arguments),
         )
-        async for edge in call.pacer.iterate(builder.steps)
+        async for edge in call.slicer.iterate(builder.steps)
     ]
     return Map(await _nodes(call, list(indexes)), edges, is_truncated)
 
 
 async def _nodes(call: Call, drawn: list[Destination]) -> list[MapNode]:
-    """Return the nodes' views, with the figures of remote queues from their owner nodes."""
+    """Return the nodes' views, with the statistics of remote queues from their owner nodes."""
     remote = {
         item.name: item.owner_node
         for item in drawn
         if isinstance(item, Queue) and not item.is_local()
     }
-    names = [(_FIGURES_OF, name) for name in remote]
+    names = [(_STATISTICS_OF, name) for name in remote]
     results = await call.gather(Map, sorted(set(remote.values())), names)
     known = {
         (node.kind, node.name): node

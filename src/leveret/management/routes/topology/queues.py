@@ -25,7 +25,7 @@ from leveret.management.statistics.readings import consumer_count, lengths_of, q
 from leveret.management.views.clients import consumer_views, is_listed_here
 from leveret.management.views.diagnosis import diagnosis_of
 from leveret.management.views.replicas import is_served_here, node_of, queue_state
-from leveret.management.views.stats import MessageStats, message_figures
+from leveret.management.views.stats import MessageStats, message_statistics
 from leveret.management.views.topology import Queue, QueueInFull, queue_type, queue_view, with_nulls
 from leveret.runtime.future import Future
 
@@ -45,7 +45,7 @@ _TOTALS: _Fields = {
     "messages_ready": lambda queue: queue.ready(),
     "messages_unacknowledged": lambda queue: lengths_of(queue)[1],
 }
-_FIGURES: _Fields = {
+_STATISTICS: _Fields = {
     **_TOTALS,
     "messages_delayed": lambda queue: queue.delayed(),
     "consumers": consumer_count,
@@ -84,7 +84,7 @@ async def list_queues(call: Call) -> Listing[Queue]:
         queues_in(call.vhosts()),
         lambda call, queue: with_nulls(call, queue_view(call, queue)),
         order=lambda queue: by_names(queue.vhost.name, queue.name),
-        cheap_fields=_DEFINITION | _figures(call) | placed | _rates(call),
+        cheap_fields=_DEFINITION | _statistics(call) | placed | _rates(call),
         columns=brief if call.flag("disable_stats") else None,
         predicate=partial(_needs_attention, call) if call.flag("needs_attention") else None,
         search_text=lambda queue: queue.name,
@@ -92,13 +92,13 @@ async def list_queues(call: Call) -> Listing[Queue]:
     )
 
 
-def _figures(call: Call) -> _Fields:
+def _statistics(call: Call) -> _Fields:
     def if_known(read: Callable[[BrokerQueue], object], queue: BrokerQueue) -> object:
         return read(queue) if is_served_here(queue) else None
 
     if not call.wants_nulls():
-        return _FIGURES
-    return {name: partial(if_known, read) for name, read in _FIGURES.items()}
+        return _STATISTICS
+    return {name: partial(if_known, read) for name, read in _STATISTICS.items()}
 
 
 def _needs_attention(call: Call, queue: BrokerQueue) -> bool:
@@ -112,7 +112,7 @@ def _rates(call: Call) -> _Fields:
         counts = queue.counts.values()
         if not any(counts) or not queue.is_local():
             return 0.0
-        return getattr(MessageStats(*message_figures(call, [queue], counts)), name).rate
+        return getattr(MessageStats(*message_statistics(call, [queue], counts)), name).rate
 
     names = ("publish_details", "deliver_get_details", "ack_details")
     return {f"message_stats.{name}.rate": partial(rate, name) for name in names}
@@ -172,7 +172,7 @@ async def delete_queue(call: Call) -> Impact | None:
     if_unused, if_empty, seal = (
         call.flag("if-unused"),
         call.flag("if-empty"),
-        execution.bounds_messages(call),
+        execution.has_message_bound(call),
     )
     await execution.forward_if_bounded(call, to_delete)
 

@@ -50,8 +50,8 @@ class WillRecord(Struct, array_like=True):
     user: str
     delay_seconds: int
     # A plugin's user, who is unknown after a restart, had permission to publish it.
-    is_vouched_for: bool = False
-    owed_to: list[int] = []  # After a first attempt, the ids of the queues that still lack it.
+    was_authorized: bool = False
+    pending_queue_ids: list[int] = []  # The queues that still lack it after a first attempt.
 
 
 _R = TypeVar("_R")
@@ -63,9 +63,9 @@ class Table(Generic[_R]):
     def __init__(self, vhost: VirtualHost, kind: str, record_type: type[_R]) -> None:
         self._state = vhost.context.plugin_state
         self._vhost_name = vhost.name
-        self._owner = f"mqtt.{kind}"
+        self._namespace = f"mqtt.{kind}"
         self._decoder = msgpack.Decoder(record_type)
-        self._stored = partial(self._state.records_of, vhost.name, self._owner)
+        self._stored = partial(self._state.records_of, vhost.name, self._namespace)
 
     def rows(self) -> Iterator[tuple[bytes, _R]]:
         for key in self.all_keys():
@@ -81,10 +81,10 @@ class Table(Generic[_R]):
         return self._decoder.decode(self._stored()[key].value)
 
     def put(self, key: bytes, record: _R) -> None:
-        self._state.put(self._vhost_name, self._owner, key, msgpack.encode(record))
+        self._state.put(self._vhost_name, self._namespace, key, msgpack.encode(record))
 
     def delete(self, key: bytes) -> None:
-        self._state.delete(self._vhost_name, self._owner, key)
+        self._state.delete(self._vhost_name, self._namespace, key)
 
 
 class Tables:

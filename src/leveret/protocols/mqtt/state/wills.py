@@ -59,7 +59,7 @@ class WillStore:
         context = self.context
         record.user, record.message.client_id = user.name, client_id
         if not context.is_local_user(user):
-            record.is_vouched_for = user.has_permission(WRITE, context.vhost.name, EXCHANGE)
+            record.was_authorized = user.has_permission(WRITE, context.vhost.name, EXCHANGE)
         key = context.broker.generate_name("").encode()
         context.tables.wills.put(key, record)
         return Will(self, key, record, user)
@@ -68,7 +68,7 @@ class WillStore:
         """Load the wills of the connections that the last stop or crash has ended."""
         users, table = self.context.broker.users, self.context.tables.wills
         for key, record in table.rows():
-            user = users.local_operator if record.is_vouched_for else users.by_name.get(record.user)
+            user = users.local_operator if record.was_authorized else users.by_name.get(record.user)
             will = Will(self, key, record, user)
             will.is_late = True
             will.start_delay(session_expiries.get(will.client_id, 0))
@@ -102,7 +102,7 @@ class Will:
         record = self._table.get(self._key)
         self.is_late = self.is_late or self._broker.pause_reason is not None
         delay_ms = 1000 * min(record.delay_seconds, session_expiry_seconds)
-        if not delay_ms or record.owed_to:
+        if not delay_ms or record.pending_queue_ids:
             self.publish_when_possible()
             return
         if not record.message.deadline_ms:
@@ -188,10 +188,10 @@ class Will:
         message = Message(address_of(stored.key), stored.properties, stored.body)
         message.scan()
         queues = publisher.route(message)
-        if record.owed_to:
-            queues = [queue for queue in queues if queue.id in record.owed_to]
+        if record.pending_queue_ids:
+            queues = [queue for queue in queues if queue.id in record.pending_queue_ids]
         commits = {queue: self._publish_to(queue, message) for queue in queues}
-        if not record.owed_to:
+        if not record.pending_queue_ids:
             publisher.count_publish(len(queues))
             if record.retain:
                 self._store.retained.put(message, self.client_id)
@@ -221,9 +221,9 @@ class Will:
 
     def _save_missing_queues(self, commits: dict[Queue, Future | None]) -> None:
         record = self._table.get(self._key)
-        owed_to = [int(queue.id) for queue in _missing_queues(commits)]
-        if owed_to != record.owed_to:
-            record.owed_to = owed_to
+        pending_queue_ids = [int(queue.id) for queue in _missing_queues(commits)]
+        if pending_queue_ids != record.pending_queue_ids:
+            record.pending_queue_ids = pending_queue_ids
             self._table.put(self._key, record)
 
     def _finish_attempt(self, commits: dict[Queue, Future | None]) -> None:

@@ -1,6 +1,6 @@
 """Reads a whole data directory, and works out the catalog that would keep all that is readable.
 
-A check and a repair make the same survey. They differ in the workspace's disk, which takes the
+A check and a repair make the same scan. They differ in the workspace's disk, which takes the
 new segments, and in whether the result is then installed.
 """
 
@@ -39,7 +39,7 @@ from leveret.storage.subqueue_keys import (
 )
 
 
-class Survey:
+class DirectoryScan:
     """Fills `report`, and the `rows` and `files` of a repaired directory."""
 
     def __init__(self, directory: Directory, store: Store) -> None:

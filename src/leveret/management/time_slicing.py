@@ -17,10 +17,10 @@ _LARGE_SORTS_AT_ONCE = 2
 _T = TypeVar("_T")
 
 
-class Pacer:
+class TimeSlicer:
     """Iterates and sorts, yielding to the event loop every two milliseconds.
 
-    All requests share one pacer, so a turn of the loop runs one slice however many are at work.
+    All requests share one slicer, so a turn of the loop runs one slice however many are at work.
     """
 
     def __init__(self, scheduler: Scheduler) -> None:
