@@ -55,6 +55,7 @@ class Queue:
     features: list = field(default_factory=list)
     takes_dead_letters: bool = False
     dead_letter_targets: list = field(default_factory=list)
+    moved_from: "Queue | None" = None  # An operator moves that queue's messages to this one.
     may_discard: bool = False  # A feature may refuse a message, or remove one undelivered.
     may_move: bool = False  # A policy mirrors this classic queue at times.
     allows_auto_ack: bool = False
@@ -136,6 +137,10 @@ class Copy:
     def __repr__(self):
         origin = f" (dead-lettered by {self.source.queue.name!r})" if self.source else ""
         return f"{self.message}{origin} in {self.queue}"
+
+    @property
+    def is_moved(self):
+        return self.queue.moved_from in self.message.targets
 
     @property
     def ready_from(self):
@@ -269,9 +274,17 @@ class History:
         """Return whether the promises allow the message to have entered the queue twice.
 
         A publish that a leader has not confirmed is sent again to the next leader. Dead letters
-        and the messages of a delayed exchange move at least once.
+        and the messages of a delayed exchange move at least once. So do those that an operator
+        moves, except between two unreplicated queues of one node.
         """
         message = copy.message
+        if copy.is_moved:
+            queues = copy.queue, copy.queue.moved_from
+            # A crash may undo even an atomic move, after a consumer has seen the message.
+            is_exact = queues[0].node == queues[1].node and not any(
+                queue.is_replicated or queue.consumer_count for queue in queues
+            )
+            return not is_exact and self.has_fault(message.sent_at, NEVER)
         if copy.source or message.is_held_by_exchange:
             start, end = message.sent_at, NEVER
             kinds = [period.kind for period in self.disruptions if period.overlaps(start, end)]

@@ -161,6 +161,15 @@ def transaction_reserves_no_room():
     _return("broker.queue.local.local_queue:LocalQueue.has_room_for", True)
 
 
+@_mutation("operator_move", "hand_over", "was lost", seed=141)
+def held_move_pushes_a_message_out_at_the_new_leader():
+    def publish(original, queue, message, options, outcome):
+        options.refuse_if_full = False
+        return original(queue, message, options, outcome)
+
+    _replace("cluster.forwarding.client.failover:publish_locally", publish)
+
+
 # Deliveries that no client saw are counted, or wait where nobody can have them
 
 

@@ -8,6 +8,8 @@ import asyncio
 import pytest
 from pika import spec
 
+from tests.cluster.simulation.clients.connection import Connection
+from tests.cluster.simulation.clients.consumer import Consumer
 from tests.cluster.simulation.clients.publisher import Publisher
 from tests.cluster.simulation.faults import Fault
 from tests.cluster.simulation.feature import Feature
@@ -27,11 +29,13 @@ class Script(Feature):
         queue.features.append(self)
         return queue
 
-    async def publish(self, node, exchange, routing_key, targets, sizes=(0,)):
+    async def publish(self, node, exchange, routing_key, targets, sizes=(0,), headers=()):
         publisher = Publisher(self.world, "script", self.world.nodes[node])
         with await publisher.connect():
             route = exchange, routing_key, targets
             messages = [publisher.new_message(*route, size) for size in sizes]
+            for message in messages:
+                message.headers.update(headers)
             await publisher.send(messages)
             await publisher.answered()
         assert all(message.is_confirmed for message in messages)
@@ -107,3 +111,93 @@ def test_a_small_dead_letter_overtakes_no_large_one_that_a_full_disk_refuses():
                 node.disk.room_bytes = None
 
     play(FullTarget)
+
+
+class MoveScript(Script):
+    """Moves from a queue on node a to one on node b, which has room for one large message."""
+
+    def __init__(self, world, random):
+        super().__init__(world, random)
+        self.source = self.add_queue("source", "a")
+        self.target = self.add_queue("target", "b", max_length_bytes=1500)
+        self.target.moved_from = self.source
+
+    def explains_absence(self, copy):
+        return bool(self.target.copy_of(copy.message).deliveries)
+
+    def keeps_order(self, first, second):
+        return first.queue is self.target
+
+    def move(self, count=None):
+        return self.world.nodes["a"].move("source", "target", count)
+
+
+def test_a_move_stops_at_the_message_that_a_queue_on_another_node_refuses():
+    """The small message behind it was on its way already, and was taken."""
+
+    class SmallAfterLarge(MoveScript):
+        async def run(self):
+            await self.publish("a", "", "source", [self.source], sizes=(1000, 1000, 0))
+            assert await self.move() == (1, "queue_full")
+
+    play(SmallAfterLarge)
+
+
+def test_sending_back_stops_for_a_full_queue_although_another_on_its_node_takes_a_message():
+    class TwoOrigins(MoveScript):
+        def __init__(self, world, random):
+            super().__init__(world, random)
+            self.other = self.add_queue("other", "b")
+            self.other.moved_from = self.source
+
+        def explains_absence(self, copy):
+            return super().explains_absence(copy) or self.other.copy_of(copy.message).deliveries
+
+        async def run(self):
+            for origin, size in [("target", 2000), ("other", 0), ("target", 0), ("other", 0)]:
+                headers = {"x-death": [{"queue": origin}]}
+                await self.publish("a", "", "source", [self.source], (size,), headers)
+            assert await self.world.nodes["a"].move("source", None, None) == (2, "queue_full")
+
+    play(TwoOrigins)
+
+
+def test_a_move_flags_no_message_that_it_puts_back():
+    """A consumer got a later message meanwhile, so the refused one counted as delivered."""
+
+    class PassedByConsumer(MoveScript):
+        async def run(self):
+            await self.publish("a", "", "source", [self.source], sizes=(2000, 0))
+            node = self.world.nodes["b"]
+            async with Fault(self.world, "freeze", self.random).of(node):
+                node.freeze()
+                move = self.world.spawn(self.move(1))
+                await asyncio.sleep(0.01)
+                consumer = Consumer(self.world, "script", self.world.nodes["a"], self.source)
+                self.world.spawn(consumer.drain())
+                await asyncio.sleep(0.05)
+                node.thaw()
+            assert await move == (0, "queue_full")
+
+    play(PassedByConsumer)
+
+
+@pytest.mark.parametrize("auto_ack", [False, True])
+def test_a_large_delivery_that_finds_no_room_closes_the_connection_and_is_kept(auto_ack):
+    class FullConsumerNode(Script):
+        def __init__(self, world, random):
+            super().__init__(world, random)
+            world.storage_limits["inline_body_bytes_max"] = 900
+            self.queue = self.add_queue("large", "a")
+
+        async def run(self):
+            await self.publish("a", "", "large", [self.queue], sizes=(20_000,))
+            node = self.world.nodes["b"]
+            async with Fault(self.world, "full_disk", self.random).of(node):
+                node.disk.room_bytes = 0
+                with Connection(self.world, node, "script") as connection:
+                    connection.call(spec.Basic.Consume(0, "large", "tag", no_ack=auto_ack))
+                    assert (await connection.closed).code == 506
+                node.disk.room_bytes = None
+
+    play(FullConsumerNode)

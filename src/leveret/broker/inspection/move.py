@@ -24,6 +24,7 @@ from leveret.broker.queue.parking import (
 )
 from leveret.broker.queue.publishing import TARGET_FULL, PublishOptions, PublishOutcome
 from leveret.broker.queue.queue import Queue
+from leveret.broker.queue.redelivery import is_redelivery
 from leveret.broker.session.client import Client
 from leveret.broker.session.queue_operations import readable_queue
 from leveret.message.headers import last_death, without_headers
@@ -86,6 +87,8 @@ class Move:
         self._local, self._leader_changes = local, local.main_subqueue.leader_changes
         self._skipped: list[QueueEntry] = []  # Held until the end, so that none is seen twice.
         self._unconfirmed: list[tuple[QueueEntry, list[Queue], Future]] = []
+        self._awaited_targets: set[Queue] = set()  # Those of `_unconfirmed`.
+        self._undelivered: set[QueueEntry] = set()  # The taken entries that no client has had.
         self.moved = 0
         self.skipped = 0
         self.problem: RefusalError | None = None
@@ -132,6 +135,8 @@ class Move:
     async def _put_back_skipped(self) -> None:
         for number, entry in enumerate(self._skipped, 1):
             if not self._has_lost_leadership():
+                if entry in self._undelivered:  # Consumers may have had later ones meanwhile.
+                    self._source.consumers.mark_undelivered(entry)
                 self._source.put_back(entry)
             if number % (16 * _PER_TURN) == 0:
                 await next_turn()
@@ -148,17 +153,22 @@ class Move:
 
     async def _await_confirms(self) -> None:
         sent, self._unconfirmed = self._unconfirmed, []
+        self._awaited_targets.clear()
         for entry, targets, answer in sent:
             await answer.wait()
             if answer.error is None:
-                if not self._has_lost_leadership():
-                    self._source.remove(entry)
-                self.moved += 1
+                self._on_moved(entry)
             else:
                 refusal = as_refusal(answer.error)
                 if refusal.code == ReplyCode.PRECONDITION_FAILED:  # Other nodes send no cause.
                     refusal = refusal.with_detail(refusal.detail).because("queue_full")
                 self._skip_blocked(entry, targets, refusal)
+
+    def _on_moved(self, entry: QueueEntry) -> None:
+        self._undelivered.discard(entry)
+        if not self._has_lost_leadership():
+            self._source.remove(entry)
+        self.moved += 1
 
     def _skip_blocked(
         self, entry: QueueEntry, blocked: list[Queue], obstacle: RefusalError
@@ -185,6 +195,8 @@ class Move:
 
     def _move(self, entry: QueueEntry, outcome: PublishOutcome) -> None:
         assert entry.message is not None
+        if not is_redelivery(entry, self._source.consumers.undelivered):
+            self._undelivered.add(entry)
         outcome.reset(1)
         targets, message = self._targets_of(entry.message)
         if not targets or any(target.name in self.blocked for target in targets):
@@ -221,14 +233,15 @@ class Move:
             options = self._check_options(target)
             options.sender_keeps_copy = options.wants_commit = not is_atomic
             options.ignore_limits = target is self._source
+            options.refuse_after_refusal = target in self._awaited_targets
             if target.try_publish(message, options, outcome) is not None:  # A feature refuses it.
                 refusal = precondition_failed(f"{target.description()} is full")
                 self._skip_blocked(entry, [target], refusal.because("queue_full"))
                 return
         if outcome.commit is None:
-            self._source.remove(entry)
-            self.moved += 1
+            self._on_moved(entry)
         else:
+            self._awaited_targets.update(targets)
             entry.subqueue.release_message(entry)
             self._unconfirmed.append((entry, targets, outcome.commit))
 

@@ -41,7 +41,7 @@ class PublishOptions:
         self.refuse_if_full = refuse_if_full
         # The sender has checked for room already, and can no longer take a refusal.
         self.ignore_limits = ignore_limits
-        # Another node must refuse the message if it has refused the one before, to keep the order.
+        # To keep the order, the queue must refuse this if it has refused the move before it.
         self.refuse_after_refusal = False
         self.due: DueTime | None = None
 

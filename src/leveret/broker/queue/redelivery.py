@@ -48,3 +48,11 @@ class Undelivered:
             positions.remove(entry.position)
             return False
         return is_flagged
+
+
+def is_redelivery(entry: QueueEntry, undelivered: Undelivered | None) -> bool:
+    """Return the flag that a taken message would be delivered with. `undelivered` forgets it."""
+    is_flagged = entry.position < entry.subqueue.delivered_until or entry.deliveries > 0
+    if undelivered is None:
+        return is_flagged
+    return undelivered.is_redelivery(entry, is_flagged=is_flagged)

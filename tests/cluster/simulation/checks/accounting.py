@@ -13,7 +13,7 @@ def check(history, queue):
         elif queue.name == PARKING_QUEUE:
             require(message.is_held_by_exchange, "{} was parked without dying", copy)
         else:
-            require(queue in message.targets, "{} was never routed there", copy)
+            require(queue in message.targets or copy.is_moved, "{} was never routed there", copy)
     if queue.deleted_at < queue.delete_sent_at:
         is_explained = any(feature.explains_deletion(queue) for feature in queue.features)
         require(is_explained, "{} was deleted while in use, at {:.4f}", queue, queue.deleted_at)

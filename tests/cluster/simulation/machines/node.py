@@ -91,6 +91,12 @@ class Node:
         if self.is_serving:
             await self._process.run(partial(self._process.set_policy, pattern, definition))
 
+    async def move(self, source, destination, count):
+        """Return how many messages moved and what stopped the rest, or None without an answer."""
+        if self.is_serving:
+            return await self._process.run(partial(self._process.move, source, destination, count))
+        return None
+
     def accept_client(self, socket):
         if self._process is not None and self._process.has_joined:
             self._process.accept_client(socket)

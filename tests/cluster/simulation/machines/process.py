@@ -12,9 +12,11 @@ from random import Random
 from leveret.broker.broker import Broker
 from leveret.broker.endpoint import Endpoint
 from leveret.broker.errors import RefusalError
+from leveret.broker.inspection.move import Move
 from leveret.broker.limits import BrokerLimits
 from leveret.broker.options import BrokerOptions
 from leveret.broker.records import PolicyRecord
+from leveret.broker.session.client import Client
 from leveret.cluster.environment import Environment
 from leveret.cluster.errors import ClusterError
 from leveret.cluster.links.handshake import ClusterKeys
@@ -84,16 +86,13 @@ class Process:
             _resolve(ended)
 
     async def run(self, procedure):
-        """Run a coroutine function in this process, until it returns or the process ends."""
+        """Run a coroutine function here. Return its result, or None if the process ends first."""
         ended = self._node.world.loop.create_future()
         self._calls.append(ended)
 
-        def on_done(task):
-            _resolve(ended)
-            task.result()
-
-        self.loop.create_task(procedure()).add_done_callback(on_done)
-        await ended
+        task = self.loop.create_task(procedure())
+        task.add_done_callback(lambda task: _resolve(ended, task.result()))
+        return await ended
 
     async def drain(self):
         await self.cluster.maintenance.drain(2)
@@ -104,6 +103,16 @@ class Process:
         self.scheduler.read_clock()
         with suppress(RefusalError):
             await self.wait(self.broker.put_definition(record))
+
+    async def move(self, source, destination, count):
+        self.scheduler.read_clock()
+        try:
+            client = Client(self.broker.vhosts["/"], self.broker.users.by_name["guest"])
+            move = Move(client, source, destination, count)
+        except RefusalError:
+            return None
+        await self.wait(move.done)
+        return move.moved, move.problem and (move.problem.cause or "refused")
 
     async def stop(self):
         self.has_joined = False
@@ -258,6 +267,6 @@ def _derive_keys_quickly(secret, cluster):
     )
 
 
-def _resolve(future):
+def _resolve(future, result=None):
     with suppress(asyncio.InvalidStateError):
-        future.set_result(None)
+        future.set_result(result)

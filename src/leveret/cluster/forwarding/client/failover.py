@@ -127,12 +127,17 @@ class Failover:
 
     def publish_held_locally(self) -> None:
         """Publish what is held to the queue itself, since this node has become its leader."""
+        move_refusal: RefusalError | None = None  # If the queue has refused the last move.
         for held in list(self._held):
             outcome = PublishOutcome()
             refusal: RefusalError | None = None
             for publish in held.uncommitted():
                 publish.wants_commit = True
-                refusal = publish_locally(self._queue, publish.message, publish, outcome) or refusal
+                answer = move_refusal if publish.refuse_after_refusal else None
+                answer = answer or publish_locally(self._queue, publish.message, publish, outcome)
+                refusal = answer or refusal
+                if publish.sender_keeps_copy:
+                    move_refusal = answer
             self._release(held)
             commit = outcome.commit or Future(done=True)
             if refusal is not None:

@@ -1,7 +1,7 @@
 """Enqueues the messages that another node publishes, and confirms them in batches."""
 
 from functools import partial
-from typing import final
+from typing import Final, final
 
 from mypy_extensions import i64
 
@@ -16,6 +16,8 @@ from leveret.cluster.forwarding.handlers import NOT_SET, PublishFields
 from leveret.cluster.forwarding.local_publish import publish_locally
 from leveret.cluster.forwarding.server.served_queues import ServedQueues
 from leveret.message.message import Message
+
+_REFUSALS_MAX: Final = 4096
 
 
 @final
@@ -42,7 +44,7 @@ class PublishReceiver:
         self._confirms: dict[int, _Confirm] = {}  # By batch id.
         self._last_confirm: _Confirm | None = None
         self._last_queue: Queue | None = None
-        self._last_refusal: RefusalError | None = None  # If its queue refused the last publish.
+        self._refusals: dict[int, RefusalError] = {}  # By key, if the queue refused its last move.
 
     def receive(
         self, queue_key: i64, batch_id: i64, fields: PublishFields, message: Message | None
@@ -53,12 +55,21 @@ class PublishReceiver:
             self._confirms[batch_id] = confirm
             queue = self._last_queue = self._queues.find(queue_key)
         confirm.count += 1
+        refusal: RefusalError | None
         if message is None:
-            confirm.refusal = RefusalError(ReplyCode.RESOURCE_ERROR, "the disk of its node is full")
-        elif queue is not None and not queue.deleted:
-            self._enqueue(queue, message, fields, confirm)
-        elif self._needs_queue(queue_key, fields):
-            confirm.refusal = not_found("the queue is not there")
+            refusal = RefusalError(ReplyCode.RESOURCE_ERROR, "the disk of its node is full")
+        elif queue is None or queue.deleted:
+            if self._needs_queue(queue_key, fields):
+                confirm.refusal = not_found("the queue is not there")
+            return
+        elif fields.refuse_after_refusal and queue_key in self._refusals:
+            refusal = self._refusals[queue_key]
+        else:
+            refusal = self._enqueue(queue, message, fields, confirm.outcome)
+        if refusal is not None:
+            confirm.refusal = refusal
+        if fields.sender_keeps_copy:
+            self._remember_answer(queue_key, refusal)
 
     def confirm_received(self) -> None:
         """Confirm the publishes received so far, each batch as soon as it is committed."""
@@ -83,19 +94,24 @@ class PublishReceiver:
             or queue_key in self._queues.replicated_ids
         )
 
+    def _remember_answer(self, queue_key: i64, refusal: RefusalError | None) -> None:
+        """Remember a refused move, for those that are on their way behind it."""
+        self._refusals.pop(queue_key, None)
+        if refusal is not None:
+            self._refusals[queue_key] = refusal
+            if len(self._refusals) > _REFUSALS_MAX:
+                del self._refusals[next(iter(self._refusals))]
+
     def _enqueue(
-        self, queue: Queue, message: Message, fields: PublishFields, confirm: _Confirm
-    ) -> None:
+        self, queue: Queue, message: Message, fields: PublishFields, outcome: PublishOutcome
+    ) -> RefusalError | None:
         fields.wants_commit = fields.wants_commit or queue.is_replicated
         fields.due = None
         if fields.delay_ms != NOT_SET:
             fields.due = DueTime(self._scheduler.now_ms + fields.delay_ms, is_wall_clock=False)
         elif fields.due_wall_ms != NOT_SET:
             fields.due = DueTime(fields.due_wall_ms, is_wall_clock=True)
-        if self._last_refusal is None or not fields.refuse_after_refusal:
-            self._last_refusal = publish_locally(queue, message, fields, confirm.outcome)
-        if self._last_refusal is not None:
-            confirm.refusal = self._last_refusal
+        return publish_locally(queue, message, fields, outcome)
 
     def _send_when_due(self, confirm: _Confirm) -> None:
         """Send a confirm after its commit, and after whatever would hold up a local publisher.
