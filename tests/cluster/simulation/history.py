@@ -67,6 +67,7 @@ class Queue:
     deleted_at: float = NEVER
     lost_all_replicas: bool = False  # With a disk.
     subscriptions: list = field(default_factory=list)
+    moves: list = field(default_factory=list)  # The period of each move out of it.
     copies: dict = field(default_factory=dict)
 
     def __repr__(self):

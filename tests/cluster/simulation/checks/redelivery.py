@@ -42,7 +42,9 @@ def _may_seem_delivered(history, copy, before):
         if disruption.queue in (None, queue) and disruption.overlaps(start, before):
             if disruption.kind is not Disruption.HAND_OVER or "x-message-groups" in queue.arguments:
                 return True
-            # The copy may have been on its way to a consumer.
+            # The copy may have been on its way to a consumer, or to the target of a move.
+            if any(disruption.overlaps(move.start, move.end) for move in queue.moves):
+                return True
             if any(disruption.overlaps(s.started_at, s.ended_at) for s in queue.subscriptions):
                 return True
     return False

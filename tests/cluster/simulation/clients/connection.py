@@ -58,7 +58,7 @@ class Connection:
         self.name = name
         self.closed = world.loop.create_future()  # Its result is a ClosedError.
         self._world = world
-        self._on_event = on_event
+        self.on_event = on_event
         self._on_end = on_end
         self._replies = deque()
         self._input = b""
@@ -128,7 +128,7 @@ class Connection:
         elif kind == spec.FRAME_BODY:
             self._body += payload
             if len(self._body) == self._body_bytes:
-                self._on_event(self._method, self._properties, self._body)
+                self.on_event(self._method, self._properties, self._body)
                 if isinstance(self._method, spec.Basic.GetOk):
                     self._on_reply(self._method)
 
@@ -136,7 +136,7 @@ class Connection:
         if isinstance(method, _WITH_CONTENT):
             self._method = method
         elif isinstance(method, _UNSOLICITED):
-            self._on_event(method, None, None)
+            self.on_event(method, None, None)
         elif isinstance(method, spec.Channel.Close | spec.Connection.Close):
             self.end(method.reply_code, method.reply_text)
             self.socket.hang_up()

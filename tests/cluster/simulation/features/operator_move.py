@@ -10,7 +10,7 @@ from tests.cluster.simulation.checks.accounting import is_accounted_for
 from tests.cluster.simulation.clients.connection import ClosedError
 from tests.cluster.simulation.clients.publisher import Publisher
 from tests.cluster.simulation.feature import Feature
-from tests.cluster.simulation.history import require
+from tests.cluster.simulation.history import SLACK, Period, require
 
 _LIMITS = [{}, {}, {"x-max-length": 2}, {"x-max-length": 5}, {"x-max-length-bytes": 1500}]
 _MESSAGES_MAX = 24
@@ -110,7 +110,10 @@ class OperatorMove(Feature):
         world, source = self.world, self._source
         destination = None if self._is_sending_back else self._targets[0].name
         for node in self.random.sample(list(world.nodes.values()), len(world.nodes)):
-            if answer := await node.move(source.name, destination, count):
+            source.moves.append(Period("move", world.clock.now))
+            answer = await node.move(source.name, destination, count)
+            source.moves[-1].end = world.clock.now + SLACK
+            if answer:
                 moved, problem = answer
                 world.trace("operator", f"has moved {moved} of {count} on {node}: {problem}")
                 world.reached["moved messages"] += moved

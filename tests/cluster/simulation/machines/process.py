@@ -67,8 +67,11 @@ class Process:
         )
 
     def is_linked_with_all(self):
-        peers = self.cluster.members.peers.values()
-        return all(peer.is_serving and len(peer.data_links) == 2 for peer in peers)
+        return all(map(self.is_linked_with, self.cluster.members.peers))
+
+    def is_linked_with(self, name):
+        peer = self.cluster.members.peers.get(name)
+        return peer is not None and peer.is_serving and len(peer.data_links) == 2
 
     def message_memory_bytes(self):
         return self.broker.store.memory.used
