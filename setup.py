@@ -11,6 +11,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from setuptools import setup
@@ -107,6 +108,21 @@ INLINED = (
     "storage/queue/subqueue.py",
     "storage/store.py",
 )
+# The C compiler finds these steps of a publish and a delivery too large to inline, because of their
+# error paths. Yet the calls are a noticeable part of what a small message costs.
+ALWAYS_INLINED = {
+    "broker/queue/consumers.py": "Consumers.next_with_credit",
+    "broker/queue/local/delivery.py": "_take_head deliver take_next",
+    "broker/queue/local/feature_host.py": "FeatureHost.push",
+    "broker/queue/local/local_queue.py": "LocalQueue.finish_publish",
+    "broker/session/publisher.py": "Publisher._find_queues Publisher.publish Publisher.publish_to",
+    "protocols/amqp091/channel.py": "Channel._on_publish Channel._take_message Channel.receive",
+    "protocols/amqp091/connection.py": "Connection._must_pause Connection._on_frame",
+    "protocols/common/connection.py": "BaseConnection.admit_publish",
+    "storage/queue/paging.py": "PagedSubqueue._charge_memory PagedSubqueue._release_entry",
+    "storage/queue/subqueue.py": "Subqueue.peek",
+    "storage/store.py": "Store.is_congested",
+}
 UNOPTIMISED = """#ifdef __clang__
 #define UNOPTIMISED __attribute__((optnone))
 #else
@@ -181,11 +197,22 @@ def mark_hot_and_cold(source: Path) -> None:
     """
     cold = re.compile(r"^\w.*(__top_level__|__mypyc_generator_helper__)\(.*\{$", re.MULTILINE)
     text = cold.sub(r"UNOPTIMISED \g<0>", source.read_text())
+    text = definitions_in(INLINED, r"\w+").sub(r"inline \g<0>", text)
+    for path, functions in ALWAYS_INLINED.items():
+        for function in functions.split():
+            definition = definitions_in([path], function.replace(".", "___"))
+            text, found = definition.subn(r"__attribute__((always_inline)) \g<0>", text)
+            if not found:
+                raise SystemExit(f"setup.py names a function that is gone: {function} in {path}")
+    source.write_text(UNOPTIMISED + text)
+
+
+def definitions_in(paths: Iterable[str], function: str) -> re.Pattern[str]:
+    """Return a pattern for the first line of a function in the C that is made of some modules."""
     # mypyc prefixes a function with the shortest suffix of its module's name that is unique.
-    paths = [path.removesuffix(".py").split("/") for path in INLINED]
-    prefixes = "|".join("___".join(parts[start:]) for parts in paths for start in range(len(parts)))
-    hot = re.compile(rf"^(?!UNOPT)\w[^(\n]*CPyDef_({prefixes})___.*\{{$", re.MULTILINE)
-    source.write_text(UNOPTIMISED + hot.sub(r"inline \g<0>", text))
+    modules = [path.removesuffix(".py").split("/") for path in paths]
+    prefixes = "|".join("___".join(parts[at:]) for parts in modules for at in range(len(parts)))
+    return re.compile(rf"^(?!UNOPT)\w[^(\n]*CPyDef_({prefixes})___{function}\(.*\{{$", re.MULTILINE)
 
 
 # Nothing is built in the source tree: it may be read-only, and leftovers there would be packaged.
