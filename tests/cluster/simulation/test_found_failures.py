@@ -8,7 +8,7 @@ import asyncio
 import pytest
 from pika import spec
 
-from tests.cluster.simulation.clients.connection import Connection
+from tests.cluster.simulation.clients.connection import ClosedError, Connection
 from tests.cluster.simulation.clients.consumer import Consumer
 from tests.cluster.simulation.clients.publisher import Publisher
 from tests.cluster.simulation.faults import Fault
@@ -111,6 +111,37 @@ def test_a_small_dead_letter_overtakes_no_large_one_that_a_full_disk_refuses():
                 node.disk.room_bytes = None
 
     play(FullTarget)
+
+
+@pytest.mark.parametrize("is_original_stored", [False, True])
+def test_a_transaction_needs_room_for_a_persistent_repeat_of_a_transient_message(
+    is_original_stored,
+):
+    """Only the first message with each key was counted, so the queue went past its limit."""
+
+    class Repeats(Script):
+        def __init__(self, world, random):
+            super().__init__(world, random)
+            limit = {"max_length": 1, "overflow": "reject-publish"}
+            self.add_queue("unique", "a", message_deduplication=True, **limit)
+
+        async def run(self):
+            with Connection(self.world, self.world.nodes["a"], "script") as connection:
+                await connection.call(spec.Tx.Select())
+                if is_original_stored:
+                    await self.commit(connection, delivery_modes=[1])
+                with pytest.raises(ClosedError, match="406"):
+                    await self.commit(connection, delivery_modes=[1, 2])
+            await self.world.declare(spec.Queue.Purge(0, "unique"))
+
+        def commit(self, connection, delivery_modes):
+            for mode in delivery_modes:
+                headers = {"x-deduplication-header": "key"}
+                properties = spec.BasicProperties(headers=headers, delivery_mode=mode)
+                connection.publish("", "unique", properties, b"body")
+            return connection.call(spec.Tx.Commit())
+
+    play(Repeats)
 
 
 class MoveScript(Script):

@@ -101,16 +101,19 @@ class Deduplication(Feature):
     def admit_all(self, messages: list[Message]) -> list[Message] | None:
         if not self._queue.options.refuses_when_full() and self._budget.has_room(len(messages)):
             return messages  # Which of them are duplicates makes no difference.
-        firsts: dict[bytes, Message] = {}
-        without_key: list[Message] = []
+        new_keys: dict[bytes, bool] = {}  # Whether each will be durable.
+        admitted: list[Message] = []
         for message in messages:
             digest = self._digest_of(message)
             if len(digest):
-                firsts.setdefault(digest, message)
-            else:
-                without_key.append(message)
-        new = [first for digest, first in firsts.items() if not self._is_duplicate(digest, first)]
-        return None if new and not self._has_room(len(new)) else new + without_key
+                is_repeat = digest in new_keys and (
+                    new_keys[digest] or not self._must_last(message)
+                )
+                if is_repeat or self._is_duplicate(digest, message):
+                    continue
+                new_keys[digest] = self._queue.persists(message)
+            admitted.append(message)
+        return None if new_keys and not self._has_room(len(new_keys)) else admitted
 
     def on_published(self, entry: QueueEntry, outcome: PublishOutcome) -> None:
         digest = self._admitted_digest
@@ -158,9 +161,11 @@ class Deduplication(Feature):
         claim = self._table.claim_of(high, low)
         if claim == 0 or not self._table.holds(claim):
             return False
-        # A message that must outlast a crash is not dropped for an original that would not.
-        must_last = self._backlog.durable and message.persistent
-        return not must_last or self._table.is_durable(high, low)
+        return not self._must_last(message) or self._table.is_durable(high, low)
+
+    def _must_last(self, message: Message) -> bool:
+        """Return whether a message must outlast a crash, and so repeats only a durable original."""
+        return self._backlog.durable and message.persistent
 
     def _has_room(self, keys: i64) -> bool:
         """Return whether more keys fit. To forget one early instead would let a duplicate in."""
