@@ -1,10 +1,10 @@
 """Run a range of seeds and print those that fail, or print the trace of one seed."""
 
 import argparse
-import multiprocessing
 import sys
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 from tests.cluster.simulation.faults import FAULTS
@@ -38,8 +38,9 @@ def main():
 
 def _run_range(seeds, focus, jobs):
     failures, cpu_seconds, totals, seeds_with = 0, 0.0, Counter(), Counter()
-    with multiprocessing.Pool(jobs) as pool:
-        for seed, failure, reached, seconds in pool.imap(partial(_run_seed, focus), seeds, 5):
+    with ProcessPoolExecutor(jobs) as pool:
+        results = pool.map(partial(_run_seed, focus), seeds, chunksize=5)
+        for seed, failure, reached, seconds in results:
             if failure:
                 failures += 1
                 print(f"seed {seed}: {failure}", flush=True)

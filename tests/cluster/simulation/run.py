@@ -210,6 +210,7 @@ def _isolated():
         sys.unraisablehook = lambda _: None
         with warnings.catch_warnings(action="ignore"):
             gc.collect(0)
+            gc.collect(1)  # The first pass only closes the coroutines that hold the brokers.
         sys.unraisablehook = hook
         if was_enabled:
             gc.enable()
