@@ -13,6 +13,7 @@ from tests.cluster.simulation.clients.consumer import Consumer
 from tests.cluster.simulation.clients.publisher import Publisher
 from tests.cluster.simulation.faults import Fault
 from tests.cluster.simulation.feature import Feature
+from tests.cluster.simulation.machines.metadata import STORE
 from tests.cluster.simulation.run import Focus, simulate
 
 pytestmark = pytest.mark.leveret_only
@@ -232,3 +233,57 @@ def test_a_large_delivery_that_finds_no_room_closes_the_connection_and_is_kept(a
                 node.disk.room_bytes = None
 
     play(FullConsumerNode)
+
+
+@pytest.mark.parametrize("name", ["", "named"])
+def test_a_node_with_no_link_to_an_exclusive_queue_nacks_publishes_to_it(name):
+    """It had not heard of the queue, so it confirmed them as unroutable."""
+
+    class UnlinkedPublisher(Script):
+        async def run(self):
+            world = self.world
+            owner, other = world.nodes["a"], world.nodes["b"]
+            async with Fault(world, "firewall", self.random).of(owner, other):
+                world.network.raise_firewall([("a", "b")])
+                await asyncio.sleep(1.2 * world.lease)
+                with Connection(world, owner, "script") as connection:
+                    queue = (
+                        await connection.call(spec.Queue.Declare(0, name, exclusive=True))
+                    ).queue
+                    await connection.call(spec.Queue.Bind(0, queue, "amq.direct", "key"))
+                    publisher = Publisher(world, "script", other)
+                    with await publisher.connect():
+                        routes = ("amq.direct", "key"), ("", queue)
+                        messages = [publisher.new_message(*route, [], 0) for route in routes]
+                        await publisher.send(messages)
+                        await publisher.answered()
+                assert not any(message.is_confirmed for message in messages)
+                world.network.lower_firewall([("a", "b")])
+            await asyncio.sleep(world.lease)
+
+    play(UnlinkedPublisher)
+
+
+def test_a_node_that_was_cut_off_holds_publishes_until_it_hears_of_new_exclusive_queues():
+    """It reached the store before the queue's node, and confirmed a publish as unroutable."""
+
+    class ReturningPublisher(Script):
+        async def run(self):
+            world = self.world
+            owner, other = world.nodes["a"], world.nodes["b"]
+            to_peers, to_store = [("b", "a"), ("b", "c")], [("b", STORE)]
+            publisher = Publisher(world, "script", other)
+            with await publisher.connect(), Connection(world, owner, "script") as connection:
+                async with Fault(world, "firewall", self.random).of(other):
+                    world.network.raise_firewall(to_peers + to_store)
+                    await asyncio.sleep(0.4 * world.lease)
+                    await connection.call(spec.Queue.Declare(0, "new", exclusive=True))
+                    message = publisher.new_message("", "new", [], 0)
+                    await publisher.send([message])
+                    world.network.lower_firewall(to_store)
+                    await asyncio.sleep(0.15 * world.lease)
+                    assert not message.is_confirmed
+                    world.network.lower_firewall(to_peers)
+                await publisher.answered()
+
+    play(ReturningPublisher)

@@ -3,6 +3,7 @@
 from functools import partial
 
 from leveret.cluster.definitions.proposer import CoalescedTask, Proposer
+from leveret.cluster.definitions.transient_snapshots import SnapshotWriter
 from leveret.cluster.membership.members import Members
 from leveret.runtime.future import Future
 
@@ -12,7 +13,8 @@ _CASCADE_DEPTH_AWAITED = 8
 class ChangeBarrier:
     """Delays the reply to a change until every node has applied it."""
 
-    def __init__(self, members: Members, proposer: Proposer) -> None:
+    def __init__(self, members: Members, proposer: Proposer, snapshots: SnapshotWriter) -> None:
+        self._snapshots = snapshots
         self._members = members
         self._proposer = proposer
         self._task = CoalescedTask(proposer, self._run)
@@ -37,3 +39,4 @@ class ChangeBarrier:
         await self._proposer.wait_until_applied()
         await self._members.barrier(self._members.mirror.revision)
         await self._members.flush()
+        await self._snapshots.wait_until_known()

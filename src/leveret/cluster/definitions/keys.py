@@ -60,6 +60,10 @@ def name_claim_key(vhost: str, name: str) -> str:
     return _path(NAME_CLAIMS, vhost, name)
 
 
+def transient_snapshot_key(node: str) -> str:
+    return _path("transient/", node)
+
+
 def group_key(vhost: str, queue_id: int) -> str:
     return _path(REPLICA_GROUPS, vhost, f"{queue_id:x}")
 

@@ -60,8 +60,8 @@ class ClusterRegistry(DefinitionRegistry):
 
         self.proposer = proposer = Proposer(members, broker.scheduler, wait)
         self.plans = plans = Plans(members)
-        self.barrier = barrier = ChangeBarrier(members, proposer)
         self.transient_queues = TransientQueues(broker, members, proposer, plans)
+        self.barrier = barrier = ChangeBarrier(members, proposer, self.transient_queues.snapshots)
         self.applier = Applier(broker, wait, on_queue_replaced=self.transient_queues.forget)
         self._creations = QueueCreations(
             vhosts=broker.vhosts,

@@ -3,12 +3,16 @@
 They cost no write to etcd, except for a claim on a name that a client chose, and they go when their
 node does. An announcement waits at its receiver for the revision of etcd that its sender had
 applied. Its handler must not wait, or a later message about the same queue would overtake it.
+A node that has no link to the owner reads them from a snapshot: see `transient_snapshots`.
 """
 
+import zlib
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
+from msgspec.structs import replace
 
 from leveret.broker.binding import Binding
 from leveret.broker.broker import Broker
@@ -20,10 +24,12 @@ from leveret.broker.queue.queue import Queue
 from leveret.broker.records import BindingRecord, QueueRecord
 from leveret.broker.routing.exchange import binding_record
 from leveret.broker.session.client import Client
+from leveret.cluster.definitions.keys import transient_snapshot_key
 from leveret.cluster.definitions.local_records import queue_record, resolve_binding
 from leveret.cluster.definitions.name_claims import NameClaims
 from leveret.cluster.definitions.plans import Plans
 from leveret.cluster.definitions.proposer import CoalescedTask, Proposer
+from leveret.cluster.definitions.transient_snapshots import Snapshot, SnapshotWriter
 from leveret.cluster.membership.members import Members
 from leveret.cluster.membership.peer import Peer
 from leveret.runtime.future import Future
@@ -42,6 +48,7 @@ class BindingChange(Struct):
     source_id: int
     queue_id: int
     exists: bool = True
+    version: int = 0  # As in `Announcement`.
 
 
 class Announcement(Struct):
@@ -52,6 +59,20 @@ class Announcement(Struct):
     exclusive: bool = False
     is_reply_queue: bool = False
     binding_ids: list[int] = []  # Each follows as a `BindingChange`, so that no message is large.
+    version: int = 0  # Of the sender's queues. Release b2f73c3 neither sends nor reads it.
+
+
+_SnapshotQueues = list[tuple[Announcement, list[BindingChange]]]
+
+
+@dataclass
+class _PeerQueues:
+    """The transient queues of one boot of another node."""
+
+    boot_id: str
+    by_id: dict[int, Queue] = field(default_factory=dict)
+    version: int = 0  # The highest that has arrived.
+    snapshot_revision: int = 0  # Of the last snapshot that was read.
 
 
 def binding_change(binding: Binding, *, exists: bool) -> BindingChange:
@@ -66,8 +87,9 @@ class TransientQueues:
         self._members = members
         self._plans = plans
         self._local: dict[int, Queue] = {}  # By id.
-        self._remote: dict[str, dict[int, Queue]] = {}  # By node and id.
-        self._flush = CoalescedTask(proposer, members.flush)
+        self._remote: dict[str, _PeerQueues] = {}  # By node.
+        self.snapshots = SnapshotWriter(members, proposer, self._encode_queues)
+        self._flush = CoalescedTask(proposer, self._wait_until_known)
         # While a claim was lost, other nodes may have replaced the queue with a namesake.
         self._claims = NameClaims(
             members, proposer, plans, self._local, on_reacquired=self.announce, on_lost=self.delete
@@ -79,7 +101,7 @@ class TransientQueues:
         members.handle(_QUEUE_DELETED, int, self._on_queue_deleted, after_metadata=True)
         members.handle(_ALL_QUEUE_IDS, list[int], self._keep_only, after_metadata=True)
         members.on_up.append(self._announce_all)
-        members.on_gone.append(partial(self._keep_only, queue_ids=[]))
+        members.on_reevaluated.append(self._follow_unlinked_peers)
         broker.admin_records.on_vhost_deleted.append(self._on_vhost_deleted)
 
     # The queues of this node
@@ -110,7 +132,8 @@ class TransientQueues:
     def announce(self, queue: Queue) -> Future:
         """Tell the other nodes of a queue. The future is done when they know of it."""
         self._local[queue.id] = queue
-        _send_announcement(queue, self._members.broadcast)
+        self.snapshots.version += 1
+        self._send_announcement(queue, self._members.broadcast)
         return self._flush.request()
 
     def delete(self, queue: Queue) -> Future:
@@ -122,6 +145,7 @@ class TransientQueues:
     def forget(self, queue: Queue) -> None:
         """If a removed queue was this node's, tell the others and release its name."""
         if self._local.pop(queue.id, None) is not None:
+            self.snapshots.version += 1
             self._members.broadcast(_QUEUE_DELETED, queue.id)
             self._claims.release(queue.vhost.name, queue.name, queue.id)
 
@@ -129,27 +153,95 @@ class TransientQueues:
         """Bind or unbind a queue of this node. Return None for an unbind whose ends are gone."""
         binding = self._apply(change)
         if binding is not None:
-            self._members.broadcast(_BINDING_CHANGED, change)
+            self.snapshots.version += 1
+            self._members.broadcast(
+                _BINDING_CHANGED, replace(change, version=self.snapshots.version)
+            )
         elif change.exists:
             record = change.record
             raise not_found(f"no exchange '{record.source}' or no queue '{record.destination}'")
         return binding
 
+    async def _wait_until_known(self) -> None:
+        await self._members.flush()
+        await self.snapshots.wait_until_known()
+
+    def _encode_queues(self) -> bytes:
+        queues = [queue for queue in self._local.values() if not queue.deleted]
+        return msgpack.encode([_describe(queue, self.snapshots.version) for queue in queues])
+
+    def _send_announcement(self, queue: Queue, send: Callable[[str, object], None]) -> None:
+        announcement, bindings = _describe(queue, self.snapshots.version)
+        send(_QUEUE_EXISTS, announcement)
+        for binding in bindings:
+            send(_BINDING_CHANGED, binding)
+
     def _announce_all(self, peer: Peer) -> None:
         queues = [queue for queue in self._local.values() if not queue.deleted]
         self._members.send(peer.name, _ALL_QUEUE_IDS, [queue.id for queue in queues])
         for queue in queues:
-            _send_announcement(queue, partial(self._members.send, peer.name))
+            self._send_announcement(queue, partial(self._members.send, peer.name))
 
     def _on_vhost_deleted(self, vhost: VirtualHost) -> None:
-        for queues in (self._local, *self._remote.values()):
+        for queues in (self._local, *[remote.by_id for remote in self._remote.values()]):
             for queue in [queue for queue in queues.values() if queue.deleted]:
                 del queues[queue.id]
 
     # The queues of other nodes
 
+    def _queues_of(self, peer: Peer) -> _PeerQueues:
+        """Return the queues of the peer's latest boot. Those of an earlier one are removed."""
+        remote = self._remote.get(peer.name)
+        if remote is None or remote.boot_id != peer.boot_id:
+            self._forget_node(peer.name)
+            remote = self._remote[peer.name] = _PeerQueues(peer.boot_id)
+        return remote
+
+    def _forget_node(self, node: str) -> None:
+        remote = self._remote.pop(node, None)
+        for queue in [] if remote is None else list(remote.by_id.values()):
+            if not queue.deleted:
+                vhost_of(queue).removals.remove(queue)
+
+    def _follow_unlinked_peers(self) -> None:
+        """Read the snapshots of peers that have no link, and forget those that have stopped.
+
+        The end of a peer's lease is not enough, because it may serve clients for a while longer.
+        """
+        peers = self._members.peers
+        for node in sorted(self._remote.keys() - peers.keys()):
+            self._forget_node(node)
+        for peer in peers.values():
+            if peer.is_up:
+                self._queues_of(peer).snapshot_revision = 0
+            elif peer.may_be_routing():
+                self._read_snapshot(peer)
+            else:
+                self._forget_node(peer.name)
+
+    def _read_snapshot(self, peer: Peer) -> None:
+        remote, mirror = self._queues_of(peer), self._members.mirror
+        entry = mirror.entries.get(transient_snapshot_key(peer.name))
+        if entry is None or entry.mod_revision == remote.snapshot_revision:
+            return
+        if entry.mod_revision > mirror.revision:  # Its exchanges may not exist here yet.
+            return
+        remote.snapshot_revision = entry.mod_revision
+        snapshot = msgpack.decode(entry.value, type=Snapshot)
+        is_current = snapshot.boot_id == peer.boot_id and snapshot.version >= remote.version
+        if not is_current or not snapshot.compressed_queues:
+            return
+        remote.version = snapshot.version
+        queues = msgpack.decode(zlib.decompress(snapshot.compressed_queues), type=_SnapshotQueues)
+        self._keep_only(peer, [announcement.record.id for announcement, _ in queues])
+        for announcement, bindings in queues:
+            self._on_queue_exists(peer, announcement)
+            for binding in bindings:
+                self._apply(binding)
+
     def _on_queue_exists(self, peer: Peer, announcement: Announcement) -> None:
-        known = self._remote.setdefault(peer.name, {})
+        remote = self._queues_of(peer)
+        known, remote.version = remote.by_id, max(remote.version, announcement.version)
         queue = known.get(announcement.record.id)
         if queue is None or queue.deleted:
             queue = self._add_remote(announcement)
@@ -186,6 +278,8 @@ class TransientQueues:
         return namesake.id not in self._local or holds_name(record.id)
 
     def _on_binding_changed(self, peer: Peer, change: BindingChange) -> None:
+        remote = self._queues_of(peer)
+        remote.version = max(remote.version, change.version)
         self._apply(change)
 
     def _apply(self, change: BindingChange) -> Binding | None:
@@ -204,23 +298,24 @@ class TransientQueues:
         return binding
 
     def _on_queue_deleted(self, peer: Peer, queue_id: int) -> None:
-        queue = self._remote.get(peer.name, {}).pop(queue_id, None)
+        queue = self._queues_of(peer).by_id.pop(queue_id, None)
         if queue is not None and not queue.deleted:
             vhost_of(queue).removals.remove(queue)
 
     def _keep_only(self, peer: Peer, queue_ids: list[int]) -> None:
-        for queue_id in sorted(self._remote.get(peer.name, {}).keys() - set(queue_ids)):
+        for queue_id in sorted(self._queues_of(peer).by_id.keys() - set(queue_ids)):
             self._on_queue_deleted(peer, queue_id)
 
 
-def _send_announcement(queue: Queue, send: Callable[[str, object], None]) -> None:
+def _describe(queue: Queue, version: int) -> tuple[Announcement, list[BindingChange]]:
     announcement = Announcement(
         queue_record(queue),
         durable=queue.durable,
         exclusive=queue.exclusive_owner is not None,
         is_reply_queue=queue.name in vhost_of(queue).reply_queues,
         binding_ids=[int(binding.id) for binding in queue.inbound_bindings],
+        version=version,
     )
-    send(_QUEUE_EXISTS, announcement)
-    for binding in queue.inbound_bindings:
-        send(_BINDING_CHANGED, binding_change(binding, exists=True))
+    return announcement, [
+        binding_change(binding, exists=True) for binding in queue.inbound_bindings
+    ]

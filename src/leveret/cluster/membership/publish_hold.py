@@ -8,6 +8,9 @@ routes only within that time of sending either of these:
 - a heartbeat that every node which may be running has echoed.
 
 `RoutingLease` covers the much longer time after which others give up on a node that is only silent.
+
+The store does not have the transient queues that were declared while this node was taken for dead.
+So a node that was cut off from everything also waits a short time for its peers to announce them.
 """
 
 import logging
@@ -52,6 +55,8 @@ class PublishHold:
         self.reevaluate_at = -math.inf  # Until then, the passing of time changes nothing.
         self.on_change: list[Callable[[HoldScope], None]] = []
         self._warn_at = math.inf
+        self._was_cut_off = False
+        self._await_peers_until = -math.inf
 
     def reevaluate(self, now: float, running: list[Peer], *, is_paused: bool) -> None:
         """Decide which publishes must wait now.
@@ -72,6 +77,10 @@ class PublishHold:
             scope = HoldScope.NOTHING
         else:
             scope = HoldScope.ALL_BUT_BY_QUEUE_NAME if names_safe_until > now else HoldScope.ALL
+        if scope is not HoldScope.NOTHING:
+            self._was_cut_off |= scope is HoldScope.ALL and self._lease.problem is not None
+        elif self._awaits_announcements(now):
+            scope = HoldScope.ALL
 
         if scope is HoldScope.NOTHING or is_paused:
             self._warn_at = math.inf
@@ -86,6 +95,17 @@ class PublishHold:
         if scope is not self.scope:
             self.scope = scope
             self._tasks.notify(self.on_change, scope)
+
+    def _awaits_announcements(self, now: float) -> bool:
+        """Return whether this node has just come back, and lacks the state of a running peer.
+
+        A peer that stays unreachable puts its transient queues in the store within that time.
+        """
+        if self._was_cut_off:
+            self._was_cut_off, self._await_peers_until = False, now + self._timing.silence_timeout
+        if all(peer.has_initial_state for peer in self._peers.values() if peer.may_be_routing()):
+            self._await_peers_until = -math.inf
+        return now < self._await_peers_until
 
     def _may_be_running(self, peer: Peer) -> bool:
         """Return whether the peer may be changing bindings, even if its lease has just ended.

@@ -13,7 +13,15 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 # The values under these prefixes hold secrets, grant rights, or decide who gets a message.
-ENCRYPTED_PREFIXES: Final = ("user/", "perm/", "topicperm/", "param/", "policy/", "bind/")
+ENCRYPTED_PREFIXES: Final = (
+    "user/",
+    "perm/",
+    "topicperm/",
+    "param/",
+    "policy/",
+    "bind/",
+    "transient/",
+)
 
 _MAGIC = b"\xc1\x01"
 _HEADER_BYTES = len(_MAGIC) + 8

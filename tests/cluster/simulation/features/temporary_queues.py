@@ -1,9 +1,8 @@
 """Exclusive and transient queues, which clients declare and bind during the faults.
 
 Such a queue gets every confirmed publish from any node, in order, for as long as its consumer
-lasts. The exception is a node that has no link to the queue's node, and has never learnt of the
-queue or has taken that node for gone. An exclusive queue ends with its connection, and a transient
-one with its node.
+lasts. The exception is while a firewall makes the queue's node look killed. An exclusive queue ends
+with its connection, and a transient one with its node.
 """
 
 import asyncio
@@ -14,7 +13,7 @@ from pika import spec
 from tests.cluster.simulation.clients.connection import ClosedError, Connection
 from tests.cluster.simulation.clients.publisher import Publisher
 from tests.cluster.simulation.feature import Feature
-from tests.cluster.simulation.history import LABEL, NEVER, Disruption, Queue, require
+from tests.cluster.simulation.history import LABEL, NEVER, Queue, require
 
 _QUEUES_MAX = 5
 _SETTLE_SECONDS = 1.5  # For a whole cluster to deliver a message, or to delete a queue.
@@ -26,7 +25,6 @@ class TemporaryQueues(Feature):
     def __init__(self, world, random):
         super().__init__(world, random)
         self._declared = {}  # By name: the queue, whether it is exclusive, and since when.
-        self._informed = {}  # The nodes that must know of the latest queue, and since when.
 
     def suits(self, queue):
         return False
@@ -58,11 +56,6 @@ class TemporaryQueues(Feature):
             world.trace(owner.name, f"has declared {queue} on {node}, exclusive={is_exclusive}")
             world.reached[f"queue: {'exclusive' if is_exclusive else 'transient'}"] += 1
             await owner.call(spec.Queue.Bind(0, queue.name, "amq.direct", key))
-            self._informed = {
-                other: world.clock.now
-                for other in world.nodes.values()
-                if other.is_linked_with(node) and node.is_linked_with(other)
-            }
             if is_exclusive:
                 await self._exchange_messages(owner, queue, key)
                 return
@@ -91,7 +84,7 @@ class TemporaryQueues(Feature):
             with suppress(ClosedError), await publisher.connect():
                 messages = [publisher.new_message(*route, [], 0) for _ in range(2)]
                 sent += messages
-                owed += messages if self._must_know(node, queue) else []
+                owed += [] if self._looks_killed(queue, node) else messages
                 await publisher.send(messages)
                 await publisher.answered()
             await world.pause(random, 0.3)
@@ -114,17 +107,16 @@ class TemporaryQueues(Feature):
                 await connection.call(spec.Queue.Declare(0, queue.name, passive=True))
                 require(False, "temporary {} is still known to {}", queue, node)
 
-    def _must_know(self, node, queue):
-        if node.is_linked_with(self.world.nodes[queue.node]):
-            return True
-        since = self._informed.get(node)
-        if since is None or self.world.metadata.lease_ended_at.get(queue.node, 0) >= since:
-            return False
-        return not any(
-            period.kind is Disruption.NODE_DOWN
-            and node.name in period.nodes
-            and period.start >= since
-            for period in self.history.disruptions
+    def _looks_killed(self, queue, observer):
+        """Return whether a firewall has cut the queue's node off, and cost it its lease."""
+        world = self.world
+        lease_ended_at = world.metadata.lease_ended_at.get(queue.node, -1)
+        return not observer.is_linked_with(world.nodes[queue.node]) and any(
+            fault.kind == "firewall"
+            and fault.nodes == (queue.node,)
+            and fault.start <= lease_ended_at
+            and world.clock.now <= fault.end
+            for fault in self.history.faults
         )
 
     def _has_settled(self, since):
