@@ -17,7 +17,7 @@ NOT_QUEUES = {
     "exchange",
     "fields",
     "host",
-    "lease",
+    "node_lease",
     "old",
     "origin",
     "restore_exchange",

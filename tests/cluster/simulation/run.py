@@ -210,7 +210,9 @@ def _isolated():
         sys.unraisablehook = lambda _: None
         with warnings.catch_warnings(action="ignore"):
             gc.collect(0)
-            gc.collect(1)  # The first pass only closes the coroutines that hold the brokers.
+            # The first pass only closes the coroutines that hold the brokers. A few outlive the
+            # second too, so every twentieth run ends with a full collection.
+            gc.collect(2 if gc.get_count()[2] >= 20 else 1)
         sys.unraisablehook = hook
         if was_enabled:
             gc.enable()
