@@ -249,7 +249,8 @@ class Segment:
     def dead_bytes(self) -> i64:
         """Return about how many bytes a rewrite of the file would free."""
         overhead = (self.length - self._inline_bytes) * self.live // self._records
-        return max(self.length - self._live_inline_bytes - overhead, i64(0))
+        # The estimate of `remove_paged_out` can take the live bytes below zero.
+        return max(self.length - max(self._live_inline_bytes, i64(0)) - overhead, i64(0))
 
     def row(self, queue_id: i64, subqueue: i64) -> SegmentRow:
         """Return the catalog's row, less the slow part that `finish_row` can do in a later turn."""
