@@ -287,3 +287,26 @@ def test_a_node_that_was_cut_off_holds_publishes_until_it_hears_of_new_exclusive
                 await publisher.answered()
 
     play(ReturningPublisher)
+
+
+def test_a_node_with_a_new_disk_outwaits_a_lease_that_an_outage_of_the_store_extends():
+    """It took the former node for running, since its lease had lasted twice its length."""
+
+    class ExtendedLease(Script):
+        async def run(self):
+            world, node = self.world, self.world.nodes["a"]
+            pairs = [("a", "b"), ("b", "a"), ("a", "c"), ("c", "a")]
+            async with Fault(world, "lost_disk", self.random).of(*world.nodes.values()):
+                node.cut_power()
+                node.replace_disk()
+                world.node_without_disk = node
+                world.on_disk_lost(node)
+                world.network.cut(pairs)  # A peer that saw the node die would end its lease.
+                node.start()
+                await asyncio.sleep(0.3 * world.lease)
+                world.metadata.stop()
+                await asyncio.sleep(2 * world.lease)
+                world.metadata.start()
+                world.network.mend(pairs)
+
+    play(ExtendedLease)

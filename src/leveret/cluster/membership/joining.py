@@ -79,7 +79,7 @@ class ClusterJoiner:
         """
         await self._retrying(lambda: self._find_or_found_cluster(known_uuid, known_revision))
         await self._retrying(self._mirror.start)
-        await self._wait_until_name_is_free()
+        await self._retrying(self._wait_until_name_is_free)
         founder, log_at = self._cluster().founder, self._now() + _LOG_WAIT_AFTER_SECONDS
         while self._cluster().state == "importing" and founder != self._name:
             if self._now() > log_at:
@@ -220,6 +220,8 @@ class ClusterJoiner:
                 _log.info("Waiting for the lease of the former node %r to end.", self._name)
                 has_logged = True
             await asyncio.sleep(_RETRY_SECONDS)
+            # An outage of the store extends every lease. This raises then, so the wait starts over.
+            await self._metadata.get(LIVE_PREFIX + self._name)
 
     def _check_against_other_nodes(self) -> None:
         """Refuse another node's data directory, and a TLS setting unlike that of a live node."""
