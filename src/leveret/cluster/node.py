@@ -57,7 +57,12 @@ class ClusterNode:
         members.serve_forwarding(forwarding.connect)
         self.registry = broker.registry = ClusterRegistry(broker, members, forwarding, host.wait)
         orphans, self._backups = OrphanedQueues(self.registry), BackupDetector(self.registry)
-        detector = RestoreDetector(broker, members, partial(StoredReplica.create, broker))
+        detector = RestoreDetector(
+            broker,
+            members,
+            partial(StoredReplica.create, broker),
+            etcd_wait_seconds=options.etcd_wait_seconds,
+        )
         self._reconciler = Reconciler(self.registry, detector, orphans, self._backups)
         self.replication = Replication(self.registry, forwarding, orphans)
         self.maintenance = Maintenance(self.replication)

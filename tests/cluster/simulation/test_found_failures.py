@@ -310,3 +310,24 @@ def test_a_node_with_a_new_disk_outwaits_a_lease_that_an_outage_of_the_store_ext
                 world.network.mend(pairs)
 
     play(ExtendedLease)
+
+
+def test_a_starting_node_waits_for_a_store_that_fails_just_after_it_was_read():
+    """The check for a restore gave up after one lease, instead of `etcd_wait_seconds`."""
+
+    class OutageAtStart(Script):
+        async def run(self):
+            world, node = self.world, self.world.nodes["a"]
+            async with Fault(world, "store_down", self.random).of(*world.nodes.values()):
+                node.kill()
+                await asyncio.sleep(0.1)
+                node.start()
+                process = world.processes[-1]
+                await asyncio.sleep(0.001)
+                while not process.cluster.members.mirror.entries:
+                    await asyncio.sleep(0.0001)
+                world.metadata.stop()
+                await asyncio.sleep(1.5 * world.lease)
+                world.metadata.start()
+
+    play(OutageAtStart)

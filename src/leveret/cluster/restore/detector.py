@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from leveret.broker.broker import Broker
 from leveret.cluster.definitions import keys
-from leveret.cluster.errors import ClusterError, MetadataError
+from leveret.cluster.errors import ClusterError, MetadataError, MetadataUnavailableError
 from leveret.cluster.membership.members import Members
 from leveret.cluster.membership.publish_hold import HoldScope
 from leveret.cluster.membership.records import NODE_PREFIX
@@ -39,24 +39,35 @@ class MirrorState(NamedTuple):
 class RestoreDetector:
     """Checks for a restore at the start and before each new watch, and has the store repaired."""
 
-    def __init__(self, broker: Broker, members: Members, create_replica: CreateReplica) -> None:
+    def __init__(
+        self,
+        broker: Broker,
+        members: Members,
+        create_replica: CreateReplica,
+        *,
+        etcd_wait_seconds: int,
+    ) -> None:
         self._broker = broker
         self._members = members
         self._metadata = members.metadata
         self._mirror = members.mirror
         self._create_replica = create_replica
+        self._etcd_wait_seconds = etcd_wait_seconds
 
     async def check_at_start(self, is_reported: bool) -> None:
         """Repair the store if it has been restored since this node last ran.
 
         `is_reported` is true if an operator has said that it was.
         """
-        deadline = self._members.now() + self._members.timing.node_lease
+        began_at = self._members.now()
         while self._broker.node_record.cluster:
             try:
                 return await self._check_against_disk(is_reported)
             except MetadataError as error:
-                if self._members.now() > deadline:
+                seconds = self._members.timing.node_lease
+                if isinstance(error, MetadataUnavailableError):
+                    seconds = max(seconds, self._etcd_wait_seconds)
+                if self._members.now() > began_at + seconds:
                     raise ClusterError(f"cannot tell whether etcd was restored: {error}") from None
             await asyncio.sleep(_RETRY_SECONDS)
 
