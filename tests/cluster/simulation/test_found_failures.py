@@ -331,3 +331,50 @@ def test_a_starting_node_waits_for_a_store_that_fails_just_after_it_was_read():
                 world.metadata.start()
 
     play(OutageAtStart)
+
+
+@pytest.mark.parametrize("cut_off_leases", [0.8, 3])
+def test_a_starting_node_notices_a_restore_before_the_running_nodes_do(cut_off_leases):
+    """It trusted them to have noticed, so its outdated replica became the leader."""
+
+    class FirstToReachTheStore(Script):
+        def __init__(self, world, random):
+            super().__init__(world, random)
+            self.queue = self.add_queue("mirrored", "c", "mirrored")
+
+        async def run(self):
+            world, node = self.world, self.world.nodes["c"]
+            pairs = [("a", STORE), ("b", STORE)]
+            async with Fault(world, "store_rollback", self.random).of(*world.nodes.values()):
+                await asyncio.sleep(0.1)
+                snapshot = world.metadata.server.snapshot()
+                node.kill()
+                await asyncio.sleep(0.5)
+                await self.publish("a", "", "mirrored", [self.queue])
+                world.network.raise_firewall(pairs)
+                world.metadata.restore(snapshot, is_bumped=True)
+                node.start()
+                await asyncio.sleep(cut_off_leases * world.lease)
+                world.network.lower_firewall(pairs)
+
+    play(FirstToReachTheStore)
+
+
+def test_a_starting_node_takes_no_compaction_for_a_restore_while_its_peers_hold_their_leases():
+    class Compacted(Script):
+        async def run(self):
+            world, node = self.world, self.world.nodes["c"]
+            server = world.metadata.server
+            async with Fault(world, "crash", self.random).of(node):
+                node.kill()
+                await asyncio.sleep(0.5)
+                for _ in range(100):
+                    server.write_elsewhere()
+                server.compact(server.revision)
+                await asyncio.sleep(0.5)
+                node.start()
+                while not node.is_serving:
+                    await asyncio.sleep(0.1)
+            assert "gap" not in server.entries
+
+    play(Compacted)

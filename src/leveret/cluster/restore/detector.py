@@ -8,6 +8,7 @@ change accounts for. That is the trace of a restore with `--bump-revision` and `
 """
 
 import asyncio
+from itertools import compress
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -17,7 +18,7 @@ from leveret.cluster.definitions import keys
 from leveret.cluster.errors import ClusterError, MetadataError, MetadataUnavailableError
 from leveret.cluster.membership.members import Members
 from leveret.cluster.membership.publish_hold import HoldScope
-from leveret.cluster.membership.records import NODE_PREFIX
+from leveret.cluster.membership.records import LIVE_PREFIX, NODE_PREFIX
 from leveret.cluster.restore.forks import CreateReplica, forked_queues, split_off_replicas
 from leveret.cluster.restore.repair import repair_store
 from leveret.cluster.restore.rollbacks import MetadataVersion, RollbackLog, version_of
@@ -149,15 +150,16 @@ class RestoreDetector:
             if not (
                 is_reported
                 or own.has_change_missing_from(stored)
-                or await self._has_unexplained_revisions(known_revision, is_running=own.is_complete)
+                or await self._has_unexplained_revisions(own, known_revision)
             ):
                 return False
             number = max(number, own.rollback) + 1
         await repair_store(self._broker, self._members, own, number)
         return True
 
-    async def _has_unexplained_revisions(self, known: int, *, is_running: bool) -> bool:
+    async def _has_unexplained_revisions(self, own: MetadataVersion, known: int) -> bool:
         """Return whether the store has compacted revisions past `known` that no change explains."""
+        is_running = own.is_complete
         if is_running and self._cannot_have_missed_changes():
             return False
         if not await self._is_compacted_beyond(known):
@@ -167,12 +169,31 @@ class RestoreDetector:
         written = [entry.mod_revision for key, entry in entries.items() if key.startswith(prefixes)]
         if not await self._is_compacted_beyond(max([known, *written])):
             return False
-        if is_running:
-            return True
-        # After a long absence this is normal. A node that has kept running would have noticed.
-        probe, peers = self._members.dialer.probe, self._members.peers.values()
+        # Such revisions are normal after a long absence.
+        return is_running or not await self._peers_rule_out_restore(own)
+
+    async def _peers_rule_out_restore(self, own: MetadataVersion) -> bool:
+        """Return whether a running node is in touch with the store, and records no rollback.
+
+        A restore renews the snapshot's leases, so only a lease that outlasts its length shows that
+        its node has reached the store since.
+        """
+        members, peers = self._members, list(self._members.peers.values())
+        probe = members.dialer.probe
         probes = [probe(peer.record.host, peer.record.port, peer.name) for peer in peers]
-        return not any(await asyncio.gather(*probes))
+        running = list(compress(peers, await asyncio.gather(*probes)))
+        live_keys = [LIVE_PREFIX + peer.name for peer in running]
+        lease_seconds = max((peer.record.lease_seconds for peer in running), default=0)
+        deadline = members.now() + lease_seconds + members.timing.request_timeout
+        while True:
+            result = await self._metadata.get(keys.ROLLBACKS, *live_keys)
+            entries = {entry.key: entry for entry in result.entries if entry is not None}
+            is_recorded = RollbackLog.read(entries).last_number > own.rollback
+            if is_recorded or entries.keys().isdisjoint(live_keys):
+                return False
+            if members.now() > deadline:
+                return True
+            await asyncio.sleep(_RETRY_SECONDS)
 
     async def _is_compacted_beyond(self, revision: int) -> bool:
         revision += _STRAY_REVISIONS_MAX
