@@ -257,6 +257,17 @@ class History:
             for period in self.disruptions
         )
 
+    def is_from_restored_queue(self, delivery):
+        """Return whether a restore of the store had undone the deletion of the delivery's queue.
+
+        Such a queue comes back with the old replica of a node that missed the deletion.
+        """
+        deleted_at = delivery.copy.queue.deleted_at
+        return deleted_at < delivery.subscription.started_at and any(
+            fault.kind.startswith("store_rollback") and fault.overlaps(deleted_at, delivery.at)
+            for fault in self.faults
+        )
+
     def has_fault(self, start, end):
         return any(fault.overlaps(start, end) for fault in self.faults)
 

@@ -127,6 +127,8 @@ def _check_dead_letter(history, dead_letter):
     if history.went_down(source.queue) or history.may_be_doubled(source):
         return
     for delivery in source.deliveries:
+        if history.is_from_restored_queue(delivery):
+            continue
         is_later = history.left_queue_from(delivery) > arrival.at
         require(not is_later, "{} was dead-lettered before {}", source, delivery)
         if delivery.outcome is Outcome.ACK:
