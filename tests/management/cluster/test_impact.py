@@ -141,6 +141,8 @@ def test_what_lost_nodes_held_is_unknown_and_never_zero(cluster, api):
     api.put(f"policies/{V}/away", pattern="mirrored", definition=away)
     fill(api, V, "mirrored", 0, node="n2")
     wait_until(lambda: api.get(f"queues/{V}/mirrored")["in_sync"] == ["n2", "n3"])
+    # etcd lists a queue's replicas a moment before its leader serves.
+    wait_until(lambda: dry_run(api, "DELETE", f"vhosts/{V}")["totals"]["unknown"] == 0)
     before = dry_run(api, "DELETE", f"vhosts/{V}")
     assert (before["totals"]["messages"], before["totals"]["unknown"]) == (5, 0)
 
