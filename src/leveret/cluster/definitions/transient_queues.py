@@ -143,7 +143,7 @@ class TransientQueues:
         return removed
 
     def forget(self, queue: Queue) -> None:
-        """If a removed queue was this node's, tell the others and release its name."""
+        """Announce a queue's removal and release its name, if the queue was this node's."""
         if self._local.pop(queue.id, None) is not None:
             self.snapshots.version += 1
             self._members.broadcast(_QUEUE_DELETED, queue.id)

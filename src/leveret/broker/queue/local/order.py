@@ -1,4 +1,4 @@
-"""For a queue with several subqueues: which one a message joins, and which is served next."""
+"""Chooses which of a queue's subqueues a message joins, and which is served next."""
 
 from abc import ABC, abstractmethod
 from typing import final
