@@ -42,6 +42,7 @@ INTERPRETED = (
     "broker/patterns.py",
     "broker/plugin_state.py",
     "broker/records.py",
+    "broker/session/origin.py",
     "client/perf/template.py",
     "client/perf/topology.py",
     "client/perf/workload.py",

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from leveret.message.table import decode_value, split_table
+
 
 @dataclass(slots=True)
 class TlsInfo:
@@ -44,6 +46,12 @@ class Endpoint:
     def name(self) -> str:
         """Return the name of the connection, as RabbitMQ forms it."""
         return f"{self.peer()} -> {_address(self.host, self.port)}"
+
+    def given_name(self) -> str:
+        """Return the `connection_name` that the application gave, or an MQTT client's id."""
+        properties = split_table(self.client_properties)
+        value = properties.get("connection_name", properties.get("client_id"))
+        return "" if value is None else str(decode_value(value) or "")
 
 
 def _address(host: str, port: int) -> str:

@@ -7,7 +7,8 @@ from typing import Final
 
 from librt.strings import read_u32_be
 
-from leveret.message.message import Message, make_address
+from leveret.message.lookup import header, header_offset
+from leveret.message.message import DEATHS, Message, make_address
 from leveret.message.properties import EXPIRATION, Properties
 from leveret.message.table import (
     Fields,
@@ -23,6 +24,7 @@ from leveret.message.table import (
     split_table,
     to_bytes,
     to_text,
+    value_in,
 )
 
 REJECTED: Final = "rejected"
@@ -83,6 +85,19 @@ def last_death(message: Message) -> tuple[str | None, bytes]:
             address = make_address(to_text(exchange[5:]), keys[0]) if fits else message.address
             return to_text(queue[5:]), address
     return None, message.address
+
+
+def has_deaths(message: Message) -> bool:
+    """Return whether a message has an `x-death` header. It need not have been scanned."""
+    return header_offset(message.properties, DEATHS) != 0
+
+
+def latest_death_count(letter: Message) -> tuple[int, int]:
+    """Return how often a new dead letter has died of its latest cause, and when first, in ms."""
+    death = split_table(split_array(header(letter.properties, DEATHS))[0][5:])
+    count, time = value_in(death, "count"), death.get("time", b"")  # A client may have set these.
+    first_at_ms = 1000 * int.from_bytes(time[1:], "big") if time.startswith(b"T") else 0
+    return count if isinstance(count, int) else 0, first_at_ms
 
 
 def cc_routing_keys(message: Message) -> list[str]:

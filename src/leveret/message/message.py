@@ -36,8 +36,8 @@ DELIVER_AT: Final = b"\x0cx-deliver-at"
 DELIVER_AFTER: Final = b"\x0fx-deliver-after"
 GROUP_ID: Final = b"\x0ax-group-id"
 DEDUPLICATION_KEY: Final = b"\x16x-deduplication-header"
+DEATHS: Final = b"\x07x-death"
 
-_DEATHS: Final = b"\x07x-death"
 _DIRECT_REPLY_TO: Final = b"\x15amq.rabbitmq.reply-to"
 NO_ADDRESS: Final = b"\x00\x00"  # An empty exchange name, and an empty routing key.
 
@@ -185,7 +185,7 @@ def _scan_x_header(encoded: bytes, at: i64, length: i64) -> i64:
         name = encoded[at:value_at]
         if name == DELAY:
             return HAS_DELAY
-        if name == _DEATHS:
+        if name == DEATHS:
             return HAS_DEATHS
     if length == 12 or length == 15:
         name = encoded[at:value_at]

@@ -9,6 +9,7 @@ from leveret.broker.errors import RefusalError, ReplyCode, precondition_failed
 from leveret.broker.session.client import Client
 from leveret.broker.session.queue_operations import readable_queue
 from leveret.broker.session.subscription import (
+    CONSUMER_ARGUMENT_BYTES_MAX,
     REQUEUE_ON_CLOSE,
     BaseSession,
     DeliverySink,
@@ -20,7 +21,6 @@ from leveret.runtime.future import Future, do_nothing, next_turn, wait_all
 
 _SETTLEMENTS_PER_TURN: Final = 8192
 _CONSUMERS_PER_CLIENT_MAX: Final = 1 << 17
-_CONSUMER_ARGUMENT_BYTES_MAX: Final = 2048
 
 
 @final
@@ -118,9 +118,9 @@ class Session(BaseSession):
             raise precondition_failed(
                 f"a connection may have {_CONSUMERS_PER_CLIENT_MAX} consumers"
             )
-        if len(arguments) > _CONSUMER_ARGUMENT_BYTES_MAX:
+        if len(arguments) > CONSUMER_ARGUMENT_BYTES_MAX:
             raise precondition_failed(
-                f"a consumer's arguments may have {_CONSUMER_ARGUMENT_BYTES_MAX} bytes"
+                f"a consumer's arguments may have {CONSUMER_ARGUMENT_BYTES_MAX} bytes"
             )
 
     def cancel(self, tag: str) -> Future | None:

@@ -35,6 +35,8 @@ REQUEUE: Final = 2
 REQUEUE_ON_CLOSE: Final = 3  # The session has ended.
 REQUEUE_AS_FAILURE: Final = 4  # By `basic.reject`, which RabbitMQ counts as a failed delivery.
 
+CONSUMER_ARGUMENT_BYTES_MAX: Final = 2048
+
 _CHECKS_PER_TIMEOUT: Final = 16
 _RESUMES_PER_TURN: Final = 8192
 
@@ -223,6 +225,10 @@ class Subscription(Consumer):
         self.position: i64 = 0
         self.deadline_ms: i64 = 0
         self.needs_ack = False
+        # For the diagnosis: since when it has held messages without settling any, and the longest
+        # such wait of late, which is -1 until it has settled one.
+        self.waiting_since_ms: i64 = 0
+        self.longest_wait_ms: i64 = -1
         self._own_timeout_ms: i64 = parsed.duration_ms("x-consumer-timeout", False) or 0
         self._timeout: _ConsumerTimeout | None = None  # Set only while something is unacknowledged.
 
@@ -266,6 +272,8 @@ class Subscription(Consumer):
             return
         entry.subqueue.release_message(entry)
         session.unacked.add(session.last_tag, entry, self)
+        if not self.unacked:
+            self.waiting_since_ms = self.queue.scheduler.now_ms
         self._count_unacked(1, entry)
         if self._timeout is None and self.timeout_ms():
             self._timeout = _ConsumerTimeout(self, self.timeout_ms())
@@ -298,6 +306,8 @@ class Subscription(Consumer):
     def return_credit(self, entry: QueueEntry) -> None:
         """Stop counting a delivery against the prefetch limits."""
         self._count_unacked(-1, entry)
+        if self.waiting_since_ms != self.queue.scheduler.now_ms or self.longest_wait_ms < 0:
+            self._end_wait()
         self.resume()
         if self.unacked:
             return
@@ -310,6 +320,11 @@ class Subscription(Consumer):
     def cancel_by_broker(self) -> None:
         self.session.remove_subscription(self)
         self.session.client.call_protocol(partial(self.session.sink.on_consumer_cancelled, self))
+
+    def _end_wait(self) -> None:
+        now_ms, longest_ms = self.queue.scheduler.now_ms, self.longest_wait_ms
+        self.longest_wait_ms = max(now_ms - self.waiting_since_ms, longest_ms * 15 >> 4, i64(0))
+        self.waiting_since_ms = now_ms
 
     def _prefetch_credit(self) -> i64:
         if self.auto_ack:

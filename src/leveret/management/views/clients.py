@@ -16,7 +16,6 @@ from leveret.management.json_codec import Table, from_table
 from leveret.management.statistics.history import Details
 from leveret.management.statistics.readings import octets_of
 from leveret.management.views.stats import MessageStats, message_statistics, octet_statistics
-from leveret.message.table import decode_value, split_table
 
 _NO_TLS = TlsInfo("", "")
 _NO_ENDPOINT = Endpoint("", 0, "", 0, False)
@@ -138,10 +137,7 @@ def connection_name(client: Client) -> str:
 
 
 def given_name(client: Client) -> str:
-    """Return the `connection_name` that the application gave, or an MQTT client's id."""
-    properties = split_table((client.endpoint or _NO_ENDPOINT).client_properties)
-    value = properties.get("connection_name", properties.get("client_id"))
-    return "" if value is None else str(decode_value(value) or "")
+    return (client.endpoint or _NO_ENDPOINT).given_name()
 
 
 def channel_name(session: BaseSession) -> str:

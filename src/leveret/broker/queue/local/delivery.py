@@ -93,6 +93,8 @@ def deliver(local: FeatureHost, entry: QueueEntry, consumer: Consumer, *, is_get
     subqueue, message = entry.subqueue, entry.message
     assert message is not None
     redelivered = entry.position < subqueue.delivered_until or entry.deliveries > 0
+    if redelivered and local.loops is not None:
+        local.loops.on_redelivered(entry, message)
     # A selector skips messages, which must not count as delivered.
     if entry.position >= subqueue.delivered_until and local.features.selector is None:
         subqueue.delivered_until = entry.position + 1

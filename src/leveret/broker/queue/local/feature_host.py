@@ -20,6 +20,7 @@ from leveret.broker.queue.features.length_limit import LengthLimit, LimitContext
 from leveret.broker.queue.features.registry import order_of
 from leveret.broker.queue.lifecycle import is_draining_to_delete
 from leveret.broker.queue.local.order import PriorityOrder, SubqueueOrder
+from leveret.broker.queue.loops import LoopWatch
 from leveret.broker.queue.moves.dead_letterer import (
     RETRY,
     TO_THE_BACK,
@@ -64,6 +65,7 @@ class FeatureHost(
         self.expiry: Expiry | None = None
         self.limit: LengthLimit | None = None
         self.auto_delete: AutoDelete | None = None
+        self.loops: LoopWatch | None = None
 
     # Features
 
@@ -84,6 +86,11 @@ class FeatureHost(
 
     def open_delays(self) -> Delays:
         return self.delays or self.add_feature(Delays(self))
+
+    def open_loops(self) -> LoopWatch:
+        if self.loops is None:
+            self.loops = LoopWatch()
+        return self.loops
 
     def open_order(self) -> SubqueueOrder:
         if self.order is None:
@@ -138,6 +145,11 @@ class FeatureHost(
         entry.subqueue.remove(entry)
         for feature in self.features.on_removed:
             feature.on_removed(entry)
+        loops = self.loops
+        if loops is not None:
+            loops.on_removed(entry)
+            if loops.is_idle(self.scheduler.now_ms):
+                self.loops = None
 
     def put_back(self, entry: QueueEntry) -> None:
         entry.subqueue.put_back(entry)
@@ -149,6 +161,7 @@ class FeatureHost(
         self.dead_letter(entry, REJECTED)
 
     def requeue(self, entry: QueueEntry, cause: RequeueCause) -> None:
+        self.open_loops().on_requeued(entry, self.scheduler.now_ms)
         reason = self.requeue_move_reason(entry, cause)
         if reason is None:
             self.put_back(entry)
@@ -210,6 +223,8 @@ class FeatureHost(
         """Remove the old entry of a message that has been given a new one in this queue."""
         for feature in self.features.all:
             feature.on_moved(old, new, message)
+        if self.loops is not None:
+            self.loops.on_moved(old, new)
         old.subqueue.remove(old)
 
     def _on_requeued(self, entry: QueueEntry) -> None:

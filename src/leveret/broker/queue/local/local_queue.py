@@ -366,6 +366,7 @@ class LocalQueue(FeatureHost):
             self.delays.purge()
         for feature in self.features.all:
             feature.on_purged()
+        self.loops = None
         self.backlog.damage = None
         self.queue.transition(QueueEvent.CLEAR_DAMAGE)
         self.mark_changed()

@@ -11,11 +11,12 @@ from typing import ClassVar, Final, final
 from mypy_extensions import i64, trait
 
 from leveret.broker.queue.feature import Feature
+from leveret.broker.queue.loops import LoopWatch
 from leveret.broker.queue.moves.backpressure import Backpressure
 from leveret.broker.queue.moves.context import MoveContext
 from leveret.broker.queue.moves.mover import Mover
 from leveret.broker.queue.moves.outbox import work_of_moving
-from leveret.message.headers import DELIVERY_LIMIT, make_dead_letter
+from leveret.message.headers import DELIVERY_LIMIT, has_deaths, make_dead_letter
 from leveret.message.message import Message
 from leveret.storage.entry import QueueEntry
 
@@ -46,6 +47,9 @@ class DeadLetterContext(MoveContext):
 
     @abstractmethod
     def open_mover(self) -> Mover: ...
+
+    @abstractmethod
+    def open_loops(self) -> LoopWatch: ...
 
 
 def _is_requeue(reason: str) -> bool:
@@ -104,7 +108,12 @@ class DeadLetterer(Feature):
         elif options.dead_letter_exchange is None:
             queue.open_mover().park(self.make_dead_letter(message, reason), DELIVERY_LIMIT)
         else:
-            queue.open_mover().send_dead_letter(self.make_dead_letter(message, reason))
+            letter, scheduler = self.make_dead_letter(message, reason), queue.scheduler
+            if has_deaths(message):
+                queue.open_loops().on_dead_lettered(
+                    entry, message, letter, scheduler.now_ms, scheduler.wall_ms()
+                )
+            queue.open_mover().send_dead_letter(letter)
         queue.remove(entry)
 
     def make_dead_letter(self, message: Message, reason: str) -> Message:

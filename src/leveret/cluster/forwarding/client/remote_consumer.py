@@ -16,6 +16,7 @@ from mypy_extensions import i64
 
 from leveret.broker.errors import RefusalError, ReplyCode, not_found
 from leveret.broker.queue.options import DROP_HEAD
+from leveret.broker.session.origin import arguments_with_origin
 from leveret.broker.session.subscription import REQUEUE_ON_CLOSE, BaseSession, Subscription
 from leveret.cluster.forwarding import frames
 from leveret.cluster.forwarding.client.address import QueueAddress
@@ -83,7 +84,7 @@ class RemoteConsumer(ConsumerFrameHandler):
             self._queue_key,
             exclusive=subscription.exclusive,
             has_unacked=subscription.unacked > 0,
-            arguments=subscription.arguments,
+            arguments=arguments_with_origin(subscription),
         )
         self._pending_requests += 1
         return self.peer.reply_to(self.id)
