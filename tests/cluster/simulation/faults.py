@@ -117,7 +117,7 @@ async def freeze(fault):
         for node in nodes:
             node.thaw()
         if fault.random.random() < 0.5:  # The news that it has been deposed comes late.
-            await _stall_watch(fault.world, nodes[0], asyncio.sleep(0.1 * fault.random.random()))
+            await stall_watch(fault.world, nodes[0], asyncio.sleep(0.1 * fault.random.random()))
 
 
 @_fault(weight=3)
@@ -149,7 +149,7 @@ async def deposed_leader(fault):
                 await publisher.send(list(map(publisher.repeat_of, messages[:3])))
             await asyncio.sleep(0.01)
             leader.thaw()
-            await _stall_watch(world, leader, asyncio.sleep(0.05 * random.random()))
+            await stall_watch(world, leader, asyncio.sleep(0.05 * random.random()))
         await publisher.answered()
 
 
@@ -205,7 +205,7 @@ async def slow_watch(fault):
     """Hold up one node's watch of the store, while its requests are answered."""
     world, node = fault.world, fault.choose_node()
     async with fault.of(node, is_exclusive=False):
-        await _stall_watch(world, node, fault.last())
+        await stall_watch(world, node, fault.last())
 
 
 @_fault(weight=1)
@@ -318,7 +318,7 @@ async def store_rollback_while_stopped(fault):
             node.start()
 
 
-async def _stall_watch(world, node, duration):
+async def stall_watch(world, node, duration):
     world.metadata.stalled_watchers.append(node.machine)
     await duration
     world.metadata.stalled_watchers.remove(node.machine)

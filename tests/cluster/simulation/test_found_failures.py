@@ -11,8 +11,9 @@ from pika import spec
 from tests.cluster.simulation.clients.connection import ClosedError, Connection
 from tests.cluster.simulation.clients.consumer import Consumer
 from tests.cluster.simulation.clients.publisher import Publisher
-from tests.cluster.simulation.faults import Fault
+from tests.cluster.simulation.faults import Fault, stall_watch
 from tests.cluster.simulation.feature import Feature
+from tests.cluster.simulation.history import NEVER
 from tests.cluster.simulation.machines.metadata import STORE
 from tests.cluster.simulation.run import Focus, simulate
 
@@ -287,6 +288,80 @@ def test_a_node_that_was_cut_off_holds_publishes_until_it_hears_of_new_exclusive
                 await publisher.answered()
 
     play(ReturningPublisher)
+
+
+def test_a_node_that_was_taken_for_dead_closes_the_consumers_that_have_missed_messages():
+    """The others had forgotten its exclusive queue, whose consumer carried on and never knew."""
+
+    class TakenForDead(Script):
+        async def run(self):
+            world, owner = self.world, self.world.nodes["a"]
+            pairs = [("a", "b"), ("a", "c"), ("a", STORE)]
+            with Connection(world, owner, "script") as connection:
+                await connection.call(spec.Queue.Declare(0, "mine", exclusive=True))
+                await connection.call(spec.Basic.Consume(0, "mine", "tag"))
+                async with Fault(world, "firewall", self.random).of(owner):
+                    world.network.raise_firewall(pairs)
+                    await asyncio.sleep(0.45 * world.lease)
+                    await self.publish("b", "", "mine", [])
+                    assert not connection.closed.done()
+                    world.network.lower_firewall(pairs)
+                    await asyncio.sleep(0.3 * world.lease)
+                assert "taken it for dead" in str(connection.closed.result())
+
+    play(TakenForDead)
+
+
+def test_a_binding_that_an_unlinked_node_cannot_learn_of_is_refused():
+    """The snapshot was too large, so that node confirmed publishes for it as unroutable."""
+
+    class LargeSnapshot(Script):
+        async def run(self):
+            world, owner = self.world, self.world.nodes["a"]
+            with Connection(world, owner, "script") as connection:
+                await connection.call(spec.Queue.Declare(0, "mine", exclusive=True))
+                for key in map(str, range(12)):
+                    padding = {"padding": self.random.randbytes(25_000)}
+                    await connection.call(
+                        spec.Queue.Bind(0, "mine", "amq.direct", key, False, padding)
+                    )
+                async with Fault(world, "firewall", self.random).of(owner, world.nodes["b"]):
+                    world.network.raise_firewall([("a", "b")])
+                    with pytest.raises(ClosedError, match=r"506 .* too many to announce"):
+                        await connection.call(spec.Queue.Bind(0, "mine", "amq.direct", "new"))
+                    world.network.lower_firewall([("a", "b")])
+            await asyncio.sleep(world.lease)
+
+    play(LargeSnapshot)
+
+
+def test_a_durable_auto_delete_queue_outlasts_a_pause_of_its_node():
+    """The pause dropped its consumers, and the queue went with all its messages."""
+
+    class PausedOwner(Script):
+        def __init__(self, world, random):
+            super().__init__(world, random)
+            self.queue = self.add_queue("kept", "a")
+            self.queue.auto_delete = True
+
+        async def run(self):
+            world, owner = self.world, self.world.nodes["a"]
+            with Connection(world, owner, "script") as connection:
+                await connection.call(spec.Basic.Consume(0, "kept", "tag"))
+                async with Fault(world, "slow_watch", self.random).of(owner):
+                    await stall_watch(world, owner, self._change_until_paused(connection))
+            assert self.queue.deleted_at == NEVER
+
+        async def _change_until_paused(self, connection):
+            with Connection(self.world, self.world.nodes["b"], "script") as other:
+                await other.call(spec.Exchange.Declare(0, "change"))
+            assert (await connection.closed).code == 320
+            await asyncio.sleep(0.5)
+
+        def explains_deletion(self, queue):
+            return True
+
+    play(PausedOwner)
 
 
 def test_a_node_with_a_new_disk_outwaits_a_lease_that_an_outage_of_the_store_extends():

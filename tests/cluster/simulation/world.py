@@ -176,7 +176,8 @@ class World:
             self.reached[f"closed with {error.code}"] += 1
         # A large body passes through a file on the client's node.
         has_no_room = error.code == 506 and self.reached["fault: full_disk"]
-        if error.code not in _EXPECTED_CODES and not has_no_room:
+        is_at_limit = has_no_room or "too many to announce" in str(error)
+        if error.code not in _EXPECTED_CODES and not is_at_limit:
             self.fail(ViolationError(f"{connection.name} was closed with {error}"))
 
     def on_queue_deleted(self, name, *, is_repair):

@@ -84,14 +84,12 @@ class QueueDeletions:
     def delete_unused(self, queue: Queue) -> Future | None:
         """Delete a queue by auto-delete or `x-expires`. Return None if that is put off.
 
-        It is put off while a running node is unreachable. A replicated queue may have consumers
-        there, which are not cancelled but wait for a leader. And a stored queue must not expire
-        merely because the clients there cannot reach it.
+        For a stored queue, it is put off while this node is paused or a running node is
+        unreachable. The queue may look unused only because its clients cannot reach it.
         """
         if not queue.is_local():
             return None
-        may_be_wanted = queue.is_replicated or (queue.stored and not queue.auto_delete)
-        if may_be_wanted and not self._can_reach_all_peers():
+        if (queue.stored or queue.is_replicated) and not self._can_reach_all_peers():
             self._retry_later(queue, could_reach_peers=False)
             return None
         is_first = queue.pending_delete is None

@@ -197,7 +197,11 @@ class ClusterRegistry(DefinitionRegistry):
             await self._confirm_binding(change, source_of(binding))
 
     async def _confirm_binding(self, change: BindingChange, source: Exchange) -> None:
+        snapshots = self.transient_queues.snapshots
+        version = snapshots.version
         await self.barrier.wait()
+        if change.exists:
+            snapshots.require_known(version)
         if change.exists and source.auto_delete:  # A node may have seen it unused just before.
             await self.proposer.propose(partial(self.plans.touch_exchange, source))
 

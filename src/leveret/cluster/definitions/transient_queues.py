@@ -114,7 +114,13 @@ class TransientQueues:
             vhost, record, durable=declaration.durable, exclusive_owner=declaration.exclusive_owner
         )
         self._broker.churn.queue_created += 1
-        queue.set_committed(self.announce(queue))
+        committed = self.announce(queue)
+        queue.set_committed(committed)
+        committed.then(partial(self._delete_if_refused, queue, committed))
+
+    def _delete_if_refused(self, queue: Queue, committed: Future) -> None:
+        if committed.error is not None and not queue.deleted and not self._broker.stopping:
+            self.delete(queue)
 
     async def claim_and_create(
         self, vhost: VirtualHost, record: QueueRecord, declaration: QueueDeclaration
@@ -130,7 +136,7 @@ class TransientQueues:
         await self._claims.acquire(vhost, record.name, record.id, create_if_wanted)
 
     def announce(self, queue: Queue) -> Future:
-        """Tell the other nodes of a queue. The future is done when they know of it."""
+        """Tell the other nodes of a queue. The future fails unless they all learn of it."""
         self._local[queue.id] = queue
         self.snapshots.version += 1
         self._send_announcement(queue, self._members.broadcast)
@@ -163,8 +169,10 @@ class TransientQueues:
         return binding
 
     async def _wait_until_known(self) -> None:
+        version = self.snapshots.version
         await self._members.flush()
         await self.snapshots.wait_until_known()
+        self.snapshots.require_known(version)
 
     def _encode_queues(self) -> bytes:
         queues = [queue for queue in self._local.values() if not queue.deleted]

@@ -8,14 +8,13 @@ too, so that a late snapshot cannot undo what a link has brought.
 """
 
 import asyncio
-import contextlib
 import logging
 import zlib
 from collections.abc import Callable
 
 from msgspec import Struct, msgpack
 
-from leveret.broker.errors import RefusalError
+from leveret.broker.errors import RefusalError, ReplyCode
 from leveret.cluster.definitions.batches import Proposal
 from leveret.cluster.definitions.keys import transient_snapshot_key
 from leveret.cluster.definitions.proposer import Proposer
@@ -49,6 +48,7 @@ class SnapshotWriter:
         self._key = transient_snapshot_key(members.local_name)
         self.version = 0
         self._confirmed_revision = 0  # Of the last snapshot that every node has applied.
+        self._timed_out_version = 0  # The highest that a client has waited for in vain.
         self._is_writing = False
         self._is_too_large = False
         members.on_reevaluated.append(self._write_if_due)
@@ -62,16 +62,36 @@ class SnapshotWriter:
         if not version or not self._unlinked_peers():
             return
         self._write_if_due()
-        with contextlib.suppress(TimeoutError):
+        try:
             async with asyncio.timeout(members.timing.node_lease):
                 await members.monitor.changed.until(
                     lambda: self._stored_version() >= version or not self._unlinked_peers()
                 )
+        except TimeoutError:
+            self._timed_out_version = max(self._timed_out_version, version)
         entry = members.mirror.entries.get(self._key)
         if entry is not None and entry.mod_revision != self._confirmed_revision:
             await members.barrier(entry.mod_revision)
             self._confirmed_revision = entry.mod_revision
         await members.flush()  # A peer whose link has opened meanwhile ignores the snapshot.
+
+    def require_known(self, version: int) -> None:
+        """Refuse the change that made `version` if an unlinked peer would route without it.
+
+        Call this after `wait_until_known`.
+        """
+        unlinked = self._unlinked_peers()
+        if unlinked and self._is_too_large:
+            code, cause = ReplyCode.RESOURCE_ERROR, "this node has too many to announce by etcd"
+        elif unlinked and self._stored_version() < version <= self._timed_out_version:
+            code, cause = ReplyCode.INTERNAL_ERROR, "etcd has not taken the change"
+        else:
+            return
+        raise RefusalError(
+            code,
+            f"cannot tell node '{unlinked[0].name}' of an exclusive or transient queue:"
+            f" there is no link to that node, and {cause}",
+        )
 
     def _unlinked_peers(self) -> list[Peer]:
         return [
@@ -115,13 +135,14 @@ class SnapshotWriter:
             return None
         compares: list[Compare] = [members.mirror.unchanged(self._key)]
         if not self._unlinked_peers():
+            self._is_too_large = False
             return Proposal(compares, [Delete(self._key)])
         queues = zlib.compress(self._encode_queues(), level=1)
         was_too_large, self._is_too_large = self._is_too_large, len(queues) > _COMPRESSED_BYTES_MAX
         if self._is_too_large and not was_too_large:
             _log.warning(
                 "This node has too many exclusive and transient queues to announce through etcd."
-                " Nodes that have no link to it route without the new ones."
+                " It refuses new ones, and new bindings, until it has a link to every running node."
             )
         snapshot = Snapshot(members.boot_id, self.version, b"" if self._is_too_large else queues)
         put = Put(self._key, msgpack.encode(snapshot), members.node_lease.id)

@@ -57,6 +57,17 @@ class PublishHold:
         self._warn_at = math.inf
         self._was_cut_off = False
         self._await_peers_until = -math.inf
+        self._lease_id_when_held = 0
+
+    def was_taken_for_dead(self) -> bool:
+        """Return whether the lease has ended during a hold. Each such time is reported once.
+
+        Other nodes may then have forgotten this node's transient queues, and routed without them.
+        """
+        if self._lease_id_when_held in (0, self._lease.id):
+            return False
+        self._lease_id_when_held = 0
+        return True
 
     def reevaluate(self, now: float, running: list[Peer], *, is_paused: bool) -> None:
         """Decide which publishes must wait now.
@@ -77,6 +88,10 @@ class PublishHold:
             scope = HoldScope.NOTHING
         else:
             scope = HoldScope.ALL_BUT_BY_QUEUE_NAME if names_safe_until > now else HoldScope.ALL
+        if is_paused or renewed_at + _TRUSTED_FRACTION * grace > now:
+            self._lease_id_when_held = 0  # No consumer is left, or the lease has lasted.
+        elif scope is not HoldScope.NOTHING and not all(p.is_up for p in self._peers.values()):
+            self._lease_id_when_held = self._lease_id_when_held or self._lease.id
         if scope is not HoldScope.NOTHING:
             self._was_cut_off |= scope is HoldScope.ALL and self._lease.problem is not None
         elif self._awaits_announcements(now):

@@ -83,7 +83,9 @@ class RoutingLease:
             granted_at = max(granted_at, min([now, *peer_grants.values()]))
         expires_at = granted_at + trusted
         reason = None
-        if self._mirror.lag_seconds() > self._timing.lag_max:
+        if self.publish_hold.was_taken_for_dead():
+            reason = "other nodes have taken it for dead, so its consumers may have missed messages"
+        elif self._mirror.lag_seconds() > self._timing.lag_max:
             reason = "it has fallen behind etcd"
         elif expires_at <= now:
             reason = f"it has heard from neither etcd nor {', '.join(map(repr, unheard))}"

@@ -1,8 +1,7 @@
 """Exclusive and transient queues, which clients declare and bind during the faults.
 
 Such a queue gets every confirmed publish from any node, in order, for as long as its consumer
-lasts. The exception is while a firewall makes the queue's node look killed. An exclusive queue ends
-with its connection, and a transient one with its node.
+lasts. An exclusive queue ends with its connection, and a transient one with its node.
 """
 
 import asyncio
@@ -65,7 +64,7 @@ class TemporaryQueues(Feature):
     async def _exchange_messages(self, connection, queue, key):
         """Consume without acks, publish through any nodes, and wait for what was confirmed."""
         world, random = self.world, self.random
-        received, sent, owed = [], [], []
+        received, sent = [], []
 
         def on_event(method, _properties, body):
             if isinstance(method, spec.Basic.Cancel):
@@ -84,11 +83,10 @@ class TemporaryQueues(Feature):
             with suppress(ClosedError), await publisher.connect():
                 messages = [publisher.new_message(*route, [], 0) for _ in range(2)]
                 sent += messages
-                owed += [] if self._looks_killed(queue, node) else messages
                 await publisher.send(messages)
                 await publisher.answered()
             await world.pause(random, 0.3)
-        confirmed, since = [message for message in owed if message.is_confirmed], world.clock.now
+        confirmed, since = [message for message in sent if message.is_confirmed], world.clock.now
         while not connection.closed.done() and not set(confirmed) <= set(received):
             require(not self._has_settled(since), "temporary {} lost a message", queue)
             await asyncio.sleep(0.05)
@@ -106,18 +104,6 @@ class TemporaryQueues(Feature):
             with suppress(ClosedError), Connection(self.world, node, "operator") as connection:
                 await connection.call(spec.Queue.Declare(0, queue.name, passive=True))
                 require(False, "temporary {} is still known to {}", queue, node)
-
-    def _looks_killed(self, queue, observer):
-        """Return whether a firewall has cut the queue's node off, and cost it its lease."""
-        world = self.world
-        lease_ended_at = world.metadata.lease_ended_at.get(queue.node, -1)
-        return not observer.is_linked_with(world.nodes[queue.node]) and any(
-            fault.kind == "firewall"
-            and fault.nodes == (queue.node,)
-            and fault.start <= lease_ended_at
-            and world.clock.now <= fault.end
-            for fault in self.history.faults
-        )
 
     def _has_settled(self, since):
         return self.world.clock.now > max(since, self.history.recovered_at) + _SETTLE_SECONDS

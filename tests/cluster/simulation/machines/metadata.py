@@ -28,7 +28,6 @@ class MetadataService:
         self.server = MemoryServer(lambda: world.clock.now)
         self.generation = 0  # No request outlives a restart.
         self.stalled_watchers = []  # Machines.
-        self.lease_ended_at = {}  # The latest time, by the node's name.
         self._world = world
         self._names = {}  # Of the queues, by the hexadecimal id that their group's key ends in.
         self._observe()
@@ -79,8 +78,6 @@ class MetadataService:
                 self._world.on_group_changed(self._name_in(key), json.loads(entry.value))
             elif key.startswith("live/"):
                 self._world.trace(STORE, f"{key} is {'deleted' if entry is None else 'written'}")
-                if entry is None:
-                    self.lease_ended_at[key.removeprefix("live/")] = self._world.clock.now
 
 
 class StoreConnection(MemoryStore):

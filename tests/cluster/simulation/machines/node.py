@@ -42,9 +42,6 @@ class Node:
     def is_linked_with_all(self):
         return self.is_serving and self._process.is_linked_with_all()
 
-    def is_linked_with(self, other):
-        return other is self or (self.is_serving and self._process.is_linked_with(other.name))
-
     def start(self):
         if not self.machine.has_power:
             self.machine.has_power = True
