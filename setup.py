@@ -102,6 +102,7 @@ INLINED = (
     "storage/journal/operations.py",
     "storage/journal/writer.py",
     "storage/message_codec.py",
+    "storage/queue/arrivals.py",
     "storage/queue/memory.py",
     "storage/queue/paging.py",
     "storage/queue/sorted_entries.py",

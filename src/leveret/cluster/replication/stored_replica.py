@@ -152,7 +152,7 @@ class StoredReplica:
 
     def add_chunk(self, operations: Operations, *, is_deferred: bool) -> None:
         if not is_deferred:
-            self._apply(operations)
+            self._apply(operations, is_catch_up=True)
             return
         self._deferred_chunks.append(operations)
         bodies = self._store.bodies
@@ -171,7 +171,7 @@ class StoredReplica:
         if not live.can_catch_up(self.backlog):
             return False
         for operations in (*self._deferred_chunks, tail.operations):
-            self._apply(operations)
+            self._apply(operations, is_catch_up=True)
         self.drop_deferred_chunks()
         live.remove_surplus(self.backlog)
         self._advance_index(tail.index)
@@ -179,12 +179,14 @@ class StoredReplica:
         return True
 
     def append(self, index: int, operations: Operations) -> None:
-        self._apply(operations)
+        self._apply(operations, is_catch_up=False)
         self._advance_index(index)
 
-    def _apply(self, operations: Operations) -> None:
+    def _apply(self, operations: Operations, *, is_catch_up: bool) -> None:
         data, files, shared = operations.data, operations.files, operations.shared
-        apply_operations(self.backlog, data, files, shared, operations.clock_ahead_ms)
+        apply_operations(
+            self.backlog, data, files, shared, operations.clock_ahead_ms, is_catch_up=is_catch_up
+        )
 
     def _advance_index(self, index: int) -> None:
         if self.index < index:

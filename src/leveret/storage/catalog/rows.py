@@ -30,6 +30,7 @@ class SubqueueRow(msgspec.Struct):
     next_position: int
     delivered_until: int
     durable_bytes: int
+    arrivals: bytes = b""  # See `queue/arrivals.py`.
 
 
 class SegmentRow(msgspec.Struct):

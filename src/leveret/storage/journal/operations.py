@@ -21,6 +21,7 @@ DROP: Final = 4  # Fields: queue id.
 ENQUEUE: Final = 5
 REMOVE: Final = 6
 DELIVER: Final = 7
+ARRIVAL: Final = 8  # Fields: when the messages of the following ENQUEUE operations arrived.
 
 
 @final
@@ -35,6 +36,7 @@ class Operation:
         self.deliveries: i32 = 0
         self.end: i64 = 0
         self.durable_bytes: i64 = 0
+        self.arrived_ms: i64 = 0  # Not encoded with the rest: the journal has ARRIVAL for it.
 
     def set_enqueue(self, key: i64, position: i64, deadline_ms: i64, deliveries: i32) -> None:
         """Describe a new message. The message itself is encoded separately."""
@@ -122,6 +124,8 @@ class OperationCursor:
                 value = read_sized(batch, self._at)
                 self.definition_value = value
                 self._at += 4 + len(value)
+        elif code == ARRIVAL:
+            self.operation.arrived_ms, self._at = read_i64_be(batch, at), at + 8
         elif code == DROP:
             self.queue_id, self._at = read_i64_be(batch, at), at + 8
         else:

@@ -1,17 +1,27 @@
 """Appends operations to the journal's open batch."""
 
-from typing import final
+from typing import Final, final
 
 from librt.strings import write_i64_be
 from mypy_extensions import i64, u8
 
 from leveret.message.message import BodyFile, Message
-from leveret.runtime.scheduler import Scheduler
+from leveret.runtime.scheduler import NEVER, Scheduler
 from leveret.storage.entry import SubqueueBase
 from leveret.storage.journal.journal import Journal
-from leveret.storage.journal.operations import DEFINE, DROP, MESSAGE, REMOVE, UNDEFINE, Operation
+from leveret.storage.journal.operations import (
+    ARRIVAL,
+    DEFINE,
+    DROP,
+    MESSAGE,
+    REMOVE,
+    UNDEFINE,
+    Operation,
+)
 from leveret.storage.layout import BODIES, file_name
 from leveret.storage.message_codec import write_head, write_sized
+
+_ARRIVAL_STEP_MS: Final = 100
 
 
 @final
@@ -29,6 +39,7 @@ class JournalWriter:
         self._removed_first: i64 = 0
         self._removed_end: i64 = 0
         self._removed_offset: i64 = -1
+        self._arrived_ms: i64 = -NEVER  # In the last ARRIVAL.
 
     def define(self, key: str, value: bytes | None) -> None:
         """Set a definition, or remove it if `value` is None."""
@@ -46,6 +57,14 @@ class JournalWriter:
     def drop(self, queue_id: int) -> None:
         """Remove all of a queue's messages."""
         self._journal.begin_operation().write(bytes([DROP]) + queue_id.to_bytes(8, "big"))
+
+    def set_arrival(self, arrived_ms: i64) -> None:
+        """Write when the next ENQUEUE's message arrived, unless the last ARRIVAL is near enough."""
+        if arrived_ms < self._arrived_ms or arrived_ms >= self._arrived_ms + _ARRIVAL_STEP_MS:
+            self._arrived_ms = arrived_ms
+            out = self._journal.begin_operation()
+            out.append(u8(ARRIVAL))
+            write_i64_be(out, arrived_ms)
 
     def add_message(self, message: Message) -> None:
         """Write the message for the next ENQUEUE, unless it is already the batch's latest."""
@@ -94,3 +113,4 @@ class JournalWriter:
     def stop_merging(self) -> None:
         """Stop merging with or reusing what is already written, as a checkpoint may contain it."""
         self._removed_subqueue = self._message = None
+        self._arrived_ms = -NEVER

@@ -18,6 +18,7 @@ from leveret.storage.catalog.rows import (
 )
 from leveret.storage.errors import DamageError
 from leveret.storage.journal.operations import (
+    ARRIVAL,
     DEFINE,
     DELIVER,
     DROP,
@@ -27,6 +28,7 @@ from leveret.storage.journal.operations import (
     UNDEFINE,
     OperationCursor,
 )
+from leveret.storage.queue.arrivals import UNKNOWN
 from leveret.storage.queue.backlog import Backlog
 from leveret.storage.queue.state import QueueResources
 from leveret.storage.queue.subqueue import Subqueue
@@ -48,6 +50,7 @@ class Replay:
         # The subqueue of the last operation, which the next one usually shares.
         self._subqueue: Subqueue | None = None
         self._subqueue_checkpointed: i64 = 0
+        self._arrived_ms: i64 = UNKNOWN  # In the last ARRIVAL. Earlier formats have none.
 
     def restore(self, rows: dict[str, bytes]) -> None:
         """Load the catalog's rows. They must be in order of key, which puts segments last."""
@@ -60,6 +63,7 @@ class Replay:
                 subqueue = Subqueue(backlog, row.subqueue, row.next_position)
                 subqueue.delivered_until = row.delivered_until
                 subqueue.durable_bytes = row.durable_bytes
+                subqueue.restore_runs(row.arrivals)
                 backlog.subqueues[row.subqueue] = subqueue
                 backlog.index = max(backlog.index, i64(row.index))
                 self._checkpointed[subqueue] = row.index
@@ -80,6 +84,8 @@ class Replay:
                 elif cursor.code == DROP:
                     self._backlog(cursor.queue_id).drop()
                     self._subqueue = None
+                elif cursor.code == ARRIVAL:
+                    self._arrived_ms = cursor.operation.arrived_ms
                 elif cursor.code != MESSAGE:
                     self._apply_to_subqueue(cursor)
         except (IndexError, OverflowError, ValueError) as error:
@@ -138,6 +144,10 @@ class Replay:
         elif operation.position >= subqueue.next_position:
             assert cursor.message is not None
             subqueue.next_position = operation.position
-            subqueue.push(
-                cursor.message, operation.deadline_ms, durable=True, deliveries=operation.deliveries
+            subqueue.push_at(
+                self._arrived_ms,
+                cursor.message,
+                operation.deadline_ms,
+                durable=True,
+                deliveries=operation.deliveries,
             )

@@ -4,6 +4,7 @@ from operator import attrgetter
 
 from mypy_extensions import i64
 
+from leveret.message.message import Message
 from leveret.runtime.scheduler import NEVER
 from leveret.storage.entry import DETACHED, READY, TAKEN, QueueEntry, SubqueueBase, index_of
 from leveret.storage.queue.subqueue import Subqueue
@@ -14,6 +15,12 @@ def find_ready(subqueue: Subqueue, position: i64) -> QueueEntry | None:
     """Return the ready entry at a position, if it is in memory."""
     entry = _in_memory(subqueue, position)
     return entry if entry is not None and entry.state == READY else None
+
+
+def message_in_memory(subqueue: Subqueue, position: i64) -> Message | None:
+    """Return the message at a position, ready or taken, unless it must be read from a segment."""
+    entry = _in_memory(subqueue, position)
+    return None if entry is None else entry.message
 
 
 def is_paged_out(subqueue: Subqueue, position: i64) -> bool:

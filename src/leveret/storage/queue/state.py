@@ -113,8 +113,9 @@ class BacklogState(ReadStatus):
         self.ready: i64 = 0
         self.ready_bytes: i64 = 0
 
-    def log_enqueue(self, entry: QueueEntry, message: Message) -> None:
+    def log_enqueue(self, entry: QueueEntry, message: Message, arrived_ms: i64) -> None:
         subqueue, operation = entry.subqueue, self.resources.operation
+        operation.arrived_ms = arrived_ms
         operation.set_enqueue(subqueue.key, entry.position, entry.deadline_ms, entry.deliveries)
         self._log(subqueue, operation, message)
 
@@ -135,6 +136,7 @@ class BacklogState(ReadStatus):
         writer, replicator = self.resources.writer, self.replicator
         try:
             if message is not None:
+                writer.set_arrival(operation.arrived_ms)
                 writer.add_message(message)
             if not writer.merge_removal(subqueue, operation):
                 self.index += 1

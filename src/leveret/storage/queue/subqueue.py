@@ -14,15 +14,15 @@ from mypy_extensions import i16, i32, i64
 from leveret.message.message import BodyFile, Message
 from leveret.storage.catalog.rows import SubqueueRow
 from leveret.storage.entry import DETACHED, READY, TAKEN, QueueEntry, index_of
+from leveret.storage.queue.arrivals import TimedSubqueue
 from leveret.storage.queue.deadline_heaps import ExpirySearch
-from leveret.storage.queue.paging import PagedSubqueue
 from leveret.storage.queue.state import BacklogState
 from leveret.storage.segments.deadlines import page_in_overdue
 from leveret.storage.subqueue_keys import is_deliverable
 
 
 @final
-class Subqueue(PagedSubqueue):
+class Subqueue(TimedSubqueue):
     """Takes each message from ready to taken to removed, and counts and logs the changes."""
 
     def __init__(self, backlog: BacklogState, key: i64, next_position: i64) -> None:
@@ -37,11 +37,21 @@ class Subqueue(PagedSubqueue):
         self._taken_transient_bytes: i64 = 0
         self._counted_until: i64 = 0  # No delivery from this position on has been counted.
         self.dirty = False  # The next checkpoint includes this subqueue.
+        self.head_timestamps: dict[int, int | None] | None = None  # Read from disk, by position.
 
     def push(
         self, message: Message, deadline_ms: i64, *, durable: bool, deliveries: i32
     ) -> QueueEntry:
-        """Append a ready message."""
+        """Append a ready message that arrives now."""
+        now_ms = self.resources.scheduler.now_ms
+        return self.push_at(now_ms, message, deadline_ms, durable=durable, deliveries=deliveries)
+
+    def push_at(
+        self, arrived_ms: i64, message: Message, deadline_ms: i64, *, durable: bool, deliveries: i32
+    ) -> QueueEntry:
+        """Append a ready message that arrived at that time, which may be UNKNOWN."""
+        if self.is_deliverable:
+            self.record_arrival(arrived_ms)
         size = message.size()
         entry = QueueEntry(self, self.next_position, size, deadline_ms)
         entry.message = message
@@ -57,7 +67,7 @@ class Subqueue(PagedSubqueue):
         if durable or self.backlog.is_replica:
             entry.durable = True
             self.durable_bytes += size
-            self.backlog.log_enqueue(entry, message)
+            self.backlog.log_enqueue(entry, message, arrived_ms)
         return entry
 
     def peek(self) -> QueueEntry | None:
@@ -205,6 +215,7 @@ class Subqueue(PagedSubqueue):
             next_position=self.next_position,
             delivered_until=self.delivered_until,
             durable_bytes=self.durable_bytes,
+            arrivals=b"" if self.is_empty() else self.packed_runs(),
         )
 
     def log_removed(self, first: i64, end: i64) -> None:

@@ -15,6 +15,7 @@ from leveret.runtime.scheduler import NEVER
 from leveret.storage.bodies import BodyFiles
 from leveret.storage.journal.operations import ENQUEUE, REMOVE, Operation
 from leveret.storage.message_codec import message_length, read_message, write_message
+from leveret.storage.queue.arrivals import UNKNOWN
 from leveret.storage.queue.backlog import Backlog
 from leveret.storage.queue.subqueue import Subqueue
 from leveret.storage.subqueue_keys import (
@@ -86,14 +87,19 @@ def apply_operations(
     files: dict[int, int],
     shared: SharedMessages | None = None,
     clock_ahead_ms: i64 = 0,
+    *,
+    is_catch_up: bool = False,
 ) -> None:
     """Apply a leader's operations to a replica, and journal them on this node.
 
     `files` maps the leader's id of each body file to this node's. `clock_ahead_ms` is how far the
-    leader's clock is ahead of this node's.
+    leader's clock is ahead of this node's. A catch-up does not say when its messages arrived.
     """
     bodies, operation = backlog.resources.bodies, Operation()
     backlog.last_followed_ms = backlog.resources.scheduler.now_ms
+    operation.arrived_ms = backlog.last_followed_ms
+    if is_catch_up:
+        operation.arrived_ms = UNKNOWN
     subqueue = backlog.subqueue(MAIN_SUBQUEUE)
     at: i64 = 0
     while at < len(data):
@@ -153,7 +159,9 @@ def _enqueue(
         elif subqueue.key != WALL_CLOCK_SUBQUEUE and deadline_ms != NEVER:
             deadline_ms -= clock_ahead_ms
     subqueue.next_position = operation.position
-    subqueue.push(message, deadline_ms, durable=True, deliveries=operation.deliveries)
+    subqueue.push_at(
+        operation.arrived_ms, message, deadline_ms, durable=True, deliveries=operation.deliveries
+    )
 
 
 def _with_claims_shifted(record: Message, change_ms: int) -> Message:

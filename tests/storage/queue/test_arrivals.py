@@ -1,0 +1,41 @@
+"""The times at which a subqueue's messages arrived, checked against a model."""
+
+from contextlib import closing
+from random import Random
+
+import pytest
+
+from leveret.message.message import Message, make_address
+from leveret.runtime.scheduler import NEVER
+from leveret.storage.limits import StorageLimits
+from leveret.storage.queue.arrivals import UNKNOWN
+from tests.support.manual import ManualNode
+
+MESSAGE = Message(make_address("", ""), b"\0\0", b"")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_age_is_never_too_low_and_at_most_a_second_or_a_tenth_too_high(seed):
+    random, now_ms, arrivals, taken = Random(seed), 0, {}, []
+    with closing(ManualNode(StorageLimits(reserve_bytes=16))) as node:
+        subqueue = node.broker.store.backlog(1, durable=False).subqueue(0)
+        for step in range(3000):
+            now_ms += random.choice([0, 300, 1000, 2500])
+            arrived_ms = UNKNOWN if step % 1000 in (500, 501) else now_ms
+            entry = subqueue.push_at(arrived_ms, MESSAGE, NEVER, durable=False, deliveries=0)
+            arrivals[entry.position] = arrived_ms
+            if random.random() < 0.3:
+                taken.append(subqueue.peek())
+                subqueue.take(taken[-1])
+            if len(taken) > 5:
+                entry = taken.pop(random.randrange(len(taken)))
+                subqueue.remove(entry)
+                del arrivals[entry.position]
+            assert subqueue.oldest_position() == next(iter(arrivals))
+        for position, arrived_ms in arrivals.items():
+            if arrived_ms == UNKNOWN:
+                assert subqueue.arrival_ms(position) == UNKNOWN
+            else:
+                excess_ms = arrived_ms - subqueue.arrival_ms(position)
+                assert 0 <= excess_ms <= max(1000, (now_ms - arrived_ms) // 10)
+        assert len(subqueue.packed_runs()) < 2048
