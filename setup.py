@@ -113,11 +113,14 @@ INLINED = (
 # The C compiler finds these steps of a publish and a delivery too large to inline, because of their
 # error paths. Yet the calls are a noticeable part of what a small message costs.
 ALWAYS_INLINED = {
+    "broker/flow_control.py": "FlowControl.blocks_publishers",
     "broker/queue/consumers.py": "Consumers.next_with_credit",
     "broker/queue/local/delivery.py": "_take_head deliver take_next",
-    "broker/queue/local/feature_host.py": "FeatureHost.push",
+    "broker/queue/local/feature_host.py": "FeatureHost.on_ready FeatureHost.push FeatureHost.subqueue_for",
     "broker/queue/local/local_queue.py": "LocalQueue.finish_publish",
-    "broker/session/publisher.py": "Publisher._find_queues Publisher.publish Publisher.publish_to",
+    "broker/session/publisher.py": (
+        "Publisher._find_queues Publisher.publish Publisher.publish_to Publisher.route"
+    ),
     "protocols/amqp091/channel.py": "Channel._on_publish Channel._take_message Channel.receive",
     "protocols/amqp091/connection.py": "Connection._must_pause Connection._on_frame",
     "protocols/common/connection.py": "BaseConnection.admit_publish",

@@ -88,7 +88,8 @@ class PublishOutcome:
         """Begin the outcome of the next message. Only the sender may call this."""
         self._copies = copies
         self._refusals = 0
-        self._commit = self._pause = None
+        if self._commit is not None or self._pause is not None:
+            self._commit = self._pause = None
 
     def refuse(self) -> None:
         self._refusals += 1

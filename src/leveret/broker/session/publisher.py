@@ -88,12 +88,13 @@ class Publisher:
         """Publish a message to queues that `route` has returned."""
         options, outcome = self.options, self.outcome
         outcome.reset(len(queues))
-        sent, options.due = message, None
         if message.scan_flags & HAS_DUE_TIME:
-            sent, options.due = take_due_time(message, self._vhost.context.scheduler)
+            message, options.due = take_due_time(message, self._vhost.context.scheduler)
+        elif options.due is not None:
+            options.due = None
         self.count_publish(len(queues))
         for queue in queues:
-            queue.publish(sent, options, outcome)
+            queue.publish(message, options, outcome)
 
     def count_publish(self, copies: i64) -> None:
         self._counts.publish += 1

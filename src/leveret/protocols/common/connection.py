@@ -140,9 +140,8 @@ class BaseConnection(ABC):
 
     def admit_publish(self) -> Future | None:
         """Return None if the client may publish, or else what to wait for before asking again."""
-        client = self.client
-        if client is not None and not client.has_published:
-            client.has_published = True
+        if self.client is not None and not self.client.has_published:
+            self.client.has_published = True
             self._on_alarm_changed()
         flow_control = self.broker.flow_control
         return flow_control.next_change() if flow_control.blocks_publishers() else None

@@ -69,14 +69,15 @@ def take_next(local: FeatureHost) -> QueueEntry | None:
     Return None if there is none, or if it must wait for a read, a commit, the leader's lease or
     earlier dead letters.
     """
-    backlog = local.backlog
     while (
-        backlog.ready
+        local.backlog.ready
         and local.has_room_for_moves(for_consumer=True)
-        and holds_leader_lease(backlog)
+        and (local.backlog.replicator is None or holds_leader_lease(local.backlog))
     ):
-        selector = local.features.selector
-        entry = _take_head(local) if selector is None else selector.take_next()
+        if local.features.selector is None:
+            entry = _take_head(local)
+        else:
+            entry = local.features.selector.take_next()
         if entry is None:
             break
         if entry.deadline_ms < local.scheduler.now_ms and _may_expire(local, entry):

@@ -18,7 +18,7 @@ from leveret.broker.queue.features.expiry import Expiry
 from leveret.broker.queue.features.groups import GroupContext
 from leveret.broker.queue.features.length_limit import LengthLimit, LimitContext
 from leveret.broker.queue.features.registry import order_of
-from leveret.broker.queue.lifecycle import is_draining_to_delete
+from leveret.broker.queue.lifecycle import RUNNING, is_draining_to_delete
 from leveret.broker.queue.local.order import PriorityOrder, SubqueueOrder
 from leveret.broker.queue.loops import LoopWatch
 from leveret.broker.queue.moves.dead_letterer import (
@@ -57,6 +57,7 @@ class FeatureHost(
         self.main_subqueue = backlog.subqueue(MAIN_SUBQUEUE)
         self.order: SubqueueOrder | None = None  # With None, the main subqueue is the only one.
         self.features = NO_FEATURES
+        self.has_features = False  # Testing this costs a message less than an empty loop does.
         # The members of `features` that the queue asks for more than their hooks.
         self.dead_letterer: DeadLetterer | None = None
         self.mover: Mover | None = None
@@ -99,6 +100,7 @@ class FeatureHost(
 
     def _set_features(self, members: list[Feature]) -> None:
         features = self.features = FeatureSet(members) if members else NO_FEATURES
+        self.has_features = len(members) > 0
         self.dead_letterer = features.find(DeadLetterer)
         self.mover = features.find(Mover)
         self.delays = features.find(Delays)
@@ -122,8 +124,9 @@ class FeatureHost(
         entry = subqueue.push(
             message, deadline_ms, durable=self.queue.persists(message), deliveries=deliveries
         )
-        for feature in self.features.on_enqueued:
-            feature.on_enqueued(entry)
+        if self.has_features:
+            for feature in self.features.on_enqueued:
+                feature.on_enqueued(entry)
         self.on_ready(deadline_ms)
         return entry
 
@@ -143,12 +146,12 @@ class FeatureHost(
 
     def remove(self, entry: QueueEntry) -> None:
         entry.subqueue.remove(entry)
-        for feature in self.features.on_removed:
-            feature.on_removed(entry)
-        loops = self.loops
-        if loops is not None:
-            loops.on_removed(entry)
-            if loops.is_idle(self.scheduler.now_ms):
+        if self.has_features:
+            for feature in self.features.on_removed:
+                feature.on_removed(entry)
+        if self.loops is not None:
+            self.loops.on_removed(entry)
+            if self.loops.is_idle(self.scheduler.now_ms):
                 self.loops = None
 
     def put_back(self, entry: QueueEntry) -> None:
@@ -198,10 +201,9 @@ class FeatureHost(
         return self.has_room_for_moves(for_consumer=False)
 
     def has_room_for_moves(self, *, for_consumer: bool) -> bool:
-        dead_letterer = self.dead_letterer
-        if is_draining_to_delete(self.queue.state):
+        if self.queue.state is not RUNNING and is_draining_to_delete(self.queue.state):
             return False
-        return dead_letterer is None or dead_letterer.has_room(for_consumer=for_consumer)
+        return self.dead_letterer is None or self.dead_letterer.has_room(for_consumer=for_consumer)
 
     def enqueue_again(self, entry: QueueEntry, message: Message, reason: str) -> None:
         if reason == RETRY:

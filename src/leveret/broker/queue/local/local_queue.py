@@ -141,10 +141,11 @@ class LocalQueue(FeatureHost):
     ) -> str | None:
         if self.is_sealed_for(options):
             return TARGET_DOWN
-        for feature in self.features.admit:
-            verdict = feature.admit(message, options, outcome)
-            if verdict != ADMIT:
-                return TARGET_FULL if verdict == REFUSE else None
+        if self.has_features:
+            for feature in self.features.admit:
+                verdict = feature.admit(message, options, outcome)
+                if verdict != ADMIT:
+                    return TARGET_FULL if verdict == REFUSE else None
         if options.due is not None and self._must_delay(
             options.due.on_broker_clock(self.scheduler)
         ):
@@ -157,8 +158,9 @@ class LocalQueue(FeatureHost):
         return None
 
     def is_sealed_for(self, options: PublishOptions) -> bool:
-        queue = self.queue
-        return queue.state is not RUNNING and queue.is_sealed() and not options.ignore_limits
+        return (
+            self.queue.state is not RUNNING and self.queue.is_sealed() and not options.ignore_limits
+        )
 
     def finish_publish(
         self, entry: QueueEntry, options: PublishOptions, outcome: PublishOutcome
@@ -167,11 +169,13 @@ class LocalQueue(FeatureHost):
         self.queue.counts.publish += 1
         if entry.durable and options.wants_commit:
             outcome.add_commit(self.backlog.committed())
-        commit = lagging_commit(self.backlog)
-        if commit is not None:
-            outcome.add_pause(commit)
-        for feature in self.features.on_published:
-            feature.on_published(entry, outcome)
+        if self.backlog.replicator is not None:
+            commit = lagging_commit(self.backlog)
+            if commit is not None:
+                outcome.add_pause(commit)
+        if self.has_features:
+            for feature in self.features.on_published:
+                feature.on_published(entry, outcome)
 
     def _must_delay(self, due_ms: i64) -> bool:
         if due_ms > self.scheduler.now_ms:
