@@ -16,6 +16,7 @@ from leveret.management.handling import access
 from leveret.management.handling.call import Call, RequestInfo, SharedState
 from leveret.management.handling.conditions import conditions_met, etag_header
 from leveret.management.handling.listing import Listing, list_chunks, select_fields
+from leveret.management.handling.query import require_known_parameters
 from leveret.management.http import bodies
 from leveret.management.http.routing import Router, Stored, Stream, without_marks
 from leveret.management.http.sockets import HttpSocket, SocketRegistry
@@ -121,6 +122,7 @@ class Service:
         )
         call = Call(shared, info, route, path, user)
         access.require_right(call)
+        require_known_parameters(route, call.query)
         async with bodies.request_body(request, route, shared.large_bodies) as body:
             access.require_right(call)  # Reading the body may have taken long.
             call.body = body[0] if body else None

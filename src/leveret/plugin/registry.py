@@ -85,13 +85,14 @@ class Registry(Protocol):
         handler: Callable[..., Awaitable[object]],
         right: RightName = "administrator",
         *,
-        query: Sequence[str] = (),
+        query: Sequence[str] | None = None,
         checks_vhost: bool = True,
     ) -> None:
         """Add an HTTP route. `target` is the method and the path, such as "GET /api/audit/{vhost}".
 
         The handler is `async (request[, body]) -> answer`. Its annotations give the types of the
-        JSON, and an answer of None means 204.
+        JSON, and an answer of None means 204. If `query` lists the parameters that the handler
+        reads, others are refused as on the broker's own routes.
         """
 
     def add_service(self, run: Callable[[Runtime], Awaitable[None]]) -> None:

@@ -14,7 +14,9 @@ from tests.support.waiting import wait_until
 
 ROUTES = list(built_in.ROUTES)
 add_routes(
-    SimpleNamespace(add_route=lambda *route: ROUTES.append(make_route(*route, (), True, None))),
+    SimpleNamespace(
+        add_route=lambda *route, query: ROUTES.append(make_route(*route, query, True, None))
+    ),
     None,
 )
 OPEN = {"/api/auth", "/api/openapi.json", "/metrics"}

@@ -213,7 +213,11 @@ class Call:
         return self.broker.scheduler.now_ms
 
     def flag(self, name: str) -> bool:
-        return self.query.get(name) == "true"
+        """Return a boolean parameter. In a change it may be a guard, so its value must be clear."""
+        value = self.query.get(name, "false").lower()
+        if value not in ("true", "false") and self.route.method != "GET":
+            raise bad_request(f"{name} must be true or false")
+        return value == "true"
 
     def wants_nulls(self) -> bool:
         """Whether the request asks for null, in place of 0, for a statistic that is not known."""

@@ -79,6 +79,7 @@ class Route:
     # Returns the definition at the path, or None, for `ETag`, `If-Match` and `If-None-Match`.
     etag_source: Callable[[Any], object] | None = None
     has_dry_run: bool = False  # Then its handler also serves the path under `DRY_RUN_PREFIX`.
+    checks_query: bool = True  # False for a plugin's route that does not list its parameters.
 
     def is_dry_run(self) -> bool:
         return self.has_dry_run and self.path.startswith(DRY_RUN_PREFIX)

@@ -8,11 +8,11 @@ import msgspec
 from leveret import __version__
 from leveret.management.errors import Problem
 from leveret.management.handling.listing import PAGE_SIZE_MAX, Listing, Page
+from leveret.management.handling.query import parameters_of, structs_in, takes_at_most
 from leveret.management.http.routing import JSON, Right, Route, Stored, Stream, Upload
 from leveret.management.impact.report import Grown, Impact
 from leveret.management.json_codec import Table
 from leveret.management.routes.operations.health import Healthy, Unhealthy
-from leveret.management.statistics.history import Details
 
 _SPANS = {
     "msg_rates": "message rates",
@@ -55,8 +55,6 @@ _PARAMETERS = {
     **{f"{n}_incr": ("integer", "Seconds between those samples.") for n in _SPANS},
 }
 _LIST_SHAPES: tuple[Any, ...] = (list, Page)
-_LIST_PARAMETERS = ("page", "page_size", "name", "use_regex", "search", "sort", "sort_reverse")
-_RATE_PARAMETERS = ("disable_stats", *[f"{n}_{end}" for n in _SPANS for end in ("age", "incr")])
 
 
 class _Schemas:
@@ -82,7 +80,7 @@ class _Schemas:
         for use, schema in zip(self._uses.values(), schemas, strict=True):
             use.update(schema)
         # In an answer a field with a default is sent too, unless the default is to leave it out.
-        for struct in _structs_in(self._answers):
+        for struct in structs_in(self._answers):
             if struct.__name__ in components:
                 fields = msgspec.structs.fields(struct)
                 sent = [field.encode_name for field in fields if field.default is not msgspec.UNSET]
@@ -125,7 +123,7 @@ def _operation(route: Route, schemas: _Schemas) -> Table:
                 {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
                 for name in route.variables()
             ],
-            *map(_query_parameter, _query(route)),
+            *map(_query_parameter, parameters_of(route)),
         ],
         "responses": _responses(route, schemas),
     }
@@ -144,18 +142,6 @@ def _query_parameter(name: str) -> Table:
     return {"name": name, "in": "query", "schema": {"type": "string"}}  # A plugin's own.
 
 
-def _query(route: Route) -> list[str]:
-    answer, names = route.answer_type(), list(route.query)
-    if _takes_at_most(route):
-        names.append("at_most")
-    if get_origin(answer) is Listing:
-        names += _LIST_PARAMETERS
-        answer = get_args(answer)[0]
-    if route.method == "GET" and _is_struct(answer):
-        names += ["columns", *(_RATE_PARAMETERS if Details in _structs_in([answer]) else ())]
-    return names
-
-
 def _responses(route: Route, schemas: _Schemas) -> Table:
     def with_json(description: str, schema: Table) -> Table:
         return {"description": description, "content": {JSON: {"schema": schema}}}
@@ -166,7 +152,7 @@ def _responses(route: Route, schemas: _Schemas) -> Table:
         responses["200"] = with_json("What it removes", schemas.of_answer(Impact))
         if route.is_dry_run():
             return responses
-        if _takes_at_most(route):
+        if takes_at_most(route):
             responses["409"] = with_json("More than `at_most`", schemas.of_answer(Grown))
         answer = next(kind for kind in get_args(answer) if kind is not Impact)
         answer = None if answer is type(None) else answer
@@ -186,25 +172,3 @@ def _responses(route: Route, schemas: _Schemas) -> Table:
     if answer is Healthy:
         responses["503"] = with_json("The check failed", schemas.of_answer(Unhealthy))
     return responses
-
-
-def _takes_at_most(route: Route) -> bool:
-    """Whether a route takes `at_most`, and then answers with its impact in place of 201 or 204."""
-    is_plain = {Stored, type(None)} & set(get_args(route.answer_type()))
-    return route.has_dry_run and not route.is_dry_run() and bool(is_plain)
-
-
-def _is_struct(shape: Any) -> bool:
-    return isinstance(shape, type) and issubclass(shape, msgspec.Struct)
-
-
-def _structs_in(shapes: list[Any]) -> set[type[msgspec.Struct]]:
-    found: set[type[msgspec.Struct]] = set()
-    unvisited = list(shapes)
-    while unvisited:
-        shape = unvisited.pop()
-        unvisited += get_args(shape)
-        if _is_struct(shape) and shape not in found:
-            found.add(shape)
-            unvisited += [field.type for field in msgspec.structs.fields(shape)]
-    return found

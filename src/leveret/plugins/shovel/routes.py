@@ -91,11 +91,12 @@ def add_routes(registry: Registry, shovels: ShovelService) -> None:
         record = find_record(call)
         await call.wait(call.broker.delete_definition(record))
 
-    registry.add_route("GET /api/shovels", list_shovels, "policymaker_or_monitoring")
-    registry.add_route("GET /api/shovels/{vhost}", list_shovels, "policymaker_or_monitoring")
-    registry.add_route(f"GET {_SHOVEL_PATH}", get_shovel, "policymaker_or_monitoring")
-    registry.add_route(f"DELETE {_SHOVEL_PATH}/restart", restart_shovel, "policymaker")
-    registry.add_route(f"DELETE {_SHOVEL_PATH}", delete_shovel, "policymaker")
+    add = partial(registry.add_route, query=())
+    add("GET /api/shovels", list_shovels, "policymaker_or_monitoring")
+    add("GET /api/shovels/{vhost}", list_shovels, "policymaker_or_monitoring")
+    add(f"GET {_SHOVEL_PATH}", get_shovel, "policymaker_or_monitoring")
+    add(f"DELETE {_SHOVEL_PATH}/restart", restart_shovel, "policymaker")
+    add(f"DELETE {_SHOVEL_PATH}", delete_shovel, "policymaker")
 
 
 def _timestamp(seconds: float) -> str:

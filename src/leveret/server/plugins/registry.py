@@ -120,7 +120,7 @@ class Plugin:
         handler: Handler,
         right: str = "administrator",
         *,
-        query: Sequence[str] = (),
+        query: Sequence[str] | None = None,
         checks_vhost: bool = True,
     ) -> None:
         self.routes.append(

@@ -5,6 +5,7 @@ import inspect
 import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
 from typing import Any, get_type_hints
 
 from leveret.broker.errors import RefusalError
@@ -38,7 +39,7 @@ def make_route(
     target: str,
     handler: Handler,
     right: str,
-    query: Sequence[str],
+    query: Sequence[str] | None,
     checks_vhost: bool,
     runtime: Callable[[], PluginRuntime],
 ) -> Route:
@@ -60,7 +61,8 @@ def make_route(
             raise ApiError(500, Problem("internal_server_error", "See the broker's log")) from None
 
     guarded.__annotations__ = _json_types(handler)
-    return Route(parts[1], parts[2], Right[right.upper()], guarded, tuple(query), checks_vhost)
+    route = Route(parts[1], parts[2], Right[right.upper()], guarded, checks_vhost=checks_vhost)
+    return replace(route, query=tuple(query or ()), checks_query=query is not None)
 
 
 def pattern_of(route: Route) -> str:
