@@ -116,7 +116,9 @@ ALWAYS_INLINED = {
     "broker/flow_control.py": "FlowControl.blocks_publishers",
     "broker/queue/consumers.py": "Consumers.next_with_credit",
     "broker/queue/local/delivery.py": "_take_head deliver take_next",
-    "broker/queue/local/feature_host.py": "FeatureHost.on_ready FeatureHost.push FeatureHost.subqueue_for",
+    "broker/queue/local/feature_host.py": (
+        "FeatureHost.on_ready FeatureHost.push FeatureHost.subqueue_for"
+    ),
     "broker/queue/local/local_queue.py": "LocalQueue.finish_publish",
     "broker/session/publisher.py": (
         "Publisher._find_queues Publisher.publish Publisher.publish_to Publisher.route"
