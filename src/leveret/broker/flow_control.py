@@ -18,7 +18,7 @@ class FlowControl:
         self._store = store
         self._on_alarm_changed = on_alarm_changed
         self.alarm: str | None = None  # Of this node, or else of another.
-        self._low_on_memory = False
+        self.is_low_on_memory = False
         self.local_alarm: str | None = None
         self._remote_alarm: str | None = None
         # True while this node of a cluster may be missing bindings, and so must not route.
@@ -48,7 +48,7 @@ class FlowControl:
         return self._changed
 
     def set_low_on_memory(self, low: bool) -> None:
-        self._low_on_memory = low
+        self.is_low_on_memory = low
         self._reassess()
 
     def set_remote_alarm(self, alarm: str | None) -> None:
@@ -63,7 +63,7 @@ class FlowControl:
 
     def _reassess(self) -> None:
         alarm = LOW_ON_DISK if self._store.space.is_low else None
-        if alarm is None and self._low_on_memory:
+        if alarm is None and self.is_low_on_memory:
             alarm = LOW_ON_MEMORY
         self.local_alarm, alarm = alarm, alarm or self._remote_alarm
         if alarm != self.alarm:

@@ -44,7 +44,7 @@ class ClusterNode:
     ) -> None:
         self._broker = broker
         self._host = host
-        self._has_joined = False
+        self.has_joined = False
         self._is_etcd_restored = options.accepts_restored_etcd
         self._cluster_name = options.etcd.prefix.strip("/").replace("/", "@", 1)
         self._remote_alarm: str | None = None
@@ -89,7 +89,7 @@ class ClusterNode:
         await members.enter()
         self.replication.start()
         await self._reconciler.remove_leftovers()
-        self._has_joined = True
+        self.has_joined = True
         if members.pause_reason is None:
             self._resume()
         others = ", ".join(sorted(members.peers)) or "no other node so far"
@@ -105,7 +105,7 @@ class ClusterNode:
             if not self._host.is_halted():
                 closing = self._broker.scheduler.spawn(self._close_clients())
                 await self._host.wait(closing, _CLOSE_CLIENTS_SECONDS)
-                if self._has_joined:
+                if self.has_joined:
                     await self.maintenance.drain(_DRAIN_SECONDS)
         finally:
             self.replication.stop()
@@ -146,7 +146,7 @@ class ClusterNode:
 
     def _resume(self) -> None:
         broker = self._broker
-        if self._has_joined and not broker.stopping:
+        if self.has_joined and not broker.stopping:
             broker.pause_reason = None
             broker.dispatcher.halted = False
             broker.dispatcher.run()

@@ -7,7 +7,6 @@ definition without one is an orphan, and is written back.
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import Awaitable
 from functools import partial
 from typing import cast
@@ -44,8 +43,6 @@ from leveret.cluster.restore.orphans import OrphanedQueues
 from leveret.runtime.future import Future
 
 _UPLOADS_AT_ONCE = 1024
-
-_log = logging.getLogger("leveret.cluster")
 
 
 class Reconciler:
@@ -157,7 +154,6 @@ class Reconciler:
                         f"its messages were on an earlier disk of node '{queue.owner_node}';"
                         " delete it, or bring that disk back"
                     )
-                    _log.error("%r is down: %s.", queue.description(), queue.down_reason)
 
     def _require_empty(self) -> None:
         """Refuse to join with any data but the default virtual host, user and permission."""

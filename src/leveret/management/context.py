@@ -67,9 +67,15 @@ class Context:
     connections_max: int
     descriptors_max: int
     certificate_path: Path | None = None  # The server's own, if it serves TLS.
+    cluster_certificate_paths: tuple[Path, ...] = ()  # Those that it shows to peers and to etcd.
+    lacks_descriptors: Callable[[], bool] = bool  # Whether a new client would be refused for that.
     plugins: Callable[[], list[PluginStatus]] = list
     plugin_routes: tuple[Route, ...] = ()
     cluster: ClusterNode | None = None
+
+    def certificate_paths(self) -> list[Path]:
+        paths = [self.certificate_path, *self.cluster_certificate_paths]
+        return list(dict.fromkeys(filter(None, paths)))
 
     async def run_in_thread(self, work: Callable[[], _T]) -> _T:
         job = self.broker.scheduler.run_in_thread(work)

@@ -47,7 +47,7 @@ class Service:
         # A change that has begun is finished, even if its client has gone.
         self._server = web.Server(self._handle, handler_cancellation=False)
         self._log = RateLimitedLog(context.broker.scheduler, "leveret.http")
-        self._sampling: asyncio.Task[None] | None = None
+        self._tasks: list[asyncio.Task[None]] = []
         self._relay: Relay | None = None
         self._relay_server: RelayServer | None = None
         if context.cluster is not None:  # A single node never imports the cluster's code.
@@ -58,8 +58,12 @@ class Service:
                 self.shared, context.cluster, self._router, self._run
             )
 
+    def start_monitor(self) -> None:
+        """Start to watch for conditions. Call this first, since one may hold up the start."""
+        self._tasks.append(asyncio.create_task(self.shared.health.run()))
+
     async def start(self) -> None:
-        self._sampling = asyncio.create_task(self.shared.sampler.run())
+        self._tasks.append(asyncio.create_task(self.shared.sampler.run()))
 
     def open_to_peers(self) -> None:
         """Start to answer other nodes. Call this once the plugins run, since they add routes."""
@@ -69,9 +73,9 @@ class Service:
     async def stop(self) -> None:
         if self._relay_server is not None:
             self._relay_server.is_ready = False
-        if self._sampling is not None:
-            self._sampling.cancel()
-            await asyncio.gather(self._sampling, return_exceptions=True)
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
         self._server.pre_shutdown()
         await self._server.shutdown(_SHUTDOWN_SECONDS)
         for socket in list(self._sockets.open):

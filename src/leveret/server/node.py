@@ -109,12 +109,19 @@ async def run_node(settings: Settings, node_options: NodeOptions) -> AsyncIterat
                 connections_max=listeners.connections_max,
                 descriptors_max=descriptors_max,
                 certificate_path=Path(settings.tls_certificate) if amqp_tls else None,
+                cluster_certificate_paths=tuple(
+                    Path(path)
+                    for path in (settings.cluster_tls_certificate, settings.etcd_tls_certificate)
+                    if path and cluster is not None
+                ),
+                lacks_descriptors=listeners.lacks_descriptors,
                 plugins=running.statuses,
                 plugin_routes=tuple(route for plugin in plugins for route in plugin.routes),
                 cluster=cluster,
             )
         )
         try:
+            service.start_monitor()
             if cluster is not None:
                 from leveret.server.clustering import join
 

@@ -5,7 +5,6 @@ other error of a write, and every failed sync, stops the broker.
 """
 
 import errno
-import logging
 from collections.abc import Callable
 from typing import Final, TypeVar, final
 
@@ -21,8 +20,6 @@ RETRY_MS: Final = 200
 
 _NO_SPACE: Final = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NO_DESCRIPTORS: Final = (errno.EMFILE, errno.ENFILE)
-
-_log: Final = logging.getLogger("leveret.storage")
 
 
 def lacks_descriptors(error: Exception) -> bool:
@@ -124,10 +121,6 @@ class DiskSpace:
                     file.write(offset, piece)
 
     def _set_alarm(self, *, is_low: bool, is_critical: bool) -> None:
-        if is_low and not self.is_low:
-            _log.warning("The disk is nearly full: publishers are blocked, consumers go on.")
-        elif self.is_low and not is_low:
-            _log.info("The disk has free space again: publishers are unblocked.")
         if (is_low, is_critical) != (self.is_low, self.is_critical):
             self.is_low, self.is_critical = is_low, is_critical
             self._on_change()

@@ -85,7 +85,7 @@ def test_a_node_that_thaws_confirms_nothing_by_its_old_bindings(tmp_path):
             cluster.heal()
             wait_until(lambda: is_confirmed(n2, "q", b"resumed"))
             assert get(channel, "q").body == b"resumed"
-        assert "pauses" not in n1.log()
+        assert "node_paused" not in n1.log()
 
 
 def test_an_alarm_blocks_publishers_everywhere_and_ends_with_its_node(tmp_path):

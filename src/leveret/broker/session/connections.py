@@ -36,6 +36,9 @@ class Connections:
     def count_in_cluster(self, vhost: VirtualHost) -> int:
         return len(self.of_vhost(vhost)) + self.peer_counts.get(("vhost", vhost.name), 0)
 
+    def user_count_in_cluster(self, user: User) -> int:
+        return len(self.of_user(user)) + self.peer_counts.get(("user", user.name), 0)
+
     def add(
         self,
         client: Client,
@@ -74,8 +77,7 @@ class Connections:
                 f"access to vhost '{vhost.name}' refused for user '{user.name}':"
                 f" connection limit ({vhost.record.connections_max}) is reached",
             )
-        user_count = len(self.of_user(user)) + self.peer_counts.get(("user", user.name), 0)
-        if 0 <= user.record.connections_max <= user_count:
+        if 0 <= user.record.connections_max <= self.user_count_in_cluster(user):
             raise RefusalError(
                 ReplyCode.NOT_ALLOWED,
                 f"Connection refused for user '{user.name}':"

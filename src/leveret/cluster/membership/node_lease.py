@@ -69,9 +69,9 @@ class NodeLease:
                     await self._give_up()
                 else:
                     await self._renew()
-                    self._set_problem(None)
+                    self.problem = None
             except MetadataError as error:
-                self._set_problem(str(error))
+                self.problem = str(error)
             is_healthy = self.problem is None and self._live_key in self._mirror.entries
             is_urgent = self._is_needed or not is_healthy
             interval = timing.heartbeat_interval if is_urgent else timing.renewal_interval
@@ -148,10 +148,3 @@ class NodeLease:
             [put_json(live_key, LiveRecord(self._identity.boot_id), lease), Get(live_key)],
             [Get(live_key)],
         )
-
-    def _set_problem(self, problem: str | None) -> None:
-        if problem is not None and self.problem is None:
-            _log.warning("Cannot reach etcd, so definitions cannot change: %s.", problem)
-        elif problem is None and self.problem is not None:
-            _log.info("etcd answers again.")
-        self.problem = problem

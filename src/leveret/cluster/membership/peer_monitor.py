@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -24,8 +23,6 @@ from leveret.cluster.options import ClusterOptions
 from leveret.cluster.tasks import Signal, Tasks
 
 HEARTBEAT = "members.heartbeat"
-
-_log = logging.getLogger("leveret.cluster")
 
 
 class PeerMonitor:
@@ -65,7 +62,6 @@ class PeerMonitor:
         self._is_reevaluation_due = False
         self._deadline_timer: asyncio.TimerHandle | None = None
         self._last_sent: dict[str, object] = {}  # By peer: the urgent part of the last heartbeat.
-        self._logged_dial_errors: dict[str, str] = {}
         self.routing_lease.on_pause.append(self._drop_data_links)
 
     def start(self, listener: PeerListener) -> None:
@@ -154,7 +150,6 @@ class PeerMonitor:
             # A late wake-up counts as one interval, since this node's stall is no peer's silence.
             for links in self._links.values():
                 links.check_silence(interval)
-                self._warn_if_unreachable(links.peer)
 
     def _send_heartbeats(self, *, only_if_changed: bool) -> None:
         """Send a heartbeat to each linked peer. Changes go at once, since barriers await them."""
@@ -200,16 +195,6 @@ class PeerMonitor:
                 return await self._metadata.revoke_lease(live_entry.lease)
             except MetadataError:
                 await asyncio.sleep(self._timing.retry_interval)
-
-    def _warn_if_unreachable(self, peer: Peer) -> None:
-        is_overdue = self._tasks.now() - peer.last_seen_at() > peer.timing.node_lease
-        problem = peer.dial_error if peer.is_live and is_overdue and not peer.seems_dead else ""
-        if problem and problem != self._logged_dial_errors.get(peer.name):
-            _log.warning(
-                "Node %r is running, but cannot be reached at %s:%d: %s.",
-                *(peer.name, peer.record.host, peer.record.port, problem),
-            )
-        self._logged_dial_errors[peer.name] = problem
 
     def _drop_data_links(self, _pause_reason: str) -> None:
         for links in self._links.values():

@@ -13,7 +13,6 @@ The store does not have the transient queues that were declared while this node 
 So a node that was cut off from everything also waits a short time for its peers to announce them.
 """
 
-import logging
 import math
 from collections.abc import Callable, Iterable
 from enum import Enum, auto
@@ -26,8 +25,6 @@ from leveret.cluster.tasks import Tasks
 # Both are fractions of the grace period.
 _TRUSTED_FRACTION = 0.9  # The rest allows for clock drift.
 _FRACTION_BEFORE_RENEWING = 0.6  # An echo can take two heartbeats, which is half the period.
-
-_log = logging.getLogger("leveret.cluster")
 
 
 class HoldScope(Enum):
@@ -54,7 +51,6 @@ class PublishHold:
         self.scope = HoldScope.NOTHING
         self.reevaluate_at = -math.inf  # Until then, the passing of time changes nothing.
         self.on_change: list[Callable[[HoldScope], None]] = []
-        self._warn_at = math.inf
         self._was_cut_off = False
         self._await_peers_until = -math.inf
         self._lease_id_when_held = 0
@@ -97,16 +93,6 @@ class PublishHold:
         elif self._awaits_announcements(now):
             scope = HoldScope.ALL
 
-        if scope is HoldScope.NOTHING or is_paused:
-            self._warn_at = math.inf
-        elif self.scope is HoldScope.NOTHING:
-            self._warn_at = now + self._timing.request_timeout
-        elif self._warn_at <= now:
-            self._warn_at = math.inf
-            _log.warning(
-                "Publishers are blocked: etcd and at least one other node are unreachable, so this"
-                " node may be missing new bindings."
-            )
         if scope is not self.scope:
             self.scope = scope
             self._tasks.notify(self.on_change, scope)

@@ -13,7 +13,6 @@ store is down. For the same reason, a barrier never needs to wait longer than a 
 for a node that seems to be dead, which `PublishHold` makes safe.
 """
 
-import logging
 import math
 from collections.abc import Callable
 
@@ -25,8 +24,6 @@ from leveret.cluster.options import Timing
 from leveret.cluster.tasks import Tasks
 
 _STARTING = "it is starting"
-
-_log = logging.getLogger("leveret.cluster")
 
 
 class RoutingLease:
@@ -94,12 +91,9 @@ class RoutingLease:
             math.inf if reason else min(expires_at, self.publish_hold.reevaluate_at)
         )
         if reason is None and self.pause_reason is not None:
-            if self.pause_reason != _STARTING:
-                _log.info("This node has caught up with the cluster, and accepts clients again.")
             self.pause_reason = None
             self._tasks.notify(self.on_resume)
         elif reason is not None and self.pause_reason is None:
-            _log.warning("This node pauses, and closes its client connections: %s.", reason)
             self.pause_reason = reason
             self._tasks.notify(self.on_pause, reason)
 

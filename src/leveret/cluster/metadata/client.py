@@ -9,11 +9,16 @@ from leveret.cluster.metadata.operations import (
     Get,
     MetadataEntry,
     Operation,
+    Put,
     TxnResult,
+    Unchanged,
     Writes,
 )
 from leveret.cluster.metadata.protection import ValueProtection
 from leveret.cluster.metadata.store import MetadataStore
+
+_PROBE_KEY = "probe"
+_NO_SUCH_REVISION = 1 << 62
 
 
 class MetadataClient:
@@ -55,6 +60,13 @@ class MetadataClient:
     async def get(self, *keys: str) -> TxnResult:
         """Read some keys at one revision."""
         return await self.txn((), [Get(key) for key in keys])
+
+    async def probe_write(self) -> None:
+        """Raise what a write would raise now, but change nothing.
+
+        etcd checks its quorum, its alarms and the user's rights even if the compare fails.
+        """
+        await self.txn([Unchanged(_PROBE_KEY, _NO_SUCH_REVISION)], [Put(_PROBE_KEY, b"")])
 
     async def load(self) -> tuple[int, dict[str, MetadataEntry]]:
         """Return the current revision and all entries, decrypted."""

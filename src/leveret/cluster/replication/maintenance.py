@@ -81,6 +81,17 @@ class Maintenance:
             raise precondition_failed(f"{queue.description()} is not replicated")
         return group
 
+    def can_commit(self, queue: Queue) -> bool:
+        """Return whether a replicated queue has a leader and enough replicas, as seen from here."""
+        group = self._replication.groups.get(queue.id)
+        if group is None:
+            return False
+        # A leader that has restarted, perhaps with an empty disk, must be elected again.
+        peer = self._members.peers.get(group.leader)
+        has_leader = queue.is_local() if peer is None else peer.boot_id == group.boot_id
+        in_sync = self._up_and_in_sync(group)
+        return has_leader and group.leader in in_sync and len(in_sync) >= group.minimum
+
     def critical_queues(self) -> list[Queue]:
         """Return the queues with several replicas that could not commit if this node stopped."""
         own = self._members.local_name

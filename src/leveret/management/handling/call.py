@@ -18,6 +18,7 @@ from leveret.broker.session.subscription import Subscription
 from leveret.management.context import Context
 from leveret.management.errors import ForwardError, bad_request, found, outside_vhost
 from leveret.management.handling.recent_moves import RecentMoves
+from leveret.management.health.monitor import HealthMonitor
 from leveret.management.http.routing import Route
 from leveret.management.http.tokens import Tokens
 from leveret.management.statistics.history import TOTAL_HISTORY_SECONDS, SampleRange
@@ -76,6 +77,7 @@ class SharedState:
         self.broker = context.broker
         self.slicer = TimeSlicer(context.broker.scheduler)
         self.sampler = Sampler(context, self.slicer)
+        self.health = HealthMonitor(context, self.slicer)
         self.tokens = Tokens()
         self.moves = RecentMoves()
         self.importing = asyncio.Lock()

@@ -12,7 +12,7 @@ from leveret.management.handling.query import parameters_of, structs_in, takes_a
 from leveret.management.http.routing import JSON, Right, Route, Stored, Stream, Upload
 from leveret.management.impact.report import Grown, Impact
 from leveret.management.json_codec import Table
-from leveret.management.routes.operations.health import Healthy, Unhealthy
+from leveret.management.routes.operations.checks.answers import Healthy, Unhealthy
 
 _SPANS = {
     "msg_rates": "message rates",

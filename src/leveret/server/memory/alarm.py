@@ -1,7 +1,6 @@
 """The memory alarm, which backs up the broker's own memory budgets."""
 
 import ctypes
-import logging
 
 import psutil
 
@@ -12,8 +11,6 @@ from leveret.server.memory import cgroups
 _CHECK_MS = 500
 _DEFAULT_SHARE = 0.6
 _CHECKS_PER_LIMIT = 20  # The default limit is read again, since a container can be resized.
-
-_log = logging.getLogger("leveret.memory")
 
 
 def _default_limit() -> int:
@@ -55,13 +52,4 @@ class MemoryAlarm:
             return
         if (used > self.limit_bytes) != self._raised:
             self._raised = not self._raised
-            if self._raised:
-                _log.warning(
-                    "The broker uses %d bytes of memory, over its limit of %d:"
-                    " publishers are blocked, consumers go on.",
-                    used,
-                    self.limit_bytes,
-                )
-            else:
-                _log.info("Memory is back under its limit.")
             self._flow_control.set_low_on_memory(self._raised)

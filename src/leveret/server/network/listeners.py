@@ -1,7 +1,6 @@
 """Listening sockets, and the cap on the connections that they accept."""
 
 import asyncio
-import contextlib
 import errno
 import functools
 import ipaddress
@@ -22,6 +21,7 @@ from leveret.storage.layout import CONTROL_SOCKET
 
 _BACKLOG = 4096
 _DESCRIPTORS_RESERVED = 64  # For storage, listeners, the control socket and the event loop.
+_DESCRIPTORS_FOR_OPERATORS = 4  # Of those, so that checks and metrics can report the limit.
 _TLS_HANDSHAKE_SECONDS = 10
 _TLS_SHUTDOWN_SECONDS = 3
 
@@ -65,7 +65,7 @@ class Listeners:
         loop = asyncio.get_running_loop()
         try:
             server = await loop.create_server(
-                lambda: factory() if self._has_descriptors() else _Refused(),
+                lambda: factory() if self._admits(protocol) else _Refused(),
                 **_bind_arguments(address, port),
                 backlog=_BACKLOG,
                 ssl=tls,
@@ -111,16 +111,24 @@ class Listeners:
             describe_tls(endpoint, connection, self._login_from)
         return endpoint
 
-    def _has_descriptors(self) -> bool:
-        """Return whether there are descriptors to spare for another connection.
+    def lacks_descriptors(self, extra: int = 0) -> bool:
+        """Return whether another connection would leave too few descriptors for storage.
 
         A new descriptor takes the lowest free number, so that number shows how many are open.
         """
-        with contextlib.suppress(OSError):
+        if not self._servers or not self._servers[0].sockets:
+            return False
+        try:
             lowest_free = os.dup(self._servers[0].sockets[0].fileno())
-            os.close(lowest_free)
-            if lowest_free < self.connections_max + _DESCRIPTORS_RESERVED // 2:
-                return True
+        except OSError:
+            return True
+        os.close(lowest_free)
+        return lowest_free >= self.connections_max + _DESCRIPTORS_RESERVED // 2 + extra
+
+    def _admits(self, protocol: str) -> bool:
+        is_for_operators = protocol.startswith("http") and "/web-" not in protocol
+        if not self.lacks_descriptors(_DESCRIPTORS_FOR_OPERATORS if is_for_operators else 0):
+            return True
         self._log.warning(
             "Refused a connection: the limit on open files allows %d. Raise it with ulimit -n.",
             self.connections_max,

@@ -1,0 +1,70 @@
+"""Observes the conditions of this node's own resources."""
+
+import contextlib
+from datetime import datetime
+from pathlib import Path
+
+from leveret.management.context import Context
+from leveret.management.health.conditions import Observations
+from leveret.management.health.readiness import is_at_connection_limit
+from leveret.management.http.certificates import read_expiry_times
+
+
+class NodeObserver:
+    """Looks at memory, the disk, limits, plugins and certificates."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._broker = context.broker
+        self._synced_offset = 0
+        self._expiries: dict[Path, datetime] = {}
+        self._file_versions: dict[Path, tuple[int, int]] = {}
+
+    def observe(self, found: Observations) -> None:
+        context, broker = self._context, self._broker
+        space = broker.store.space
+        found.add(
+            "memory_alarm",
+            broker.flow_control.is_low_on_memory,
+            f"the limit is {context.memory_bytes_max()} bytes",
+        )
+        found.add(
+            "disk_alarm",
+            space.is_low,
+            f"{broker.store.limits.disk_free_bytes_min} bytes must stay free",
+        )
+        found.add("disk_full", space.is_critical)
+        found.add("disk_stalled", self._awaits_disk() and not space.is_critical)
+        found.add(
+            "connection_limit",
+            is_at_connection_limit(context),
+            f"{len(broker.clients)} are open, and {context.descriptors_max} files may be",
+        )
+        found.add("deduplication_full", not broker.deduplication_budget.has_room(1))
+        found.add("unacked_limit", not broker.unacked_budget.has_room(1))
+        failed = [repr(plugin.name) for plugin in context.plugins() if plugin.services_failed]
+        found.add("plugin_failed", failed, ", ".join(failed))
+        if self._expiries:
+            now = broker.scheduler.wall_ms() / 1000
+            expired = [str(path) for path, at in self._expiries.items() if at.timestamp() < now]
+            found.add("certificate_expired", expired, ", ".join(expired))
+
+    def read_certificates(self) -> None:
+        """Read the certificate files that have changed. Call it on a thread.
+
+        A file that cannot be read keeps its last expiry, as the listener keeps its certificate.
+        """
+        for path in self._context.certificate_paths():
+            with contextlib.suppress(OSError, ValueError):
+                status = path.stat()
+                version = status.st_ino, status.st_ctime_ns
+                if version != self._file_versions.get(path):
+                    self._expiries = self._expiries | {path: min(read_expiry_times(path))}
+                    self._file_versions[path] = version
+
+    def _awaits_disk(self) -> bool:
+        """Return whether something waits for the disk, which has synced nothing since last time."""
+        store = self._broker.store
+        before, self._synced_offset = self._synced_offset, store.journal.synced_offset
+        is_waiting = not store.journal.committed_eventually().done or store.is_congested()
+        return is_waiting and before == self._synced_offset
