@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from leveret.broker.definitions import policy
-from leveret.broker.inspection.diagnosis import SENTENCES
+from leveret.broker.inspection.findings import SENTENCES
 from leveret.management import console
 from leveret.management.impact import report
 
@@ -80,7 +80,7 @@ def test_every_text_is_written_where_it_can_be_found():
 
 def test_every_finding_has_a_title_and_every_policy_key_an_explanation():
     assert [code for code in SENTENCES if f"{code}: t(" not in SOURCE] == []
-    assert [key for key in policy._QUEUE_KEYS if f'"x-{key}"' not in SOURCE] == []
+    assert [key for key in policy.QUEUE_KEYS if f'"x-{key}"' not in SOURCE] == []
 
 
 def test_every_refusal_and_every_note_of_the_api_has_a_sentence():

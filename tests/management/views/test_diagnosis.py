@@ -10,15 +10,7 @@ from tests.support.waiting import wait_until
 HOUR_MS = 3_600_000
 NEVER_ACKING = {"consumer_not_acknowledging": {"messages": 5, "consumers": 1}}
 TO_NOWHERE = {"x-dead-letter-exchange": "amq.direct"}
-
-
-@pytest.fixture
-def findings(api, vhost):
-    def of(queue="q"):
-        found = api.get(f"queues/{vhost}/{queue}")["diagnosis"]
-        return {finding["code"]: finding["parameters"] for finding in found}
-
-    return of
+UNBOUND = {"dead_letter_exchange_unbound": {"exchange": "amq.direct"}}
 
 
 def fill(api, vhost, count, arguments, headers=None):
@@ -45,7 +37,7 @@ def fill(api, vhost, count, arguments, headers=None):
             2,
             {"full_refusing": {}, "no_consumer": {"messages": 2}},
         ),
-        (TO_NOWHERE | {"x-message-ttl": HOUR_MS}, 1, {"waiting_to_expire": {}}),
+        (TO_NOWHERE | {"x-message-ttl": HOUR_MS}, 1, {"waiting_to_expire": {}} | UNBOUND),
     ],
 )
 def test_a_queue_without_consumers(api, vhost, findings, arguments, count, expected):
@@ -132,7 +124,8 @@ def test_a_consumer_that_does_not_read(api, vhost, findings, open_channel):
 def test_dead_letters_with_nowhere_to_go(api, vhost, findings, strategy, queue, code):
     fill(api, vhost, 2, TO_NOWHERE | {"x-dead-letter-strategy": strategy})
     api.take(vhost, "q", ackmode="reject_requeue_false")
-    assert wait_until(lambda: findings(queue) == {code: {"messages": 2}})
+    cause = UNBOUND if queue == "q" else {}
+    assert wait_until(lambda: findings(queue) == {code: {"messages": 2}} | cause)
 
 
 def test_a_damaged_queue_says_how_to_repair_it(tmp_path):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -18,6 +20,7 @@ from leveret.broker.routing.router import Router
 from leveret.runtime.future import Future, next_turn
 
 _TARGETS_PER_TURN = 1024
+_MATCHES_MAX = 8
 
 
 def policy_matches(policy: Policy, target: Queue | Exchange) -> bool:
@@ -45,6 +48,7 @@ class Policies:
         self._effective_policies = WeakValueDictionary[
             tuple[Policy | None, Policy | None], EffectivePolicy
         ]()
+        self._matching: dict[str, tuple[Policy, ...]] = {}  # The answers of `matching`.
         self._changed = PolicyIndex()  # The policies set or removed since `_reapply` last began.
         self._next_reapply: Future | None = None  # A run that has not begun.
         self._last_reapply: Future = Future(done=True)
@@ -84,6 +88,21 @@ class Policies:
     def effective_policy(self, target: Queue | Exchange) -> EffectivePolicy | None:
         return self._effective_policy_for(_kind_of(target), target.name) if target.name else None
 
+    def matching(self, name: str) -> tuple[Policy, ...]:
+        """Return the first few policies whose pattern matches a name, whether or not they apply."""
+        if not self.by_name:
+            return ()
+        if name not in self._matching:
+            if len(self._matching) > 2 * len(self._destinations.queues):  # Many have been deleted.
+                self._matching.clear()
+            found: list[Policy] = []
+            with suppress(PatternTooSlowError):
+                for index in (self._index, self._operator_index):
+                    matches = (p for p in index.candidates(None, name) if p.pattern.search(name))
+                    found += islice(matches, _MATCHES_MAX)
+            self._matching[name] = tuple(found)
+        return self._matching[name]
+
     def apply_to_queue(self, queue: Queue) -> None:
         effective = self.effective_policy(queue)
         if effective is not queue.policy:
@@ -102,10 +121,12 @@ class Policies:
     def _add(self, policy: Policy) -> Policy:
         self.by_name[policy.record.operator, policy.record.name] = policy
         self._index_of(policy).add(policy)
+        self._matching.clear()
         return policy
 
     def _unindex(self, policy: Policy) -> None:
         self._index_of(policy).remove(policy)
+        self._matching.clear()
         self._changed.add(policy)
 
     def _effective_policy_for(self, kind: str, name: str) -> EffectivePolicy | None:

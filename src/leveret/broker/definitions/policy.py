@@ -23,7 +23,7 @@ _KINDS = {
     "exchanges": ("exchanges",),
 }
 # Each of these stands for the queue argument of the same name with "x-" before it.
-_QUEUE_KEYS = (
+QUEUE_KEYS = (
     *LIMIT_KEYS,
     "dead-letter-exchange",
     "dead-letter-routing-key",
@@ -42,7 +42,7 @@ _QUEUE_KEYS = (
 )
 _CLUSTER_KEYS = ("ha-mode", "ha-params", "queue-master-locator", "queue-leader-locator")
 # RabbitMQ's keys for what Leveret lacks or does not need. They are kept, and do nothing.
-_IGNORED_KEYS = (
+IGNORED_KEYS = (
     "ha-sync-mode", "ha-sync-batch-size", "ha-promote-on-shutdown", "ha-promote-on-failure",
     "queue-mode", "queue-version", "max-in-memory-length", "max-in-memory-bytes",
     "target-group-size", "initial-cluster-size", "max-age", "stream-max-segment-size-bytes",
@@ -51,9 +51,9 @@ _IGNORED_KEYS = (
 )  # fmt: skip
 _OPERATOR_KEYS = (
     *LIMIT_KEYS, "overflow", "delayed-retry-type", "delayed-retry-min", "delayed-retry-max",
-    *_CLUSTER_KEYS, *_IGNORED_KEYS,
+    *_CLUSTER_KEYS, *IGNORED_KEYS,
 )  # fmt: skip
-_KEYS = (*_QUEUE_KEYS, ALTERNATE_EXCHANGE_ARGUMENT, *_CLUSTER_KEYS, *_IGNORED_KEYS)
+_KEYS = (*QUEUE_KEYS, ALTERNATE_EXCHANGE_ARGUMENT, *_CLUSTER_KEYS, *IGNORED_KEYS)
 
 
 class Policy:
@@ -141,7 +141,7 @@ def options_under(policy: EffectivePolicy | None, queue: Queue) -> QueueOptions:
     # RabbitMQ's classic queues ignore `delivery-limit`, so an imported policy must not start to
     # discard their messages.
     limits_deliveries = queue.options.quorum or has_retries
-    for key in _QUEUE_KEYS:
+    for key in QUEUE_KEYS:
         if key not in definition or (key == "delivery-limit" and not limits_deliveries):
             continue
         name, value = f"x-{key}", definition[key]

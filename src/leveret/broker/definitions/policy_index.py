@@ -29,15 +29,18 @@ class PolicyIndex:
             if not table:
                 del self._tables[len(text), is_prefix]
 
-    def candidates(self, kind: str, name: str) -> Iterator[Policy]:
-        """Yield the policies that may match that name, the highest priority first."""
+    def candidates(self, kind: str | None, name: str) -> Iterator[Policy]:
+        """Yield the policies that may match that name, the highest priority first.
+
+        With no `kind`, it does not matter what they apply to.
+        """
         found: dict[tuple[str, bool], list[Policy]] = {}
         for (length, is_prefix), table in self._tables.items():
             for start in range(1 if is_prefix else len(name) - length + 1):
                 if (text := name[start : start + length]) in table:
                     found[text, is_prefix] = table[text]
         for policy in heapq.merge(*found.values(), key=_rank) if found else ():
-            if kind in policy.kinds:
+            if kind is None or kind in policy.kinds:
                 yield policy
 
     def may_match(self, kind: str, name: str) -> bool:

@@ -3,135 +3,32 @@
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import islice
-from typing import Literal
-
-from msgspec import Struct
 
 from leveret.broker.arguments import SPELLINGS_CHECKED, likely_spelling
-from leveret.broker.definitions.vhost import vhost_of
+from leveret.broker.inspection.dead_letter_findings import dead_letter_finding
+from leveret.broker.inspection.findings import Finding, finding
+from leveret.broker.inspection.hung_consumers import (
+    holds_only_scheduled_tasks,
+    hung_consumers,
+    is_within_usual_wait,
+    wait_ms,
+)
 from leveret.broker.queue.features.groups import Groups
 from leveret.broker.queue.features.registry import known_arguments
-from leveret.broker.queue.local.local_queue import feature_of
+from leveret.broker.queue.local.local_queue import feature_of, local_queue
 from leveret.broker.queue.local.parking_queue import parked_bytes, parked_bytes_max
+from leveret.broker.queue.loops import Loop
 from leveret.broker.queue.options import DROP_HEAD
 from leveret.broker.queue.parking import PARKED_QUEUE
 from leveret.broker.queue.queue import Queue
+from leveret.broker.session.origin import origin_of
 from leveret.broker.session.subscription import BaseSession, Subscription
 from leveret.message.table import split_table
 
-Severity = Literal["error", "warning", "info"]
-
 _CONSUMERS_CHECKED = 1000
+_HUNG_CONSUMERS_NAMED = 5
 _PARKED_BYTES_WARNING = 1 << 30
-
-SENTENCES: dict[str, tuple[Severity, str]] = {
-    "stopped": (
-        "error",
-        "The queue has stopped delivering: {reason}. Stop the broker and run"
-        " 'leveret check --repair'.",
-    ),
-    "home_down": (
-        "error",
-        "The queue's node '{node}' is down or unreachable. Publishes are refused, and the queue's"
-        " messages stay on that node.",
-    ),
-    "disk_replaced": (
-        "error",
-        "The queue's messages were on an earlier disk of node '{node}'. Delete the queue, or"
-        " restore that disk.",
-    ),
-    "no_leader": (
-        "error",
-        "The queue has no leader. Publishes wait, and are then refused. Only a replica that was in"
-        " sync can take over: {nodes}.",
-    ),
-    "etcd_restored": (
-        "error",
-        "etcd was restored, so the replicas must be compared to elect a leader. Waiting for:"
-        " {nodes}.",
-    ),
-    "minority": (
-        "error",
-        "The queue cannot confirm or deliver: it needs {needed} of its {members} replicas in sync,"
-        " and can reach {in_sync}.",
-    ),
-    "unprotected": (
-        "warning",
-        "Only {in_sync} of {members} replicas are in sync. One more failure would stop the queue.",
-    ),
-    "catching_up": ("info", "A replica is catching up, and cannot take over yet: {nodes}."),
-    "misspelt_argument": (
-        "warning",
-        "The argument '{argument}' does nothing. Did you mean '{likely}'?",
-    ),
-    "dead_letter_exchange_missing": (
-        "warning",
-        "The dead-letter exchange '{exchange}' does not exist.",
-    ),
-    "dead_letters_held": (
-        "warning",
-        "Dead-lettering waits for targets that are down, full or missing: {messages} held.",
-    ),
-    "parked": ("warning", "The queue holds {messages} that could not reach any target queue."),
-    "parking_filling": (
-        "error",
-        "The queue holds {megabytes} MB. At its limit of {megabytes_max} MB, it drops the oldest"
-        " messages.",
-    ),
-    "full_dropping": ("warning", "The queue is full: each new message pushes the oldest out."),
-    "full_refusing": ("warning", "The queue is full: new messages are refused."),
-    "no_consumer": ("warning", "The queue has {messages} ready and no consumer."),
-    "prefetch_full": (
-        "warning",
-        "The consumers have reached their prefetch limit with {messages} unacknowledged, and have"
-        " acknowledged nothing in the last few seconds.",
-    ),
-    "consumer_not_reading": (
-        "warning",
-        "A consumer has stopped reading from its connection, and no other can take more.",
-    ),
-    "consumer_not_acknowledging": (
-        "warning",
-        "Consumers that have acknowledged nothing lately hold {messages}.",
-    ),
-    "held_without_consumer": (
-        "warning",
-        "The queue has {messages} held by basic.get or by a cancelled consumer, and not"
-        " acknowledged lately.",
-    ),
-    "groups_blocked": (
-        "warning",
-        "The queue has {messages} waiting behind an earlier message of the same group, which is"
-        " unacknowledged or waiting for a retry.",
-    ),
-    "groups_busy": (
-        "info",
-        "Every group has a message in progress, so more consumers would not help.",
-    ),
-    "consumers_busy": (
-        "info",
-        "The consumers are taking all they can. More consumers or a higher prefetch would drain"
-        " the queue faster.",
-    ),
-    "not_acknowledging": (
-        "info",
-        "The consumers hold {messages}, and have acknowledged nothing in the last few seconds.",
-    ),
-    "waiting_to_expire": (
-        "info",
-        "The queue has no consumer: its messages wait to expire, and are then dead-lettered.",
-    ),
-    "only_delayed": ("info", "Nothing is due yet: {messages} waiting for a delay or retry."),
-}
-
-
-class Finding(Struct):
-    """One problem of a queue. `sentence` is English; others can use `code` and `parameters`."""
-
-    code: str
-    severity: Severity
-    parameters: dict[str, str | int]
-    sentence: str
+_SYMPTOMS = ("consumers_busy", "not_acknowledging", "prefetch_full")
 
 
 def diagnose(queue: Queue, is_progressing: Callable[[Queue | BaseSession], bool]) -> list[Finding]:
@@ -148,24 +45,18 @@ def diagnose(queue: Queue, is_progressing: Callable[[Queue | BaseSession], bool]
     if not (queue.arguments or queue.policy or queue.ready() or queue.unacked or queue.delayed()):
         return []
     flow = list(_flow_findings(queue, is_progressing))
-    if queue.unacked and all(
-        found.severity == "info" or found.code == "no_consumer" for found in flow
+    holders = list(_hung_findings(queue)) if queue.unacked else []
+    if (
+        not holders
+        and queue.unacked
+        and all(found.severity == "info" or found.code == "no_consumer" for found in flow)
     ):
         holders = list(_unacked_findings(queue, is_progressing))
-        flow = [
-            found for found in flow if not holders or found.code != "not_acknowledging"
-        ] + holders
-    findings = [*_argument_findings(queue), *flow]
+    loops = list(_loop_findings(queue))
+    if holders or loops:  # These name the cause of what would otherwise look like mere load.
+        flow = [found for found in flow if found.code not in _SYMPTOMS]
+    findings = [*loops, *_argument_findings(queue), *flow, *holders]
     return sorted(findings, key=lambda found: found.severity == "info")
-
-
-def finding(code: str, **parameters: str | int) -> Finding:
-    severity, sentence = SENTENCES[code]
-    count = parameters.get("messages", 0)
-    counted = "1 message" if count == 1 else f"{count:,} messages"
-    return Finding(
-        code, severity, parameters, sentence.format(**parameters | {"messages": counted})
-    )
 
 
 def _argument_findings(queue: Queue) -> Iterator[Finding]:
@@ -173,9 +64,8 @@ def _argument_findings(queue: Queue) -> Iterator[Finding]:
     for name in islice(split_table(queue.arguments), SPELLINGS_CHECKED + len(known_arguments())):
         if name not in known_arguments() and (likely := _likely_argument(name)):
             yield finding("misspelt_argument", argument=name, likely=likely)
-    exchange = options.dead_letter_exchange
-    if exchange is not None and exchange not in vhost_of(queue).exchanges:
-        yield finding("dead_letter_exchange_missing", exchange=exchange)
+    if dead_end := dead_letter_finding(queue):
+        yield dead_end
     if queue.backend.has_stuck_outgoing():
         yield finding("dead_letters_held", messages=queue.outgoing_count())
     if _is_full(queue):
@@ -195,6 +85,48 @@ def _is_full(queue: Queue) -> bool:
         return False
     is_too_long = length_max is not None and count >= length_max
     return is_too_long or (bytes_max is not None and size + size // count > bytes_max)
+
+
+def _loop_findings(queue: Queue) -> Iterator[Finding]:
+    local, now_ms = local_queue(queue), queue.scheduler.now_ms
+    if local is None or local.loops is None:
+        return
+    loops: dict[str, Loop | None] = {
+        "message_loops": None if local.is_empty() else local.loops.requeued(now_ms),
+        "dead_letter_loops": local.loops.dead_lettered(now_ms),
+    }
+    for code, loop in loops.items():
+        if loop is not None:
+            yield finding(
+                code, message=loop.label or "", routing_key=loop.routing_key, times=loop.rounds
+            )
+
+
+def _sample_of(queue: Queue) -> list[Subscription]:
+    sample = islice(queue.consumers.all, _CONSUMERS_CHECKED)
+    return [consumer for consumer in sample if isinstance(consumer, Subscription)]
+
+
+def _hung_findings(queue: Queue) -> Iterator[Finding]:
+    suspects = hung_consumers(_sample_of(queue))
+    hung = (consumer for consumer in suspects if not holds_only_scheduled_tasks(consumer))
+    unnamed = []
+    for consumer in islice(hung, _HUNG_CONSUMERS_NAMED):
+        if origin := origin_of(consumer):
+            yield finding(
+                "consumer_hung",
+                consumer_tag=origin.consumer_tag,
+                client=origin.client,
+                host=origin.host,
+                connection=origin.connection,
+                node=origin.node,
+                messages=consumer.unacked,
+                seconds=wait_ms(consumer) // 1000,
+            )
+        else:
+            unnamed.append(consumer.unacked)
+    if unnamed:
+        yield finding("consumer_not_acknowledging", messages=sum(unnamed), consumers=len(unnamed))
 
 
 def _flow_findings(queue: Queue, is_progressing: Callable[[Queue], bool]) -> Iterator[Finding]:
@@ -218,8 +150,8 @@ def _flow_findings(queue: Queue, is_progressing: Callable[[Queue], bool]) -> Ite
 
 
 def _consumer_findings(queue: Queue, is_progressing: bool) -> Iterator[Finding]:
-    sample = islice(queue.consumers.all, _CONSUMERS_CHECKED)
-    active = [consumer for consumer in sample if consumer.active_ring is not None]
+    active = [consumer for consumer in _sample_of(queue) if consumer.active_ring is not None]
+    is_progressing = is_progressing or any(map(is_within_usual_wait, active))
     if any(consumer.next is not None for consumer in active):
         # A consumer has credit. Unless groups block it, it waits only for its turn or the disk.
         groups = feature_of(queue, Groups)
@@ -234,11 +166,7 @@ def _consumer_findings(queue: Queue, is_progressing: bool) -> Iterator[Finding]:
         yield finding("consumers_busy")
     elif not active:  # A single active consumer has cancelled, and still has deliveries.
         yield finding("not_acknowledging", messages=queue.unacked)
-    elif all(
-        consumer.session.client.writable
-        for consumer in active
-        if isinstance(consumer, Subscription)
-    ):
+    elif all(consumer.session.client.writable for consumer in active):
         yield finding("prefetch_full", messages=queue.unacked)
     else:
         yield finding("consumer_not_reading")
@@ -256,12 +184,14 @@ def _unacked_findings(
         session = consumer.session
         is_unlimited = not (consumer.prefetch or session.shared_prefetch)
         is_idle = not (is_progressing(queue) and is_progressing(session))
-        return not session.counts.ack or (is_unlimited and is_idle)
+        if session.counts.ack and (
+            not (is_unlimited and is_idle) or is_within_usual_wait(consumer)
+        ):
+            return False
+        return not holds_only_scheduled_tasks(consumer)
 
-    sample = list(islice(queue.consumers.all, _CONSUMERS_CHECKED))
-    holding = [
-        consumer for consumer in sample if isinstance(consumer, Subscription) and consumer.unacked
-    ]
+    sample = _sample_of(queue)
+    holding = [consumer for consumer in sample if consumer.unacked]
     if stuck := [consumer.unacked for consumer in holding if is_stuck(consumer)]:
         yield finding("consumer_not_acknowledging", messages=sum(stuck), consumers=len(stuck))
     others = queue.unacked - sum(consumer.unacked for consumer in sample)

@@ -1,6 +1,6 @@
 """Works out which queues an exchange can lead to, now or after a deletion."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 
 from leveret.broker.binding import Binding, Destination
@@ -11,7 +11,8 @@ from leveret.broker.routing.exchange import Exchange
 from leveret.message.message import Message, make_address
 from leveret.message.properties import NO_PROPERTIES
 
-_KEYS_TRIED = 32
+KEYS_TRIED = 32
+_STEPS_MAX = 256
 _BY_KEY = ("direct", "topic")
 
 Route = tuple[str, str | None]  # An exchange and a routing key. None stands for any key.
@@ -36,33 +37,49 @@ class Reachability:
             self._cache[route] = self._search(*route)
         return self._cache[route]
 
-    def _search(self, name: str, key: str | None) -> frozenset[Queue]:
-        seen: dict[Destination, None] = {}
-        unvisited: list[Destination | None] = [self._vhost.exchanges.get(name)]
+    def may_reach_a_queue(
+        self, exchange: str, key: str | None, besides: Queue | None = None
+    ) -> bool:
+        """Return False if the route is sure to reach no queue. A long search is given up."""
+        return any(
+            steps > _STEPS_MAX or (isinstance(node, Queue) and node is not besides)
+            for steps, node in enumerate(self._walk(exchange, key))
+        )
+
+    def _walk(self, name: str, key: str | None) -> Iterator[Destination]:
+        """Yield an exchange and all that it leads to, each once."""
+        seen: set[Destination] = set()
+        unvisited: list[Iterable[Destination | None]] = [[self._vhost.exchanges.get(name)]]
         while unvisited:
-            node = unvisited.pop()
-            if node is not None and node not in seen and node not in self._deleted:
-                seen[node] = None
-                unvisited += self._successors(node, key) if isinstance(node, Exchange) else ()
+            for node in unvisited.pop():
+                if node is not None and node not in seen and node not in self._deleted:
+                    seen.add(node)
+                    yield node
+                    if isinstance(node, Exchange):
+                        unvisited.append(self._successors(node, key))
+
+    def _search(self, name: str, key: str | None) -> frozenset[Queue]:
+        seen = list(self._walk(name, key))
         if not any(isinstance(node, Exchange) and node.routing_type in _BY_KEY for node in seen):
             self._keyless.add(name)
         return frozenset(node for node in seen if isinstance(node, Queue))
 
-    def _successors(self, exchange: Exchange, key: str | None) -> list[Destination | None]:
+    def _successors(self, exchange: Exchange, key: str | None) -> Iterator[Destination | None]:
         if not exchange.name:
-            return [None if key is None else self._vhost.queues.get(key)]
+            yield None if key is None else self._vhost.queues.get(key)
+            return
         bindings: Iterable[Binding] = exchange.bindings.values()
         is_exact = key is not None and exchange.routing_type in _BY_KEY
         if key is not None and is_exact:
             bindings = found = list[Binding]()
             exchange.matcher.match(key, Message(make_address("", key), NO_PROPERTIES, b""), found)
-        ends: list[Destination | None] = [
-            binding.destination for binding in bindings if binding not in self._deleted
-        ]
-        is_matched = ends and (is_exact or exchange.routing_type == "fanout")
+        is_matched = False
+        for binding in bindings:
+            if binding not in self._deleted:
+                is_matched = is_exact or exchange.routing_type == "fanout"
+                yield binding.destination
         if exchange.alternate is not None and not is_matched:
-            ends.append(self._vhost.exchanges.get(exchange.alternate))
-        return ends
+            yield self._vhost.exchanges.get(exchange.alternate)
 
 
 def dead_letter_routes(queue: Queue, options: QueueOptions) -> list[Route]:
@@ -72,5 +89,5 @@ def dead_letter_routes(queue: Queue, options: QueueOptions) -> list[Route]:
         return []
     if options.dead_letter_routing_key is not None:
         return [(exchange, options.dead_letter_routing_key)]
-    bound = [binding.key for binding in islice(queue.inbound_bindings, _KEYS_TRIED)]
+    bound = [binding.key for binding in islice(queue.inbound_bindings, KEYS_TRIED)]
     return [(exchange, key) for key in (None, queue.name, *bound)]

@@ -3,22 +3,39 @@
 from functools import partial
 
 from leveret.broker.counts import COUNT_NAMES
-from leveret.broker.inspection.diagnosis import Finding, diagnose
+from leveret.broker.definitions.vhost import vhost_of
+from leveret.broker.inspection.diagnosis import diagnose
+from leveret.broker.inspection.findings import Finding, finding
+from leveret.broker.inspection.policy_findings import policy_findings
 from leveret.broker.queue.queue import Queue
+from leveret.broker.session.client import Client
+from leveret.broker.session.queue_operations import readable_queue
 from leveret.broker.session.session import Session
+from leveret.management.errors import is_allowed
 from leveret.management.handling.call import Call
 from leveret.management.views.replicas import replica_findings
 
+_SEVERITIES = ("error", "warning", "info")
 _FINISHED = [COUNT_NAMES.index(name) for name in ("ack", "deliver_no_ack", "get_no_ack")]
 
 
 def diagnosis_of(call: Call, queue: Queue) -> list[Finding]:
     findings = diagnose(queue, partial(_is_making_progress, call))
-    if queue.is_local() and not queue.is_replicated:
-        return findings
-    by_severity = ("error", "warning", "info").index
-    findings = [*replica_findings(call, queue), *findings]
-    return sorted(findings, key=lambda finding: by_severity(finding.severity))
+    findings = [_as_seen_by_user(call, queue, found) for found in findings]
+    if not queue.is_local() or queue.is_replicated:
+        findings = [*replica_findings(call, queue), *findings]
+    if queue.is_local():
+        findings += policy_findings(queue, is_clustered=call.context.cluster is not None)
+    return sorted(findings, key=lambda found: _SEVERITIES.index(found.severity))
+
+
+def _as_seen_by_user(call: Call, queue: Queue, found: Finding) -> Finding:
+    """Hide what identifies a message from a user who may not browse the queue."""
+    if "message" not in found.parameters or is_allowed(
+        lambda: readable_queue(Client(vhost_of(queue), call.user), queue.name)
+    ):
+        return found
+    return finding(found.code, **found.parameters | {"message": "…", "routing_key": "…"})
 
 
 def _is_making_progress(call: Call, source: Queue | Session) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from leveret.broker.definitions.vhost import VirtualHost
-from leveret.broker.inspection.diagnosis import Finding, finding
+from leveret.broker.inspection.findings import Finding, finding
 from leveret.broker.queue.queue import Queue
 from leveret.management.handling.call import Call
 from leveret.management.statistics.readings import all_queues_in

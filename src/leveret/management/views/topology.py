@@ -12,7 +12,7 @@ from leveret.broker.binding import Binding as BrokerBinding
 from leveret.broker.binding import Destination
 from leveret.broker.counts import Counts
 from leveret.broker.definitions.vhost import VirtualHost
-from leveret.broker.inspection.diagnosis import Finding
+from leveret.broker.inspection.findings import Finding
 from leveret.broker.queue.queue import Queue as BrokerQueue
 from leveret.broker.routing.exchange import Exchange as BrokerExchange
 from leveret.management.handling.call import Call

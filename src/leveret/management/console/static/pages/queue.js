@@ -28,6 +28,7 @@ import { QueueFeatures } from "./queues.js";
 
 const CONSUMER_FINDINGS = [
   "prefetch_full",
+  "consumer_hung",
   "consumer_not_reading",
   "consumer_not_acknowledging",
   "groups_blocked",
@@ -140,7 +141,8 @@ export function Queue({ vhost, name, tab }) {
   const answer = useApi(queuePath({ vhost, name }), useSamples("msg_rates", "lengths"), { again });
   const queue = answer.data;
   const may = useAllowed(vhost, name, queue);
-  function actionOf({ code }) {
+  function actionOf({ code, parameters: { policy } }) {
+    if (policy) return policyLink(vhost, policy, policy === queue.operator_policy);
     if (code === "parked") return may.move && html`<${SendBack} queue=${queue} again=${tab} />`;
     const text =
       code === "held_without_consumer"

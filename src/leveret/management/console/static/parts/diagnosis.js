@@ -14,6 +14,11 @@ const TITLES = {
   catching_up: t("Catching up"),
   misspelt_argument: t("Misspelt argument"),
   dead_letter_exchange_missing: t("Exchange missing"),
+  dead_letter_exchange_unbound: t("No dead-letter route"),
+  dead_letter_unroutable: t("No dead-letter route"),
+  dead_letter_returns: t("No dead-letter route"),
+  message_loops: t("Message loops"),
+  dead_letter_loops: t("Message loops"),
   dead_letters_held: t("Dead letters held"),
   parked: t("Parked messages"),
   parking_filling: t("Filling up"),
@@ -21,6 +26,7 @@ const TITLES = {
   full_refusing: t("Full"),
   no_consumer: t("No consumer"),
   prefetch_full: t("Prefetch full"),
+  consumer_hung: t("Consumer hangs"),
   consumer_not_acknowledging: t("Not acknowledging"),
   held_without_consumer: t("Held without a consumer"),
   consumer_not_reading: t("Consumer not reading"),
@@ -30,13 +36,28 @@ const TITLES = {
   not_acknowledging: t("Awaiting acks"),
   waiting_to_expire: t("Waiting to expire"),
   only_delayed: t("Nothing due"),
+  policy_key_overridden: t("Policy has no effect"),
+  policy_key_overruled: t("Policy has no effect"),
+  policy_key_incomplete: t("Policy has no effect"),
+  policy_key_for_quorum_queues: t("Policy has no effect"),
+  policy_key_for_exchanges: t("Policy has no effect"),
+  policy_key_for_mirrors: t("Policy has no effect"),
+  policy_key_unsupported: t("Policy has no effect"),
+  policy_key_ignored: t("Policy has no effect"),
+  policy_shadowed: t("Policy has no effect"),
+  policy_outranked: t("Policy has no effect"),
+  policy_for_exchanges: t("Policy has no effect"),
+  policy_for_other_queues: t("Policy has no effect"),
 };
+
+/** A note on a policy lasts, and says nothing of how the queue is doing now. */
+const isPolicyNote = ({ code, severity }) => severity === "info" && code.startsWith("policy_");
 
 /** A finding's sentence, with stray spaces marked in the names that it quotes. */
 export const sentenceOf = (finding) => findingText(finding).replace(/(?<=\s')[^']*(?=')/g, visible);
 
 export function QueueStatus({ queue }) {
-  const finding = queue.diagnosis[0];
+  const finding = queue.diagnosis.find((found) => !isPolicyNote(found));
   if (finding) {
     return html`<${Badge} tone=${finding.severity} title=${sentenceOf(finding)}>
       ${TITLES[finding.code] ?? finding.code}<//>`;
@@ -47,18 +68,21 @@ export function QueueStatus({ queue }) {
   return html`<${Badge} tone=${isFlowing && "good"}>${isFlowing ? t("Flowing") : t("Idle")}<//>`;
 }
 
-/** Informational findings come and go with the load, so they must not shift the layout. */
+/** Other informational findings come and go with the load, so they must not shift the layout. */
 export function Remark({ findings }) {
-  const remark = findings.find(({ severity }) => severity === "info");
+  const remark = findings.find((found) => found.severity === "info" && !isPolicyNote(found));
   return remark && html`<span>${sentenceOf(remark)}</span>`;
 }
 
+const keyOf = ({ code, parameters: { argument, policy, key, connection, consumer_tag: tag } }) =>
+  [code, argument, policy, key, connection, tag].join(" ");
+
 export const Findings = ({ findings, actionOf }) =>
   findings
-    .filter(({ severity }) => severity !== "info")
+    .filter((found) => found.severity !== "info" || isPolicyNote(found))
     .map(
       (finding) => html`
-    <${Notice} key=${finding.code + (finding.parameters.argument ?? "")} tone=${finding.severity} action=${actionOf(finding)}>
+    <${Notice} key=${keyOf(finding)} tone=${finding.severity} action=${actionOf(finding)}>
       <span class="name">${sentenceOf(finding)}</span>
     <//>`,
     );
