@@ -22,3 +22,5 @@ class BrokerOptions:
     # The protocols over which a client certificate can log in. None means all of them.
     certificate_protocols: frozenset[str] | None = None
     hashing_algorithm: str = ARGON2  # For new passwords.
+    node_tags: dict[str, str] = field(default_factory=dict)  # Labels that the overview shows.
+    cluster_tags: dict[str, str] = field(default_factory=dict)

@@ -19,7 +19,9 @@ add_routes(
     ),
     None,
 )
-OPEN = {"/api/auth", "/api/openapi.json", "/metrics"}
+OPEN = {"/api/auth", "/api/openapi.json", "/api/version", "/metrics"}
+# These refuse the connection and the classic queue that `path_of` makes.
+REFUSING = {"/api/connections/{name}/sessions", "/api/queues/quorum/{vhost}/{name}/status"}
 # What a user with only the management tag may change, given the right to the object.
 SELF_SERVICE = re.compile(r"/api/(dry-run/)?((queues|exchanges|bindings|connections)/|token$)")
 BODY = {
@@ -84,7 +86,8 @@ def assert_all_are(status, by_route):
 
 
 def test_every_get_answers_as_described(api, path_of):
-    assert_all_are(200, statuses(api, path_of, [r for r in ROUTES if r.method == "GET"]))
+    reading = [r for r in ROUTES if r.method == "GET" and r.path not in REFUSING]
+    assert_all_are(200, statuses(api, path_of, reading))
 
 
 def test_the_description_has_every_route_once(api):
@@ -96,7 +99,7 @@ def test_the_description_has_every_route_once(api):
     assert len({operation["operationId"] for operation in operations}) == len(ROUTES)
 
 
-def test_three_routes_need_no_credentials(api, path_of):
+def test_four_routes_need_no_credentials(api, path_of):
     assert_all_are(200, statuses(api.anonymous(), path_of, [r for r in ROUTES if r.path in OPEN]))
     guarded = [route for route in ROUTES if route.path not in OPEN]
     assert_all_are(401, statuses(api.anonymous(), path_of, guarded))

@@ -51,6 +51,12 @@ class Login:
         self.abandoned = False  # Set by the protocol when the client has gone.
 
 
+def protocol_label(protocol: str) -> str:
+    """Return RabbitMQ's label for a protocol's logins, such as "amqp091" for "AMQP 0-9-1"."""
+    name = protocol.partition(" ")[0].lower()
+    return "amqp091" if name == "amqp" else name
+
+
 class Logins:
     """Accepts or refuses the logins of every protocol and of the HTTP API."""
 
@@ -78,6 +84,8 @@ class Logins:
         # A plugin may decide the logins of unknown users. It calls back with the user, or None.
         self.external_backend: Callable[[Login, LoginCallback], None] | None = None
         self.outcomes: Counter[tuple[str, bool]] = Counter()  # By protocol, and whether accepted.
+        # The refused and the accepted, by host, user and protocol. The latest source is last.
+        self.by_source: dict[tuple[str, str, str], list[int]] = {}
 
     def with_password(self, name: str, password: bytes, endpoint: Endpoint) -> Login:
         login = Login(name, password, endpoint, self._scheduler.now_ms)
@@ -154,7 +162,7 @@ class Logins:
         elif user.name == GUEST and self._guest_loopback_only and not login.endpoint.is_loopback:
             self._refuse(login, "'guest', who may connect from loopback only,")
         else:
-            self.outcomes[login.endpoint.protocol, True] += 1
+            self._count(login, user.name, is_accepted=True)
             login.user = user
             # After several failures success is delayed too. Otherwise a guesser could take the
             # lack of a quick answer for a refusal, and need not wait.
@@ -164,7 +172,8 @@ class Logins:
                 self._answer_late(login)
 
     def _refuse(self, login: Login, who: str) -> None:
-        self.outcomes[login.endpoint.protocol, False] += 1
+        name = login.name if login.name in self._users.by_name else ""
+        self._count(login, name, is_accepted=False)
         self._log.warning("Refused the login of %s from %s.", who, login.endpoint.peer())
         may_exist = self.external_backend is not None and len(login.name) <= _NAME_LENGTH_MAX
         if may_exist or login.name in self._users.by_name:
@@ -174,6 +183,14 @@ class Logins:
             if len(self._failures) > _SOURCES_KEPT:
                 del self._failures[next(iter(self._failures))]
         self._answer_late(login)
+
+    def _count(self, login: Login, name: str, *, is_accepted: bool) -> None:
+        self.outcomes[login.endpoint.protocol, is_accepted] += 1
+        key = login.endpoint.peer_host, name, protocol_label(login.endpoint.protocol)
+        counts = self.by_source[key] = self.by_source.pop(key, [0, 0])
+        counts[is_accepted] += 1
+        if len(self.by_source) > _SOURCES_KEPT:
+            del self.by_source[next(iter(self.by_source))]
 
     def _recent_failures(self, login: Login) -> int:
         count, last_ms = self._failures.get(login.source, (0, 0))

@@ -1,10 +1,24 @@
-"""Keeps the last administrator from being locked out over HTTP."""
+"""Guards users against changes over HTTP: the last administrator, and protected users."""
 
 from collections.abc import Mapping
 
 from leveret.broker.access.users import ADMINISTRATOR, User, Users
 from leveret.broker.errors import precondition_failed
 from leveret.broker.records import UserRecord
+
+_PROTECTED_TAG = "protected"
+
+
+def is_protected(user: User, requester: User) -> bool:
+    """Whether a user's tag keeps the requester from changing them. The local operator may."""
+    return user.has_tag(_PROTECTED_TAG) and not requester.is_local_operator
+
+
+def require_unprotected(user: User | None, requester: User) -> None:
+    if user is not None and is_protected(user, requester):
+        raise precondition_failed(
+            "Protected users cannot be modified via the HTTP API; use leveretctl on a node"
+        ).because("protected_user", name=user.name)
 
 
 def require_administrator_left(

@@ -8,7 +8,13 @@ from msgspec.structs import replace
 from leveret.broker.access import passwords
 from leveret.broker.definitions.policy import require_valid_mirroring
 from leveret.broker.errors import precondition_failed, require_name
-from leveret.broker.records import UNLIMITED, PolicyRecord, UserRecord, VhostRecord
+from leveret.broker.records import (
+    UNLIMITED,
+    PermissionRecord,
+    PolicyRecord,
+    UserRecord,
+    VhostRecord,
+)
 from leveret.management.json_codec import Table, require_shallow, require_short
 from leveret.message.message import TTL_MS_MAX
 
@@ -80,6 +86,16 @@ class VhostBody(VhostMetadata, kw_only=True):
     """A virtual host's settings. A field that is left out keeps its value."""
 
     tracing: Flag = False
+    defaultqueuetype: str | None = None  # RabbitMQ's older name of `default_queue_type`.
+
+    def __post_init__(self) -> None:
+        self.default_queue_type = self.default_queue_type or self.defaultqueuetype
+
+
+class PermissionBody(Struct, kw_only=True):
+    configure: str
+    write: str
+    read: str
 
 
 class UserBody(Struct, kw_only=True):
@@ -90,6 +106,14 @@ class UserBody(Struct, kw_only=True):
     password_hash: str | None = None
     hashing_algorithm: str | None = None
     limits: Limits = None
+    # By virtual host. As in RabbitMQ, only a user who is being created gets them.
+    permissions: dict[str, PermissionBody] | tuple[()] | None = None
+
+    def permission_records(self, name: str) -> list[PermissionRecord]:
+        return [
+            PermissionRecord(0, name, vhost, rights.configure, rights.write, rights.read)
+            for vhost, rights in dict(self.permissions or {}).items()
+        ]
 
     def record(self, name: str, current: UserRecord | None) -> UserRecord:
         """Return the user's record. If `password` is given, the caller must still add its hash."""
@@ -103,12 +127,6 @@ class UserBody(Struct, kw_only=True):
             tags=split_tags(self.tags),
         )
         return replace(record, **limit_fields(USER_LIMITS, self.limits))
-
-
-class PermissionBody(Struct, kw_only=True):
-    configure: str
-    write: str
-    read: str
 
 
 class TopicPermissionBody(Struct, kw_only=True):

@@ -94,7 +94,6 @@ class UserEntry(schemas.UserBody, kw_only=True):
     name: str
     tags: schemas.Tags = ""
     administrator: _Flag = None  # RabbitMQ wrote this before it had tags.
-    permissions: dict[str, schemas.PermissionBody] | tuple[()] | None = None  # By virtual host.
 
 
 class PermissionEntry(schemas.PermissionBody, kw_only=True):

@@ -9,6 +9,7 @@ from leveret import RABBITMQ_LEVEL
 from leveret.broker.binding import Destination
 from leveret.broker.definitions.declarations import RESERVED_PREFIX
 from leveret.broker.definitions.vhost import VirtualHost
+from leveret.management.definitions.schemas import limits_of
 from leveret.management.handling.call import Call
 from leveret.management.handling.listing import array_chunks
 from leveret.management.json_codec import Table, from_table, to_json
@@ -24,6 +25,7 @@ class _InVhost(Struct, kw_only=True):
 class ExportedVhost(definitions.Metadata, kw_only=True):
     name: str
     metadata: definitions.Metadata
+    limits: dict[str, int]
 
 
 class ExportedQueue(_InVhost):
@@ -48,9 +50,23 @@ class ExportedBinding(_InVhost):
 
 class _ExportHeader(Versions, kw_only=True):
     rabbit_version: str = RABBITMQ_LEVEL
+    explanation: str
 
 
-class VhostExport(_ExportHeader):
+class _ClusterHeader(_ExportHeader, kw_only=True):
+    rabbitmq_definition_format: str = "cluster"
+    original_cluster_name: str
+
+
+class _VhostHeader(_ExportHeader, kw_only=True):
+    rabbitmq_definition_format: str = "single_virtual_host"
+    original_vhost_name: str
+    description: str
+    metadata: definitions.Metadata
+    limits: dict[str, int]
+
+
+class VhostExport(_VhostHeader):
     parameters: list[definitions.Parameter]
     policies: list[definitions.Policy]
     queues: list[ExportedQueue]
@@ -58,12 +74,17 @@ class VhostExport(_ExportHeader):
     bindings: list[ExportedBinding]
 
 
-class Export(VhostExport):
+class Export(_ClusterHeader):
     users: list[definitions.User]
     vhosts: list[ExportedVhost]
     permissions: list[definitions.Permission]
     topic_permissions: list[definitions.TopicPermission]
     global_parameters: list[definitions.GlobalParameter]
+    parameters: list[definitions.Parameter]
+    policies: list[definitions.Policy]
+    queues: list[ExportedQueue]
+    exchanges: list[ExportedExchange]
+    bindings: list[ExportedBinding]
 
 
 async def export_chunks(call: Call, only: VirtualHost | None) -> AsyncGenerator[bytes, None]:
@@ -96,7 +117,7 @@ async def export_chunks(call: Call, only: VirtualHost | None) -> AsyncGenerator[
         "exchanges": topology.exchanges(),
         "bindings": topology.bindings(),
     }
-    yield to_json(_ExportHeader())[:-1]
+    yield to_json(_header(call, only))[:-1]
     for name, entries in sections.items():
         yield f',"{name}":'.encode()
         async for chunk in array_chunks(call, entries):
@@ -104,9 +125,26 @@ async def export_chunks(call: Call, only: VirtualHost | None) -> AsyncGenerator[
     yield b"}"
 
 
+def _header(call: Call, only: VirtualHost | None) -> _ExportHeader:
+    if only is None:
+        name = call.broker.parameters.cluster_name()
+        return _ClusterHeader(
+            explanation=f"Definitions of cluster '{name}'", original_cluster_name=name
+        )
+    return _VhostHeader(
+        explanation=f"Definitions of virtual host '{only.name}'",
+        original_vhost_name=only.name,
+        description=only.record.description,
+        metadata=definitions.metadata_of(only.record),
+        limits=limits_of(only.record),
+    )
+
+
 def _vhost(vhost: VirtualHost) -> ExportedVhost:
     data = definitions.metadata_of(vhost.record)
-    return ExportedVhost(**asdict(data), name=vhost.name, metadata=data)
+    return ExportedVhost(
+        **asdict(data), name=vhost.name, metadata=data, limits=limits_of(vhost.record)
+    )
 
 
 class _Topology:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from leveret.broker.access import passwords
 from leveret.broker.access.permissions import Permission, TopicPermission
@@ -31,6 +31,7 @@ from leveret.broker.records import (
 )
 from leveret.broker.routing.exchange import Exchange, make_matcher
 from leveret.management.definitions import schemas
+from leveret.management.definitions.administrators import require_unprotected
 from leveret.management.definitions.changes import Parameter, read_parameter
 from leveret.management.definitions.schemas import new_name
 from leveret.management.definitions_file import entries, scope
@@ -189,12 +190,12 @@ class Plan:
             )
             record = replace(record, password_hash="", hashing_algorithm=passwords.SHA256)
         require_valid_user(record)
+        if current is not None and (entry.password or record != current.record):
+            require_unprotected(current, self._importer)
         self.users[entry.name] = record, entry.password
-        if current is None and isinstance(entry.permissions, dict):
-            for vhost, rights in entry.permissions.items():
-                self._add_permission(
-                    entries.PermissionEntry(user=entry.name, vhost=vhost, **asdict(rights))
-                )
+        for permission in entry.permission_records(entry.name) if current is None else ():
+            self._vhost(permission.vhost)
+            self.permissions.append(Permission(permission).record)
 
     def _add_permission(self, entry: entries.PermissionEntry) -> None:
         user, vhost = self._user(entry.user), self._vhost(entry.vhost).name

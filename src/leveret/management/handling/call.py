@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
+from leveret.broker.access.logins import protocol_label
 from leveret.broker.access.users import ADMINISTRATOR, MONITORING, User
 from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.faults import call_guarded, stop_if_fatal
@@ -93,8 +94,7 @@ class SharedState:
         """Count the logins by protocol and by success."""
         counts = Counter({(protocol, True): 0 for protocol in ("amqp091", "http")})
         for (protocol, succeeded), count in self.broker.logins.outcomes.items():
-            name = protocol.partition(" ")[0].lower()  # Drop the version.
-            counts["amqp091" if name == "amqp" else name, succeeded] += count
+            counts[protocol_label(protocol), succeeded] += count
         return counts
 
     def login_protocols(self) -> list[str]:

@@ -13,13 +13,22 @@ from leveret.management.routes.administration import (
 )
 from leveret.management.routes.messaging import delayed, inspection, messages, moves
 from leveret.management.routes.openapi import describe
-from leveret.management.routes.operations import checks, members, metrics, node, plugins, replicas
+from leveret.management.routes.operations import (
+    checks,
+    features,
+    logins,
+    members,
+    metrics,
+    node,
+    plugins,
+    replicas,
+)
 from leveret.management.routes.topology import bindings, clients, exchanges, maps, queues
 
 _MODULES = (
     node, checks, vhosts, users, parameters, exchanges, queues, bindings, messages, clients,
     inspection, delayed, definitions, backup, metrics, plugins, maps, tokens, members, replicas,
-    moves,
+    moves, features, logins,
 )  # fmt: skip
 
 ROUTES = Routes(route for module in _MODULES for route in module.routes)

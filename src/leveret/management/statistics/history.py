@@ -94,6 +94,10 @@ class History:
         self._series, self._seen = self._seen, {}
         self._is_first_round = False
 
+    def forget_until(self, now_ms: int) -> None:
+        """Show no sample from before this time. Rates are not affected."""
+        self._started_at_ms = now_ms
+
     def with_details(
         self,
         keys: Sequence[object],

@@ -26,6 +26,13 @@ class Sampler:
         self.octets = History(2, started)
         self.churn = History(len(readings.churn_of(self._broker)), started)
         self.resources = History(len(readings.Resources._fields), started, only_rises=False)
+        self._histories = (
+            self.messages, self.lengths, self.exchanges, self.octets, self.churn, self.resources
+        )  # fmt: skip
+
+    def forget_samples(self) -> None:
+        for history in self._histories:
+            history.forget_until(self._scheduler.now_ms)
 
     async def run(self) -> None:
         while True:
@@ -34,9 +41,7 @@ class Sampler:
 
     async def sample(self) -> None:
         self._scheduler.read_clock()
-        for history in (
-            self.messages, self.lengths, self.exchanges, self.octets, self.churn, self.resources
-        ):  # fmt: skip
+        for history in self._histories:
             history.advance(self._scheduler.now_ms)
             history.wall_ahead_ms = self._scheduler.wall_clock.ahead_ms
         activity = self._activity_fingerprint()

@@ -22,6 +22,8 @@ from leveret.management.statistics.readings import all_queues_in, lengths_in, oc
 from leveret.management.views import stats
 from leveret.management.views.replicas import count_unknown
 
+CLUSTER_TAGS = "cluster_tags"
+
 
 class Metadata(Struct):
     description: str
@@ -191,6 +193,13 @@ def parameters_in(broker: Broker, vhosts: list[VirtualHost]) -> Iterator[Paramet
     for _, record in sorted(broker.parameters.by_key.items()):
         if record.vhost in names:
             yield Parameter(record.vhost, record.component, record.name, value_of(record))
+
+
+def cluster_tags(broker: Broker) -> Table:
+    """Return the global parameter `cluster_tags`, or else the setting of that name."""
+    record = broker.parameters.get("", "", CLUSTER_TAGS)
+    tags = broker.options.cluster_tags if record is None else value_of(record)
+    return tags if isinstance(tags, dict) else {}
 
 
 def global_parameters(broker: Broker) -> Iterator[GlobalParameter]:

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import ssl
 from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType, defstruct
@@ -16,10 +17,13 @@ from leveret.management.json_codec import Table
 from leveret.management.statistics import history, readings
 from leveret.management.views import stats
 from leveret.management.views.clients import consumers_on
+from leveret.management.views.definitions import cluster_tags
 from leveret.management.views.replicas import count_unknown
 
 PRODUCT = "Leveret"
 RATES_MODE = "basic"
+_RUNTIME = f"No Erlang; Python {platform.python_version()}"
+_VERSION_FIELDS = ("rabbitmq_version", "erlang_full_version", "crypto_lib_version")
 
 # Statistics of Erlang and of RabbitMQ's own stores. Dashboards expect them; here they are 0.
 _ERLANG_COUNTS = (
@@ -76,6 +80,7 @@ class Listener(Struct):
     ip_address: str
     port: int
     socket_opts: Table
+    tls: bool = False
 
 
 class WebContext(Struct):
@@ -86,6 +91,7 @@ class WebContext(Struct):
     port: str
     ssl_opts: list[Table]
     cowboy_opts: str = "[]"
+    protocol: str = "http"
 
 
 class ObjectTotals(Struct):
@@ -105,9 +111,14 @@ class Versions(Struct, kw_only=True):
 class Overview(Versions, kw_only=True):
     management_version: str = RABBITMQ_LEVEL
     erlang_version: str = "0"
-    erlang_full_version: str
+    erlang_full_version: str = _RUNTIME
+    crypto_lib_version: str = ssl.OPENSSL_VERSION
     release_series_support_status: str = "supported"
     cluster_name: str
+    cluster_tags: Table = {}
+    node_tags: dict[str, str] = {}
+    is_op_policy_updating_enabled: bool = True
+    require_definition_json_extension: bool = False
     node: str
     statistics_db_node: str
     statistics_db_event_queue: int = 0
@@ -150,6 +161,10 @@ class Node(_ErlangFigures):  # type: ignore[misc]
     contexts: list[WebContext]
     ra_open_file_metrics: dict[str, int]
     metrics_gc_queue_length: dict[str, int]
+    rabbitmq_version: str = RABBITMQ_LEVEL
+    erlang_version: str = "0"
+    erlang_full_version: str = _RUNTIME
+    crypto_lib_version: str = ssl.OPENSSL_VERSION
     type: str = "disc"
     running: bool = True
     being_drained: bool = False
@@ -188,8 +203,9 @@ async def overview(call: Call) -> Overview:
     totals = stats.QueueTotals(*stats.length_statistics(call, keys, lengths))
     totals.queues_unknown = await count_unknown(call, vhosts)
     return Overview(
-        erlang_full_version=f"No Erlang; Python {platform.python_version()}",
         cluster_name=broker.parameters.cluster_name(),
+        cluster_tags=cluster_tags(broker),
+        node_tags=broker.options.node_tags,
         node=call.node,
         statistics_db_node=call.node,
         sample_retention_policies={
@@ -211,7 +227,14 @@ async def overview(call: Call) -> Overview:
             queues=sum([len(vhost.queues) for vhost in vhosts]),
         ),
         listeners=[
-            Listener(call.node, listener.protocol, listener.address, listener.port, {})
+            Listener(
+                call.node,
+                listener.protocol,
+                listener.address,
+                listener.port,
+                {},
+                _is_tls(listener.protocol),
+            )
             for listener in (call.context.listeners if call.can_monitor() else [])
         ],
         contexts=_web_contexts(call) if call.can_monitor() else [],
@@ -256,6 +279,7 @@ async def stopped_node_view(call: Call, node: str) -> Node:
         field.name: history.ZERO_RATE if field.type is history.Details else field.type()
         for field in needed
     }
+    blanks |= dict.fromkeys(_VERSION_FIELDS, "") | {"os_pid": "0"}  # Clients parse the pid.
     return Node(**blanks | {"name": node, "running": False} | await _cluster_fields(call, node))
 
 
@@ -285,6 +309,10 @@ def memory_breakdown(call: Call, resident_bytes: int) -> Table:
     }
 
 
+def _is_tls(protocol: str) -> bool:
+    return protocol.startswith("https") or protocol.endswith("/ssl")
+
+
 def _exchange_types(call: Call) -> list[Capability]:
     described = {name: f"AMQP {name} exchange" for name in call.broker.exchange_types}
     described[DELAYED_EXCHANGE_TYPE] = "Delays a message by its header x-delay"
@@ -296,7 +324,13 @@ def _exchange_types(call: Call) -> list[Capability]:
 def _web_contexts(call: Call) -> list[WebContext]:
     return [
         WebContext(
-            call.node, f"{PRODUCT} Management", "/", listener.address, str(listener.port), []
+            call.node,
+            f"{PRODUCT} Management",
+            "/",
+            listener.address,
+            str(listener.port),
+            [],
+            protocol=listener.protocol,
         )
         for listener in call.context.listeners
         if listener.protocol in ("http", "https")

@@ -97,6 +97,8 @@ def _convert(name: str, given: object, origin: str) -> Any:
     kind: object = get_origin(annotation)
     if isinstance(given, str) and kind is list:
         value = given.replace(",", " ").split()
+    elif isinstance(given, str) and name.endswith("_tags"):
+        value = dict(pair.strip().partition("=")[::2] for pair in given.split(","))
     elif isinstance(given, str) and kind is Literal:
         value = given.lower()
     try:

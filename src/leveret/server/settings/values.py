@@ -27,6 +27,7 @@ _HASHING = {"argon2": passwords.ARGON2, "sha256": passwords.SHA256, "sha512": pa
 
 _Text = Annotated[str, Meta(min_length=1, pattern=r"\A[^\x00-\x1f]*\Z")]
 _Name = Annotated[str, Meta(min_length=1, max_length=255)]
+_Tags = Annotated[dict[_Name, _Name], Meta(max_length=64)]
 _Port = Annotated[int, Meta(ge=0, le=65535)]
 _Amount = Annotated[int, Meta(ge=0, le=1 << 60)]
 
@@ -89,6 +90,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     plugins: list[_Name] = msgspec.field(default_factory=lambda: [_DEFAULT_PLUGINS])
     plugin: dict[str, dict[str, Any]] = {}  # Each plugin's own settings, by its name.
     node_name: str = ""
+    node_tags: _Tags = {}
+    cluster_tags: _Tags = {}
     etcd: list[_Text] = []
     etcd_user: str = ""
     etcd_password: str = ""
@@ -154,6 +157,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             anonymous_login=self.anonymous_login,
             certificate_protocols=None if _ALL_PROTOCOLS in protocols else protocols,
             hashing_algorithm=_HASHING[self.password_hashing],
+            node_tags=self.node_tags,
+            cluster_tags=self.cluster_tags,
         )
 
     def broker_limits(self) -> BrokerLimits:

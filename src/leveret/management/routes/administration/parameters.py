@@ -207,8 +207,11 @@ async def list_global_parameters(call: Call) -> Listing[views.GlobalParameter]:
 
 @routes.add("GET /api/global-parameters/{name}", Right.POLICYMAKER)
 async def get_global_parameter(call: Call) -> views.GlobalParameter:
-    """Show one global parameter."""
-    record = found(call.broker.parameters.get("", "", call.path["name"]))
+    """Show one global parameter. Until `cluster_tags` is set, it shows the setting of that name."""
+    record = call.broker.parameters.get("", "", call.path["name"])
+    if record is None and call.path["name"] == views.CLUSTER_TAGS:
+        return views.GlobalParameter(views.CLUSTER_TAGS, views.cluster_tags(call.broker))
+    record = found(record)
     return _as_shown(call, views.GlobalParameter(record.name, changes.value_of(record)))
 
 
@@ -225,6 +228,5 @@ async def put_global_parameter(call: Call, body: ParameterBody) -> Stored:
 @routes.add("DELETE /api/global-parameters/{name}", Right.POLICYMAKER)
 async def delete_global_parameter(call: Call) -> None:
     """Delete a global parameter."""
-    to_delete = await get_global_parameter(call)
-    record = call.broker.parameters.by_key["", "", to_delete.name]
+    record = found(call.broker.parameters.get("", "", call.path["name"]))
     await call.wait(call.broker.delete_definition(record))

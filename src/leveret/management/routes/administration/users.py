@@ -3,11 +3,15 @@
 from msgspec import UNSET, Struct, UnsetType, to_builtins
 from msgspec.structs import replace
 
-from leveret.broker.access import users
-from leveret.broker.access.permissions import CONFIGURE, READ, WRITE
+from leveret.broker.access import passwords, users
+from leveret.broker.access.permissions import CONFIGURE, READ, WRITE, Permission
 from leveret.broker.records import UNLIMITED, PermissionRecord, TopicPermissionRecord
 from leveret.management.definitions import changes, schemas
-from leveret.management.definitions.administrators import require_administrator_left
+from leveret.management.definitions.administrators import (
+    is_protected,
+    require_administrator_left,
+    require_unprotected,
+)
 from leveret.management.errors import bad_request, found, not_authorised
 from leveret.management.handling.access import keep_session
 from leveret.management.handling.call import Call
@@ -31,6 +35,12 @@ routes = Routes()
 class Identity(Struct):
     name: str
     tags: tuple[str, ...]
+    is_internal_user: bool  # False for a user of a plugin's authentication back end.
+
+
+class HashedPassword(Struct):
+    ok: str
+    hashing_algorithm: str
 
 
 class Rights(Struct):
@@ -115,7 +125,7 @@ def _current_topics(call: Call) -> list[views.TopicPermission] | None:
 @routes.add("GET /api/whoami", Right.MANAGEMENT)
 async def who_am_i(call: Call) -> Identity:
     """Show the user who sends the request."""
-    return Identity(call.user.name, call.user.record.tags)
+    return Identity(call.user.name, call.user.record.tags, call.broker.users.is_listed(call.user))
 
 
 @routes.add("GET /api/whoami/permissions", Right.MANAGEMENT, query=("name",))
@@ -133,6 +143,13 @@ async def list_own_rights(call: Call) -> list[Rights]:
         Rights(vhost, may(CONFIGURE, vhost), may(WRITE, vhost), may(READ, vhost))
         async for vhost in call.slicer.iterate(entered)
     ]
+
+
+@routes.add("GET /api/auth/hash_password/{password}", Right.ADMINISTRATOR)
+async def get_password_hash(call: Call) -> HashedPassword:
+    """Salt and hash a password, with the algorithm that a `password_hash` has if none is named."""
+    hashed = passwords.hash_password(passwords.SHA256, call.path["password"].encode())
+    return HashedPassword(hashed, passwords.SHA256)
 
 
 @routes.add("GET /api/users", Right.ADMINISTRATOR)
@@ -163,11 +180,26 @@ async def put_user(call: Call, body: schemas.UserBody) -> Stored:
         require_conditions(call)
         name, registry = call.path["user"], call.broker.users
         current = registry.by_name.get(name)
+        require_unprotected(current, call.user)
+        permissions = _first_permissions(call, body) if current is None else []
         record = replace(body.record(name, current.record if current else None), **hashed)
         require_administrator_left(registry, call.user, {name: record})
         keep_session(call, record)
         await call.wait(changes.put_user(call.broker, record, body.password))
+        async for permission in call.slicer.iterate(permissions):
+            await call.wait(call.broker.put_definition(permission))
     return Stored(current is None)
+
+
+def _first_permissions(call: Call, body: schemas.UserBody) -> list[PermissionRecord]:
+    """Return a new user's permissions. They are checked first, so a refusal creates no user."""
+    records = body.permission_records(call.path["user"])
+    for record in records:
+        if record.vhost not in call.broker.vhosts:
+            error = bad_request(f"no vhost '{record.vhost}'")
+            raise error.because("not_found", kind="vhost", name=record.vhost).at("permissions")
+        Permission(record)
+    return records
 
 
 @routes.add(
@@ -177,6 +209,7 @@ async def delete_user(call: Call) -> Impact | None:
     """Delete a user, and close their connections."""
     async with call.shared.user_changes:
         user = _user(call)
+        require_unprotected(user, call.user)
         require_administrator_left(call.broker.users, call.user, {user.name: None})
         return await execute(
             call,
@@ -187,15 +220,14 @@ async def delete_user(call: Call) -> Impact | None:
 
 @routes.add("POST /api/users/bulk-delete", Right.ADMINISTRATOR)
 async def delete_users(call: Call, body: UserNames) -> None:
-    """Delete several users, or none if one of them does not exist."""
+    """Delete several users. Those who do not exist or are protected are skipped."""
     registry = call.broker.users
     async with call.shared.user_changes:
-        for name in body.users:
-            if name not in registry.by_name:
-                raise bad_request(f"no user '{name}'").because("not_found", kind="user", name=name)
-        require_administrator_left(registry, call.user, dict.fromkeys(body.users))
+        existing = filter(None, map(registry.by_name.get, body.users))
+        names = dict.fromkeys(user.name for user in existing if not is_protected(user, call.user))
+        require_administrator_left(registry, call.user, names)
         deleted = Future(done=True)
-        async for name in call.slicer.iterate(body.users):
+        async for name in call.slicer.iterate(names):
             if name in registry.by_name:
                 deleted = deleted.join(call.broker.delete_definition(registry.by_name[name].record))
         await call.wait(deleted)
@@ -279,10 +311,13 @@ async def list_topic_permissions(call: Call) -> Listing[views.TopicPermission]:
     return listed(views.topic_permissions_of(_users(call), call.path.get("vhost")))
 
 
+@routes.add(f"GET {_TOPICS}/{{exchange}}", Right.ADMINISTRATOR)
 @routes.add(f"GET {_TOPICS}", Right.ADMINISTRATOR, etag_source=_current_topics)
 async def get_topic_permissions(call: Call) -> list[views.TopicPermission]:
-    """List a user's topic permissions in a virtual host, one for each exchange."""
-    return found(list(views.topic_permissions_of([_user(call)], call.path["vhost"])) or None)
+    """List a user's topic permissions in a virtual host: all, or that for one exchange."""
+    permissions = views.topic_permissions_of([_user(call)], call.path["vhost"])
+    wanted = call.path.get("exchange")
+    return found([view for view in permissions if wanted in (None, view.exchange)] or None)
 
 
 @routes.add(f"PUT {_TOPICS}", Right.ADMINISTRATOR, etag_source=_current_topics, checks_vhost=False)
@@ -300,9 +335,8 @@ async def put_topic_permission(call: Call, body: schemas.TopicPermissionBody) ->
 @routes.add(f"DELETE {_TOPICS}", Right.ADMINISTRATOR, etag_source=_current_topics)
 async def delete_topic_permissions(call: Call) -> None:
     """Remove a user's topic permissions in a virtual host: all, or that for one exchange."""
-    permissions = await get_topic_permissions(call)
-    wanted, deleted = call.path.get("exchange"), Future(done=True)
-    for view in found([view for view in permissions if wanted in (None, view.exchange)] or None):
+    deleted = Future(done=True)
+    for view in await get_topic_permissions(call):
         record = _user(call).topic_permissions[view.vhost, view.exchange].record
         deleted = deleted.join(call.broker.delete_definition(record))
     await call.wait(deleted)

@@ -1,12 +1,12 @@
-"""Routes for the overview, the nodes, feature flags and login attempts."""
+"""Routes for the overview, the version and the nodes."""
 
 import asyncio
 
 from msgspec import Struct
 
+from leveret import RABBITMQ_LEVEL
 from leveret.broker.definitions.parameters import CLUSTER_NAME
 from leveret.management.definitions import changes
-from leveret.management.errors import bad_request
 from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, listed
 from leveret.management.http.routing import Right, Routes
@@ -23,17 +23,6 @@ from leveret.management.views.node import (
 )
 from leveret.management.views.stats import by_cause
 
-_FEATURES = {
-    "drop_unroutable_metric": "Unroutable messages that are dropped are counted",
-    "empty_basic_get_metric": "Gets from an empty queue are counted",
-    "implicit_default_bindings": "Bindings of the default exchange are implicit",
-    "quorum_queue": "Queues of type quorum",
-    # NServiceBus will not start without this one, which it needs only for dead-lettering.
-    "stream_queue": "At-least-once dead-lettering, which RabbitMQ ties to streams; no streams",
-    "user_limits": "Limits on a user's connections and channels",
-    "virtual_host_metadata": "Descriptions and tags of virtual hosts",
-}
-
 _SUMS = ("message_stats", "churn_rates", "queue_totals", "object_totals", "listeners", "contexts")
 
 routes = Routes()
@@ -47,27 +36,11 @@ class Memory(Struct):
     memory: Table
 
 
-class FeatureFlag(Struct):
-    name: str
-    desc: str
-    doc_url: str = ""
-    state: str = "enabled"
-    stability: str = "stable"
-    provided_by: str = "leveret"
-
-
 class OAuth(Struct):
     oauth_enabled: bool = False
     enable_uaa: bool = False
     uaa_client_id: str = ""
     uaa_location: str = ""
-
-
-class LoginAttempts(Struct):
-    protocol: str
-    auth_attempts: int
-    auth_attempts_failed: int
-    auth_attempts_succeeded: int
 
 
 class DiscardTotals(Struct):
@@ -83,6 +56,12 @@ async def get_overview(call: Call) -> Overview:
     total.object_totals.exchanges = local.object_totals.exchanges  # Every node knows them all.
     total.object_totals.queues = local.object_totals.queues
     return total
+
+
+@routes.add("GET /api/version", Right.ANYONE)
+async def get_version(call: Call) -> str:
+    """Show the version of RabbitMQ that clients are told."""
+    return RABBITMQ_LEVEL
 
 
 @routes.add("GET /api/discards", Right.MANAGEMENT)
@@ -136,43 +115,41 @@ async def get_memory(call: Call) -> Memory:
     return Memory(memory_breakdown(call, (await read_resources(call.context)).memory_bytes))
 
 
+@routes.add("GET /api/nodes/{node}/memory/relative", Right.MONITORING)
+async def get_relative_memory(call: Call) -> Memory:
+    """Show a node's memory in whole percent. As in RabbitMQ, a share above 0 is at least 1."""
+    parts = (await get_memory(call)).memory
+    total = parts["total"]["rss"]
+    sizes = {name: size for name, size in parts.items() if isinstance(size, int)}
+    shares = {name: size and max(round(100 * size / total), 1) for name, size in sizes.items()}
+    return Memory(shares | {"total": 100})
+
+
+@routes.add("DELETE /api/reset/{node}", Right.ADMINISTRATOR)
+@routes.add("DELETE /api/reset", Right.ADMINISTRATOR)
+async def reset_samples(call: Call) -> None:
+    """Forget the samples that charts show, on one node or on all. Counters and rates are kept."""
+    if "node" in call.path:
+        call.forward_if_remote(call.path["node"])
+    else:
+        await call.gather(type(None))
+    call.sampler.forget_samples()
+
+
+@routes.add("GET /api/federation-links/{vhost}", Right.MONITORING)
+@routes.add("GET /api/federation-links", Right.MONITORING)
+async def list_federation_links(call: Call) -> list[Table]:
+    """List the federation links. There are none: Leveret stores upstreams, but runs none."""
+    return []
+
+
 @routes.add("GET /api/extensions", Right.MANAGEMENT)
 async def list_extensions(call: Call) -> list[Table]:
     """List the extensions of RabbitMQ's web UI, of which Leveret has none."""
     return []
 
 
-@routes.add("GET /api/feature-flags", Right.ADMINISTRATOR)
-async def list_feature_flags(call: Call) -> Listing[FeatureFlag]:
-    """List the RabbitMQ feature flags that apply here. They are always enabled."""
-    return listed(FeatureFlag(name, description) for name, description in _FEATURES.items())
-
-
-@routes.add("PUT /api/feature-flags/{name}/enable", Right.ADMINISTRATOR)
-async def enable_feature_flag(call: Call) -> None:
-    """Do nothing for a listed flag, and refuse any other."""
-    if call.path["name"] not in _FEATURES:
-        raise bad_request("unsupported")
-
-
 @routes.add("GET /api/auth", Right.ANYONE)
 async def get_oauth(call: Call) -> OAuth:
     """Report that OAuth 2 is off."""
     return OAuth()
-
-
-@routes.add("GET /api/auth/attempts/{node}", Right.MONITORING)
-async def list_login_attempts(call: Call) -> Listing[LoginAttempts]:
-    """Count a node's logins by protocol."""
-    call.forward_if_remote(call.path["node"])
-    counts = call.shared.logins() - call.shared.logins_at_reset
-    protocols = call.shared.login_protocols()
-    pairs = {name: (counts[name, False], counts[name, True]) for name in protocols}
-    return listed(LoginAttempts(name, sum(pair), *pair) for name, pair in pairs.items())
-
-
-@routes.add("DELETE /api/auth/attempts/{node}", Right.MONITORING)
-async def reset_login_attempts(call: Call) -> None:
-    """Count logins from zero again."""
-    call.forward_if_remote(call.path["node"])
-    call.shared.logins_at_reset = call.shared.logins()

@@ -12,7 +12,7 @@ from leveret.broker.access.users import ADMINISTRATOR
 from leveret.broker.definitions.vhost import vhost_of
 from leveret.broker.session.client import Client
 from leveret.broker.session.subscription import Subscription
-from leveret.management.errors import ForwardError, found, not_authorised
+from leveret.management.errors import ForwardError, bad_request, found, not_authorised
 from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, by_names, collect_items
 from leveret.management.http.routing import Right, Routes
@@ -78,6 +78,13 @@ async def list_connections(call: Call) -> Listing[views.Connection]:
 async def get_connection(call: Call) -> views.Connection:
     """Show one connection."""
     return views.connection_view(call, await _named(call, call.path["name"]))
+
+
+@routes.add("GET /api/connections/{name}/sessions", Right.MANAGEMENT)
+async def list_sessions(call: Call) -> None:
+    """Refuse with 400, as RabbitMQ does for any connection that does not use AMQP 1.0."""
+    await _named(call, call.path["name"])
+    raise bad_request("connection does not use AMQP 1.0")
 
 
 @routes.add("DELETE /api/connections/username/{user}", Right.MANAGEMENT)

@@ -85,6 +85,8 @@ const BY_CODE = {
   in_use: () => t("It is in use."),
   not_empty: () => t("It is not empty."),
   protected: () => t("This virtual host is protected from deletion."),
+  protected_user: (values) =>
+    t("The user “{name}” is protected. Use leveretctl on a node to change it.", values),
   last_administrator: () =>
     t("No administrator would be left who can log in. Make another user one first."),
   node_down: ({ node }) =>
