@@ -18,14 +18,15 @@ from leveret.cli.settings import find_settings, read_secret_variable
 from leveret.client.errors import ClientError, describe_os_error
 from leveret.storage.layout import CONTROL_SOCKET
 
-_ERROR_BYTES_MAX = 1 << 16
+_ERROR_BYTES_MAX = 1 << 22  # A failed health check names hundreds of queues.
 
 
 class ApiError(CommandError):
     """The broker answered with an error status."""
 
-    def __init__(self, reason: str, http_status: int) -> None:
+    def __init__(self, reason: str, http_status: int, body: Mapping[str, Any] = {}) -> None:
         super().__init__(reason)
+        self.body = body
         self.http_status = http_status
 
 
@@ -90,7 +91,7 @@ class Api:
                     connection.request(method, self._root + path, encoded, sent)
                 with connection.getresponse() as response:
                     if response.status >= 300:
-                        raise ApiError(self._reason(response), response.status)
+                        raise self._error(response)
                     yield response
             except ClientError as error:
                 raise CommandError(str(error)) from None
@@ -103,15 +104,15 @@ class Api:
             except HTTPException:
                 raise CommandError(f"{self.description} gave no complete HTTP answer") from None
 
-    def _reason(self, response: HTTPResponse) -> str:
+    def _error(self, response: HTTPResponse) -> ApiError:
         try:
-            reason = str(json.loads(response.read(_ERROR_BYTES_MAX))["reason"]).strip()
-            reason = reason.replace("\n\n", ": ")
+            body = json.loads(response.read(_ERROR_BYTES_MAX))
+            reason = str(body["reason"]).strip().replace("\n\n", ": ")
         except (ValueError, KeyError, TypeError):
-            reason = f"{self.description} answered {response.status} {response.reason}"
+            body, reason = {}, f"{self.description} answered {response.status} {response.reason}"
         if response.status == 401:
-            return f"access refused: {reason}"
-        return reason
+            reason = f"access refused: {reason}"
+        return ApiError(reason, response.status, body)
 
 
 def api_path(template: str, names: Mapping[str, Any]) -> str:

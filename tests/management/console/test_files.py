@@ -10,6 +10,7 @@ import pytest
 from leveret.broker.definitions import policy
 from leveret.broker.inspection.findings import SENTENCES
 from leveret.management import console
+from leveret.management.health.conditions import CONDITIONS
 from leveret.management.impact import report
 
 pytestmark = pytest.mark.leveret_only
@@ -19,6 +20,8 @@ SOURCE = "".join(path.read_text() for path in STATIC.rglob("*.js") if "vendor" n
 ENGLISH = {text: text for text in re.findall(r'\bt\(\s*"([^"]*)"', SOURCE)} | {
     f"finding:{code}": sentence for code, (_, sentence) in SENTENCES.items()
 }
+for name, condition in CONDITIONS.items():
+    ENGLISH |= {f"condition:{name}": condition.sentence, f"remedy:{name}": condition.remedy}
 CHINESE = json.loads((STATIC / "locales/zh.json").read_text())
 
 

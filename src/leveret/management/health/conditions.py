@@ -110,7 +110,8 @@ CONDITIONS = {
     ),
     "node_paused": ConditionType(
         "error",
-        "This node is cut off from its cluster, and serves no clients.",
+        "This node is cut off from its cluster, and serves no clients. Its figures may be out of"
+        " date.",
         "Repair the network to etcd and the other nodes. The node then resumes by itself.",
     ),
     "publishers_held": ConditionType(
@@ -127,7 +128,7 @@ CONDITIONS = {
     ),
     "nodes_down": ConditionType(
         "error",
-        "Nodes that are down or out of reach: {nodes}.",
+        "Nodes that are down or out of reach: {nodes}. Figures leave out what is there.",
         "Start them. For one that will not return, run 'leveretctl forget_cluster_node'.",
         is_cluster_wide=True,
     ),

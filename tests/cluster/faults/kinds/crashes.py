@@ -91,7 +91,7 @@ def drain_and_rebalance(rig):
 
     def hand_over():
         api = Api(node.http_url)
-        assert api.post(f"nodes/{node.name}/drain") == []
+        assert not any(kept["is_replicated"] for kept in api.post(f"nodes/{node.name}/drain"))
         api.post(f"nodes/{node.name}/revive")
         api.post("rebalance/queues")
 

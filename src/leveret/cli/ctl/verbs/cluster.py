@@ -5,6 +5,7 @@ import sys
 from leveret.cli.api import ApiError
 from leveret.cli.ctl.output import Value
 from leveret.cli.ctl.verb import Invocation, Item, Verb
+from leveret.cli.ctl.verbs.conditions import describe_conditions, fetch_conditions
 from leveret.cli.ctl.verbs.node import (
     alarms_of,
     describe_alarm,
@@ -44,6 +45,7 @@ def _cluster_status(call: Invocation) -> Value:
             for node in running
         },
         "alarms": [alarm for node in running for alarm in alarms_of(node)],
+        "conditions": fetch_conditions(call),
         "partitions": {node["name"]: node["partitions"] for node in running if node["partitions"]},
         "listeners": {
             node["name"]: [listener for listener in listeners if listener["node"] == node["name"]]
@@ -68,6 +70,7 @@ def _sections(status: Item, listeners: list[Item]) -> dict[str, list[str]]:
             f"Node: {node}, status: {state}" for node, state in status["maintenance_status"].items()
         ],
         "Alarms": list(map(describe_alarm, status["alarms"])),
+        "Conditions": describe_conditions(status["conditions"]),
         "Network Partitions": [
             f"Node {node} cannot communicate with {', '.join(others)}"
             for node, others in status["partitions"].items()
@@ -122,7 +125,7 @@ def confirm(call: Invocation, question: str) -> None:
 VERBS = [
     Verb(
         "cluster_status",
-        "Show the nodes, and which of them run",
+        "Show the nodes, which of them run, and what is wrong",
         "Cluster status of {where} ...",
         _cluster_status,
     ),

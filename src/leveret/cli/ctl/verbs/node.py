@@ -7,6 +7,7 @@ from leveret import __version__
 from leveret.cli.api import ApiError
 from leveret.cli.ctl.output import Value, message
 from leveret.cli.ctl.verb import Invocation, Item, Listing, Verb, putting
+from leveret.cli.ctl.verbs.conditions import describe_conditions, fetch_conditions
 from leveret.cli.errors import CommandError, ExitStatus
 from leveret.cli.text import print_notice, printable
 
@@ -52,6 +53,7 @@ def _status(call: Invocation) -> Value:
         "rabbitmq_version": overview["rabbitmq_version"],
         "data_directory": node["db_dir"],
         "alarms": alarms_of(node),
+        "conditions": fetch_conditions(call, "?scope=node"),
         "memory": {"strategy": "rss", "total": {"rss": node["mem_used"]}},
         "vm_memory_high_watermark_limit": node["mem_limit"],
         "file_descriptors": {
@@ -126,6 +128,7 @@ def _sections(status: Item) -> dict[str, list[str]]:
         ],
         "Data directory": [f"Node data directory: {status['data_directory']}"],
         "Alarms": list(map(describe_alarm, status["alarms"])),
+        "Conditions": describe_conditions(status["conditions"]),
         "Memory": [
             f"Total memory used: {gb(status['memory']['total']['rss'])}",
             f"Memory high watermark setting: {gb(status['vm_memory_high_watermark_limit'])}",

@@ -1,9 +1,12 @@
 """Verbs for replicated queues, named as in rabbitmq-queues and rabbitmq-upgrade."""
 
 from collections import Counter
+from collections.abc import Mapping
+from typing import Any
 from urllib.parse import urlencode
 
-from leveret.cli.ctl.output import Table, Value, message
+from leveret.cli.api import ApiError
+from leveret.cli.ctl.output import Table, Value
 from leveret.cli.ctl.verb import Invocation, Item, Verb
 from leveret.cli.ctl.verbs.cluster import confirm, describe_queue
 from leveret.cli.errors import CommandError, ExitStatus
@@ -11,6 +14,7 @@ from leveret.cli.text import print_notice
 
 _MEMBERS = "queues/quorum/{vhost}/{queue}/replicas"
 _ON_NODE = "queues/quorum/replicas/on/{member}"
+_UNREPLICATED_SHOWN = 100
 _PATTERNS = {"vhost_pattern": "", "queue_pattern": ""}
 _NO_QUEUE = ("Queue or node not found", ExitStatus.UNAVAILABLE)
 _NO_NODE = ("The node is not in the cluster", ExitStatus.UNAVAILABLE)
@@ -79,22 +83,57 @@ def _node_path(call: Invocation, action: str) -> str:
 
 
 def _drain(call: Invocation) -> None:
-    for kept in call.api.request_json("POST", _node_path(call, "drain")):
-        print_notice(f"Warning: no other node can take {describe_queue(kept)}")
+    kept = call.api.request_json("POST", _node_path(call, "drain"))
+    alone = []
+    for item in kept:
+        if item.get("is_replicated", True):  # An earlier release lists no other kind.
+            print_notice(f"Warning: no other node can take {describe_queue(item)}")
+        else:
+            alone.append(describe_queue(item))
+    _warn_of_unreplicated(alone, len(alone))
+
+
+def _warn_of_unreplicated(names: list[str], count: int) -> None:
+    if count:
+        print_notice("Warning: these are not replicated, and will go down with the node:")
+    for name in names[:_UNREPLICATED_SHOWN]:
+        print_notice(f"  {name}")
+    if count > _UNREPLICATED_SHOWN:
+        print_notice(f"  and {count - _UNREPLICATED_SHOWN:,} more")
 
 
 def _revive(call: Invocation) -> None:
     call.api.send("POST", _node_path(call, "revive"))
 
 
+def _check_critical(call: Invocation, check: str, success: str) -> Value:
+    """Run a check before a restart. Name the unreplicated queues whether it passes or not."""
+
+    def warn(answer: Mapping[str, Any]) -> None:
+        names = [queue["readable_name"] for queue in answer.get("unreplicated_queues", ())]
+        _warn_of_unreplicated(names, answer.get("unreplicated_queue_count", 0))
+
+    try:
+        answer = call.get(f"health/checks/{check}")
+    except ApiError as error:
+        warn(error.body)
+        raise
+    warn(answer)
+    return Value(
+        success, {"message": success, "unreplicated_queues": answer.get("unreplicated_queues", [])}
+    )
+
+
 def _check_quorum(call: Invocation) -> Value:
-    call.get("health/checks/node-is-quorum-critical")
-    return message("No quorum queue would stop with this node")
+    return _check_critical(
+        call, "node-is-quorum-critical", "No quorum queue would stop with this node"
+    )
 
 
 def _check_mirrors(call: Invocation) -> Value:
-    call.get("health/checks/node-is-mirror-sync-critical")
-    return message("No mirrored queue would stop with this node")
+    return _check_critical(
+        call, "node-is-mirror-sync-critical", "No mirrored queue would stop with this node"
+    )
 
 
 def _force_promote(call: Invocation) -> None:

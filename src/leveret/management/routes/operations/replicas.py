@@ -13,6 +13,7 @@ from leveret.broker.queue.queue import Queue
 from leveret.management.errors import bad_request
 from leveret.management.handling.call import Call
 from leveret.management.http.routing import Right, Routes
+from leveret.management.routes.operations.checks.queues import unreplicated_queues
 from leveret.management.routes.operations.members import Holding, member_in_path
 from leveret.management.routes.topology.exchanges import exchange_in_path
 from leveret.management.routes.topology.queues import queue_in_path
@@ -57,6 +58,12 @@ class Outcome(Struct):
     name: str
     size: int
     problem: str
+
+
+class KeptQueue(Holding):
+    """A queue, or a delayed exchange, that a drained node still serves."""
+
+    is_replicated: bool  # Whether it has a member on another node.
 
 
 def _maintenance(call: Call) -> "Maintenance":
@@ -169,14 +176,20 @@ async def rebalance_queues(call: Call) -> None:
 
 
 @routes.add("POST /api/nodes/{node}/drain", Right.ADMINISTRATOR)
-async def drain(call: Call) -> list[Holding]:
-    """Move leaders off that node and place nothing new on it. List the queues that it must keep."""
+async def drain(call: Call) -> list[KeptQueue]:
+    """Move leaders off that node and place nothing new on it.
+
+    List the queues that will go down with it: unreplicated ones, and those no replica can take.
+    """
     call.forward_if_remote(member_in_path(call))
-    if call.context.cluster is None:
-        return []
-    kept = await _maintenance(call).drain(_DRAIN_SECONDS)
+    cluster = call.context.cluster
+    kept = [] if cluster is None else await cluster.maintenance.drain(_DRAIN_SECONDS)
+    is_replicated = dict.fromkeys(kept, True) | dict.fromkeys(
+        await unreplicated_queues(call), False
+    )
     return [
-        Holding(queue.vhost.name, *kind_and_name(queue), has_stale_copy=False) for queue in kept
+        KeptQueue(queue.vhost.name, *kind_and_name(queue), False, is_replicated[queue])
+        async for queue in call.slicer.iterate(is_replicated)
     ]
 
 

@@ -37,6 +37,13 @@ export function findingText({ code, parameters, sentence }) {
   return text === undefined ? sentence : fill(text, parameters);
 }
 
+/** Likewise for a condition of the broker, which has a sentence and a remedy. */
+export function conditionTexts({ name, parameters, sentence, remedy }) {
+  const text = catalogue.get(`condition:${name}`);
+  if (text === undefined) return { sentence, remedy };
+  return { sentence: fill(text, parameters), remedy: catalogue.get(`remedy:${name}`) };
+}
+
 /** Marks what would make a name look like another: stray spaces, and invisible characters. */
 export function visible(name) {
   const escaped = (character) => `\\u{${character.codePointAt(0).toString(16)}}`;

@@ -49,8 +49,7 @@ export function useUser() {
 
 export function usePlaces() {
   const states = useStore(places)?.[0]?.cluster_state ?? {};
-  const nodes = Object.keys(states).sort();
-  return { nodes, downNodes: nodes.filter((node) => states[node] === "nodedown") };
+  return { nodes: Object.keys(states).sort() };
 }
 
 /**

@@ -1,45 +1,47 @@
 // What is wrong with the broker itself, at the top of every page.
 import { unreachableSince } from "../lib/api.js";
 import { clock } from "../lib/format.js";
-import { t } from "../lib/i18n.js";
+import { conditionTexts, t } from "../lib/i18n.js";
 import { useApi } from "../lib/polling.js";
 import { href } from "../lib/router.js";
 import { useStore } from "../lib/store.js";
 import { html, useLayoutEffect, useRef } from "../lib/ui.js";
 import { usePlaces } from "../lib/user.js";
 import { Notice } from "./basics.js";
+import { exchangeLink, queueLink } from "./links.js";
 
-/** The refusal of a health check, while it fails. */
-function useFailure(check) {
-  const { error } = useApi(check && `health/checks/${check}`, {}, { every: 5000 });
-  return error?.status === 503 && error;
-}
+const QUEUES_SHOWN = 10;
 
-const alarmText = ({ reason }) =>
-  /disk/.test(reason)
-    ? t("Disk alarm: publishers are blocked until there is more free space. Consumers go on.")
-    : t("Memory alarm: publishers are blocked until memory is freed. Consumers go on.");
-
-const DownNodes = ({ names }) => html`
-  <${Notice} tone="error">
-    ${t(
-      "{count|Node|Nodes} {names} {count|is|are} down or out of reach. Figures leave out what is there.",
-      { count: names.length, names: names.join(", ") },
-    )}${" "}
-    <a href=${href(["queues"], { attention: true })}>${t("See the queues")}</a>
+/** One line that says what is wrong. It opens to the remedy, and to what is affected. */
+function Condition({ condition, showsNode }) {
+  const { name, severity, detail, queues, parameters } = condition;
+  const { sentence, remedy } = conditionTexts(condition);
+  const shown = queues.slice(0, QUEUES_SHOWN);
+  const link = ({ virtual_host: vhost, name, readable_name: text }) =>
+    (text.startsWith("exchange") ? exchangeLink : queueLink)(vhost, name);
+  const hasQueues = queues.length > 0 || name === "nodes_down";
+  const action =
+    hasQueues && html`<a href=${href(["queues"], { attention: true })}>${t("See the queues")}</a>`;
+  return html`<${Notice} tone=${severity} action=${action}>
+    <details>
+      <summary>${showsNode && html`<strong>${condition.seen_by[0]}: </strong>`}${sentence}</summary>
+      <p>${remedy}</p>
+      ${detail && html`<p><code>${detail}</code></p>`}
+      ${
+        shown.length > 0 &&
+        html`<p>
+          ${shown.map((queue, index) => [index > 0 && ", ", link(queue)])}
+          ${parameters.count > shown.length && ", …"}
+        </p>`
+      }
+    </details>
   <//>`;
-
-const OutOfService = ({ reason }) =>
-  /drained/.test(reason)
-    ? html`<${Notice} tone="warning">${t("This node has been drained, and leads no queue that another can.")}<//>`
-    : html`<${Notice} tone="error">
-        ${t("This node is cut off from its cluster, and serves no clients. What you see may be out of date.")}<//>`;
+}
 
 function Notices() {
   const since = useStore(unreachableSince);
-  const { nodes, downNodes } = usePlaces();
-  const alarm = useFailure("alarms");
-  const outage = useFailure(nodes.length > 1 && "is-in-service");
+  const { nodes } = usePlaces();
+  const { data: conditions = [] } = useApi("health/conditions", {}, { every: 5000 });
   if (since) {
     return html`<${Notice} tone="error">
       ${t(
@@ -47,10 +49,11 @@ function Notices() {
         { time: clock(since) },
       )}<//>`;
   }
-  return html`
-    ${outage && html`<${OutOfService} reason=${outage.reason} />`}
-    ${downNodes.length > 0 && html`<${DownNodes} names=${downNodes} />`}
-    ${alarm && html`<${Notice} tone="error">${alarmText(alarm)}<//>`}`;
+  return conditions.map((condition) => {
+    const showsNode = nodes.length > 1 && !condition.is_cluster_wide;
+    const key = showsNode ? `${condition.name} ${condition.seen_by[0]}` : condition.name;
+    return html`<${Condition} key=${key} condition=${condition} showsNode=${showsNode} />`;
+  });
 }
 
 export function Warnings() {
