@@ -10,6 +10,7 @@ from leveret.message.message import (
     HAS_BAD_EXPIRATION,
     HAS_CC,
     HAS_USER_ID,
+    NO_PRIORITY,
     NO_TTL,
     TTL_MS_MAX,
     Message,
@@ -65,7 +66,7 @@ def expire(message, queue="a"):
 def test_scan_finds_what_the_broker_acts_on(properties):
     message = scanned(encoded(**properties))
     assert message.persistent == (properties.get("delivery_mode") == 2)
-    assert message.priority == properties.get("priority", 0)
+    assert message.priority == properties.get("priority", NO_PRIORITY)
     assert message.ttl_ms == int(properties.get("expiration", NO_TTL))
     has_copies = bool({"CC", "BCC"} & properties.get("headers", {}).keys())
     assert message.scan_flags == HAS_CC * has_copies | HAS_USER_ID * ("user_id" in properties)

@@ -37,6 +37,7 @@ from leveret.broker.records import (
 from leveret.broker.routing.exchange import BUILT_IN_EXCHANGE_TYPES
 from leveret.broker.session.client import Client
 from leveret.broker.session.connections import Connections
+from leveret.broker.session.timeout_review import TimeoutReview
 from leveret.broker.session.transaction import CommitCoordinator
 from leveret.broker.stored_clock import StoredClock
 from leveret.message.table import to_bytes
@@ -68,6 +69,7 @@ class Broker(BrokerContext):
         self.unacked_budget_waitlist = Waitlist()
         self.connections = Connections(scheduler, self.churn)
         self.clients = self.connections.all
+        self._timeout_review = TimeoutReview(scheduler, self.clients)
         self.vhosts: dict[str, VirtualHost] = {}
         self.users = Users(
             on_removing=self.connections.shut_down_user,
@@ -131,6 +133,9 @@ class Broker(BrokerContext):
 
     def vhost_counts(self, vhost: VirtualHost) -> Counts:
         return _sum_counts(vhost.closed_session_counts, self.connections.of_vhost(vhost))
+
+    def on_consumer_timeouts_changed(self) -> None:
+        self._timeout_review.request()
 
     def on_alarm_changed(self) -> None:
         for client in self.clients:

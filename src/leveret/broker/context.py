@@ -3,6 +3,8 @@
 from base64 import urlsafe_b64encode
 from random import Random
 
+from mypy_extensions import i64
+
 from leveret.broker.binding import ExchangeTypes
 from leveret.broker.counts import Churn, Counts
 from leveret.broker.discards import Discards
@@ -26,6 +28,7 @@ class BrokerContext:
         self.bodies = store.bodies
         self.inline_body_bytes_max = store.limits.inline_body_bytes_max
         self.limits = limits
+        self.consumer_timeout_ms: i64 = limits.consumer_timeout_ms or 0  # Read at each delivery.
         self.node_name = name
         self._random = random
         self.stopping = False
@@ -52,6 +55,15 @@ class BrokerContext:
     def generate_name(self, prefix: str) -> str:
         """Return a random name for a queue or a consumer, in RabbitMQ's format."""
         return prefix + urlsafe_b64encode(self._random.randbytes(16)).decode().rstrip("=")
+
+    def set_consumer_timeout(self, timeout_ms: int | None) -> None:
+        """Change the default consumer timeout, for the deliveries already made too."""
+        if self.consumer_timeout_ms != (timeout_ms or 0):
+            self.consumer_timeout_ms = timeout_ms or 0
+            self.on_consumer_timeouts_changed()
+
+    def on_consumer_timeouts_changed(self) -> None:
+        """React to a change of the timeout of any consumer."""
 
     def on_alarm_changed(self) -> None:
         """React to the start or the end of a memory or disk alarm."""

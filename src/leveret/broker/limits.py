@@ -14,6 +14,7 @@ class BrokerLimits:
 
     body_bytes_max: int = 128 * MIB
     parked_bytes_max: int | None = None
+    consumer_timeout_ms: int | None = None  # For the consumers that have none of their own.
     # These stop a client that declares without end. Bindings are per exchange, others per vhost.
     queues_max: int = 1 << 20
     exchanges_max: int = 1 << 20

@@ -19,6 +19,7 @@ from leveret.message.table import MalformedError, short_string, skip_value, to_t
 DIRECT_REPLY_TO: Final = "amq.rabbitmq.reply-to"
 TTL_MS_MAX: Final = 315_360_000_000
 NO_TTL: Final = -1
+NO_PRIORITY: Final = -1
 
 # The bits of `Message.scan_flags`: what the broker must look at more closely.
 HAS_CC: Final = 1  # A CC or a BCC header.
@@ -82,7 +83,7 @@ class Message:
         self.routing_metadata = b""
         # `scan` sets the rest.
         self.persistent = False
-        self.priority: i64 = 0
+        self.priority: i64 = NO_PRIORITY
         self.ttl_ms: i64 = NO_TTL
         self.scan_flags: i64 = 0
 

@@ -5,7 +5,7 @@ from typing import Final, final
 from librt.strings import read_i64_le
 from mypy_extensions import i64
 
-from leveret.message.message import NO_TTL, Message
+from leveret.message.message import NO_PRIORITY, NO_TTL, Message
 from leveret.message.properties import NO_PROPERTIES
 
 _KEPT_BYTES_MAX: Final = 256  # Longer properties seldom repeat, and every channel would hold them.
@@ -34,7 +34,7 @@ class ScanCache:
     def __init__(self) -> None:
         self._properties = NO_PROPERTIES
         self._persistent = False
-        self._priority: i64 = 0
+        self._priority: i64 = NO_PRIORITY
         self._ttl_ms: i64 = NO_TTL
         self._scan_flags: i64 = 0
 

@@ -14,6 +14,12 @@ READY: Final = 0
 TAKEN: Final = 1  # Delivered and not yet acknowledged, or on its way to a dead-letter exchange.
 DETACHED: Final = 2  # This object is no longer used: its message was removed, or paged out.
 
+# `QueueEntry.deliveries` packs two counts, each of which stops at its maximum. The high bits count
+# failed deliveries, in the queues that limit only those.
+DELIVERIES_MAX: Final = (1 << 26) - 1
+ONE_FAILURE: Final = 1 << 26
+FAILURES_MAX: Final = 31
+
 
 @final
 @mypyc_attr(acyclic=True)  # The subqueue breaks the cycle when the entry is removed or dropped.
@@ -45,6 +51,12 @@ class QueueEntry:
         self.durable = False
         self.leader_changes: i16 = subqueue.leader_changes  # As of the entry's creation.
 
+    def delivery_count(self) -> i64:
+        return i64(self.deliveries) & DELIVERIES_MAX
+
+    def failure_count(self) -> i64:
+        return i64(self.deliveries) // ONE_FAILURE
+
     def is_stale(self) -> bool:
         """Return whether a change of leader has requeued the message since it was taken."""
         return self.leader_changes != self.subqueue.leader_changes
@@ -66,6 +78,7 @@ class SubqueueBase:
         self.key = key  # See `subqueue_keys`.
         self.next_position = next_position
         self.delivered_until: i64 = 0  # A ready message before this position is a redelivery.
+        self.requeued_until: i64 = 0  # One before this was requeued by a client. Not stored.
         self.expires_from: i64 = 0  # No message before this position expires.
         self.committed_until: i64 = NEVER  # A replicated queue delivers only below this position.
         self.leader_changes: i16 = 0  # Each one makes the entries that are taken stale.
@@ -87,6 +100,10 @@ class SubqueueBase:
     @abstractmethod
     def count_delivery(self, entry: QueueEntry) -> None:
         """Add one to a taken entry's delivery count, and journal the new count."""
+
+    @abstractmethod
+    def count_failure(self, entry: QueueEntry) -> None:
+        """Add one to a taken entry's count of failed deliveries, and journal the new count."""
 
     @abstractmethod
     def remove(self, entry: QueueEntry) -> None:

@@ -202,7 +202,9 @@ def new_leader_sends_to_a_busy_consumer():
 def next_active_consumer_starts_at_the_cancel():
     def remove(original, consumers, consumer):
         original(consumers, consumer)
-        consumers.on_cancelled_and_settled(consumer)
+        unacked, consumer.unacked = consumer.unacked, 0
+        consumers.on_inactive_and_settled(consumer)
+        consumer.unacked = unacked
 
     _replace("broker.queue.consumers:Consumers.remove", remove)
 

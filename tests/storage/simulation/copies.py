@@ -15,7 +15,7 @@ class Message:
     publisher: int
     persistent: bool
     size: int
-    priority: int
+    priority: int | None
     ttl_ms: int | None
     sent_ms: int
     group: str | None = None

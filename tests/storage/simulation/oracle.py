@@ -40,11 +40,13 @@ def _is_ranked(copy, delivery):
     """Return whether a drain must get this copy before all those of lower priority."""
     origin = copy.origin
     is_held_back = copy.message.delay_header or _was_retried(copy, delivery)
+    if origin.quorum and delivery.redelivered:  # It may have been requeued, and then goes first.
+        return False
     return not (is_held_back or origin.has_groups or origin.is_policy_driven)
 
 
 def _priority(copy):
-    return min(copy.message.priority, copy.origin.priority_max)
+    return copy.origin.priority_of(copy.message.priority)
 
 
 class Oracle:

@@ -39,6 +39,12 @@ class QueueKind:
             self.delivery_limit is not None or self.retry_ms or self.has_groups
         )
 
+    def priority_of(self, priority):
+        """Return the priority at which the queue serves a message that names that one, or None."""
+        if self.quorum and not self.has_groups:
+            return 4 if priority is None else priority
+        return min(priority or 0, self.priority_max)
+
     def retry_wait_ms(self, attempts):
         return min(self.retry_ms * attempts, _RETRY_MS_MAX)
 

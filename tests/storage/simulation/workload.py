@@ -101,7 +101,7 @@ class Workload:
             publisher=actor.number,
             persistent=random.random() < self._persistent_chance,
             size=random.randint(limit - 2, 3 * limit) if large else random.randrange(200),
-            priority=random.randrange(5),
+            priority=random.choice([0, 1, 2, 5, None]),
             ttl_ms=random.randrange(TTL_MS_MAX) if random.random() < self._ttl_chance else None,
             sent_ms=int(self._clock.ms),
         )

@@ -51,7 +51,7 @@ IGNORED_KEYS = (
 )  # fmt: skip
 _OPERATOR_KEYS = (
     *LIMIT_KEYS, "overflow", "delayed-retry-type", "delayed-retry-min", "delayed-retry-max",
-    *_CLUSTER_KEYS, *IGNORED_KEYS,
+    "consumer-timeout", *_CLUSTER_KEYS, *IGNORED_KEYS,
 )  # fmt: skip
 _KEYS = (*QUEUE_KEYS, ALTERNATE_EXCHANGE_ARGUMENT, *_CLUSTER_KEYS, *IGNORED_KEYS)
 

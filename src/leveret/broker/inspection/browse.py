@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from leveret.broker.errors import precondition_failed
 from leveret.broker.inspection.bodies import BodyChunks
 from leveret.broker.queue.features.delays import Delays
-from leveret.broker.queue.local.local_queue import feature_of
-from leveret.broker.queue.local.order import serving_order
+from leveret.broker.queue.local.local_queue import feature_of, local_queue
+from leveret.broker.queue.local.order import PriorityOrder
 from leveret.broker.queue.local.parking_queue import ParkingQueue
 from leveret.broker.queue.parking import parked_at
 from leveret.broker.queue.queue import Queue
@@ -59,7 +59,7 @@ class Browse:
         self.done = queue.scheduler.spawn(self._run(offset, count, delayed))
 
     async def _run(self, offset: int, count: int, delayed: bool) -> None:
-        queue = self._queue
+        queue, local = self._queue, local_queue(self._queue)
         subqueues = [
             subqueue
             for subqueue in queue.backlog.subqueues.values()
@@ -75,9 +75,10 @@ class Browse:
             entries.sort(key=due_time_ms)
         elif isinstance(queue.backend, ParkingQueue):
             entries = await self._oldest_parked(subqueues, offset + count)
-        else:
-            for subqueue in sorted(subqueues, key=serving_order):
-                entries += preview_first(subqueue, offset + count - len(entries))
+        elif local is not None and isinstance(local.order, PriorityOrder):
+            entries = local.order.preview(offset + count)
+        elif local is not None:
+            entries = preview_first(local.main_subqueue, offset + count)
         entries = entries[offset : offset + count]
         for index, entry in enumerate(entries):
             await self._fetch(entries, index)
@@ -133,7 +134,7 @@ class Browse:
                 shown,
                 size=message.size(),
                 redelivered=entry.position < entry.subqueue.delivered_until or entry.deliveries > 0,
-                deliveries=entry.deliveries,
+                deliveries=entry.delivery_count(),
                 deadline_ms=None if entry.deadline_ms == NEVER else due_time_ms(entry) + ahead_ms,
             )
         )

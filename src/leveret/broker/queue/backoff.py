@@ -31,6 +31,10 @@ class Backoff:
         """
         return self._kind == "all" or failed == (self._kind == "failed")
 
+    def description(self) -> str:
+        """Return the text of the API's field `delayed_retry`, in RabbitMQ's form."""
+        return f"{self._kind} (min: {self._min_ms}ms, max: {self._max_ms}ms)"
+
     def wait_ms(self, attempts: int) -> i64:
         attempts = max(attempts, 1)
         if self._multiplier is None:

@@ -12,6 +12,7 @@ from mypy_extensions import i64
 
 from leveret.broker.queue.dispatcher import Dispatchable
 from leveret.broker.queue.redelivery import Undelivered
+from leveret.broker.queue.succession import Succession
 from leveret.message.message import Message
 from leveret.storage.entry import QueueEntry
 
@@ -95,12 +96,17 @@ class Ring:
 class Consumers:
     """A queue's consumers. No operation looks at all of them."""
 
-    def __init__(self, queue: Dispatchable, *, single_active: bool) -> None:
+    def __init__(
+        self, queue: Dispatchable, *, single_active: bool, by_priority: bool = False
+    ) -> None:
+        """With `by_priority`, a single active consumer gives way to one of higher priority."""
         self._queue = queue
-        self._single_active = single_active
+        self._succession: Succession[Consumer] | None = Succession() if single_active else None
+        self._by_priority = by_priority
         # A plain dict finds its first key slowly after many deletions.
         self.all: dict[Consumer, None] = OrderedDict() if single_active else {}
-        self._active: Consumer | None = None  # Once cancelled, it stays until all is settled.
+        # Once it is cancelled or has to give way, it stays until its deliveries are settled.
+        self.single_active: Consumer | None = None
         self._is_active_reserved = False
         self._rings: dict[int, Ring] = {}  # By priority.
         self._heap: list[Ring] = []  # Has every ring that is not empty.
@@ -111,14 +117,15 @@ class Consumers:
     def admits(self, exclusive: bool) -> bool:
         """Return whether a new consumer, exclusive or not, may join the present ones."""
         if exclusive:
-            return not self.all and not self._single_active
+            return not self.all and self._succession is None
         return len(self.all) != 1 or not next(iter(self.all)).exclusive
 
     def add(self, consumer: Consumer) -> None:
         self.all[consumer] = None
         consumer.queue_consumers = self
-        if self._single_active:
-            self._activate_oldest()
+        if self._succession is not None:
+            self._succession.add(consumer, consumer.priority if self._by_priority else 0)
+            self._choose_single_active()
         else:
             self._activate(consumer)
 
@@ -130,37 +137,29 @@ class Consumers:
         self._is_active_reserved = True
 
     def release_active(self, consumer: Consumer | None) -> None:
-        """End `reserve_active`, and make that consumer the active one, or else the oldest."""
+        """End `reserve_active`, and make that consumer the active one, if it is given."""
         if self._is_active_reserved:
             self._is_active_reserved = False
-            if consumer is not None:
+            if consumer is not None and consumer in self.all:
                 self.all = OrderedDict.fromkeys([consumer, *self.all])
-            self._activate_oldest()
+                self.single_active = consumer
+            self._choose_single_active()
 
     def remove(self, consumer: Consumer) -> None:
         del self.all[consumer]
-        if self._stalled is not None:
-            self._stalled.pop(consumer, None)
-        ring, consumer.active_ring, consumer.queue_consumers = consumer.active_ring, None, None
-        if ring is None:
-            return
-        ring.remove(consumer)
-        ring.members -= 1
-        if not ring.members:
-            del self._rings[ring.priority]
-            if len(self._heap) > 2 * len(self._rings):
-                self._heap = sorted([kept for kept in self._heap if kept.members])
-        if not consumer.unacked:
-            self.on_cancelled_and_settled(consumer)
+        self._deactivate(consumer)
+        consumer.queue_consumers = None
+        if self._succession is not None:
+            self._succession.remove(consumer)
+            self._choose_single_active()
 
-    def on_cancelled_and_settled(self, consumer: Consumer) -> None:
-        """Note that a removed consumer has no unacknowledged deliveries left.
+    def on_inactive_and_settled(self, consumer: Consumer) -> None:
+        """Note that a consumer which gets no more messages has no unacknowledged ones left.
 
         Only now may another become the single active one, or it would overtake those deliveries.
         """
-        if consumer is self._active:
-            self._active = None
-            self._activate_oldest()
+        if consumer is self.single_active:
+            self._choose_single_active()
 
     def on_stalled(self, consumer: Consumer) -> None:
         """Note that a consumer's socket is full, for `next_with_spare_bytes`."""
@@ -249,10 +248,36 @@ class Consumers:
             consumer.active_ring.head = consumer
         return min(credit, wanted)
 
-    def _activate_oldest(self) -> None:
-        if self._active is None and self.all and not self._is_active_reserved:
-            self._active = next(iter(self.all))
-            self._activate(self._active)
+    def _choose_single_active(self) -> None:
+        if self._succession is None or self._is_active_reserved:
+            return
+        active, first = self.single_active, self._succession.first()
+        if active is not None:
+            is_outranked = (
+                self._by_priority and first is not None and first.priority > active.priority
+            )
+            if active in self.all and not is_outranked:
+                first = active
+            else:
+                self._deactivate(active)
+                if active.unacked:
+                    return
+        self.single_active = first
+        if first is not None and first.active_ring is None:
+            self._activate(first)
+
+    def _deactivate(self, consumer: Consumer) -> None:
+        if self._stalled is not None:
+            self._stalled.pop(consumer, None)
+        ring, consumer.active_ring = consumer.active_ring, None
+        if ring is None:
+            return
+        ring.remove(consumer)
+        ring.members -= 1
+        if not ring.members:
+            del self._rings[ring.priority]
+            if len(self._heap) > 2 * len(self._rings):
+                self._heap = sorted([kept for kept in self._heap if kept.members])
 
     def _activate(self, consumer: Consumer) -> None:
         ring = self._rings.get(consumer.priority)

@@ -54,7 +54,7 @@ class LoopWatch:
             loop.rounds += 1
             loop.until_ms = now_ms + _REMEMBERED_MS_MAX
         elif len(self._requeued) < _FOLLOWED_MAX or self._forget_one_ended(now_ms):
-            rounds = max(i64(entry.deliveries), i64(1))
+            rounds = max(entry.delivery_count(), i64(1))
             self._requeued.append(Loop(entry, rounds, now_ms + _REMEMBERED_MS_MAX))
 
     def on_redelivered(self, entry: QueueEntry, message: Message) -> None:

@@ -5,6 +5,7 @@ from typing import Final, final
 from leveret.broker.arguments import Arguments
 from leveret.broker.errors import RefusalError
 from leveret.broker.queue.backoff import BACKOFF_ARGUMENTS, read_backoff
+from leveret.broker.queue.priorities import NO_PRIORITIES, QUORUM_PRIORITIES, Priorities
 from leveret.message.headers import DELIVERY_LIMIT
 from leveret.message.table import join_table, split_table
 
@@ -13,6 +14,7 @@ REJECT_PUBLISH: Final = "reject-publish"
 REJECT_PUBLISH_DLX: Final = "reject-publish-dlx"
 
 _PRIORITY_MAX: Final = 255
+_DEFAULT_FAILURE_LIMIT: Final = 20
 
 # A queue that was stored in format 1 may have these with any value, since they did nothing then.
 _UNCHECKED_IN_FORMAT_1: Final = (
@@ -49,6 +51,7 @@ IGNORED_ARGUMENTS: Final = (
     "x-max-in-memory-bytes",
     "x-quorum-initial-group-size",
     "x-ha-policy",
+    "x-consumer-disconnected-timeout",
 )
 
 
@@ -84,7 +87,9 @@ class QueueOptions:
         self.overflow = arguments.choice(
             "x-overflow", (DROP_HEAD, REJECT_PUBLISH, REJECT_PUBLISH_DLX), "invalid_overflow"
         )
-        self.priority_max = arguments.non_negative_integer("x-max-priority") or 0
+        priority_max = arguments.non_negative_integer("x-max-priority")
+        self.priority_max = priority_max or 0
+        self.has_quorum_priorities = self.quorum and priority_max is None
         if self.priority_max > _PRIORITY_MAX:
             problem = f"{{max_value_exceeded,{self.priority_max}}}"
             raise arguments.invalid("x-max-priority", problem).because(
@@ -95,6 +100,9 @@ class QueueOptions:
         limit = arguments.integer("x-delivery-limit")
         # RabbitMQ 4 takes a negative limit to mean none.
         self.delivery_limit = None if limit is None or limit < 0 else limit
+        # RabbitMQ 4.3's default limit, which counts no nack. It must not make a queue discard.
+        has_default = self.quorum and limit is None and self.dead_letter_exchange is not None
+        self.failure_limit = _DEFAULT_FAILURE_LIMIT if has_default else None
         self.backoff = read_backoff(arguments)
         self.deduplicates = arguments.flag("x-message-deduplication", False)
         source = arguments.choice(
@@ -109,6 +117,11 @@ class QueueOptions:
             or self.backoff is not None
             or self.has_groups
         )
+
+    def priorities(self) -> Priorities:
+        if self.has_quorum_priorities:
+            return QUORUM_PRIORITIES
+        return Priorities(self.priority_max, 0) if self.priority_max else NO_PRIORITIES
 
     def is_limited(self) -> bool:
         return self.length_max is not None or self.bytes_max is not None

@@ -70,6 +70,7 @@ class Queue(Destination):
         self.declared_options = options
         self.options = options  # Those of its arguments and its policies together.
         self.consumer_timeout_ms: i64 = options.consumer_timeout_ms or 0
+        self.consumer_timeout_max_ms: i64 = 0  # An operator policy's, which caps all others.
 
         self.state = QueueState.NEW
         self.pending_delete: Future | None = None  # Done when a deletion has succeeded or failed.
@@ -233,10 +234,18 @@ class Queue(Destination):
         As in RabbitMQ, a new TTL is only for the messages that follow.
         """
         self.policy, self.options = policy, options
-        self.consumer_timeout_ms = options.consumer_timeout_ms or 0
+        self._set_consumer_timeouts(
+            options.consumer_timeout_ms or 0, policy.consumer_timeout_max_ms if policy else 0
+        )
         if self.state is not QueueState.NEW:
             self.vhost.on_queue_configured(self)
             self.backend.on_options_changed(options)
+
+    def _set_consumer_timeouts(self, timeout_ms: i64, max_ms: i64) -> None:
+        if timeout_ms != self.consumer_timeout_ms or max_ms != self.consumer_timeout_max_ms:
+            self.consumer_timeout_ms, self.consumer_timeout_max_ms = timeout_ms, max_ms
+            if self.unacked or self.consumers.all:
+                self.vhost.context.on_consumer_timeouts_changed()
 
     def set_committed(self, committed: Future | None) -> None:
         """Set what the answer to a declare of this queue must wait for."""
@@ -257,7 +266,9 @@ class Queue(Destination):
         self.backend, self.backlog = backend, backlog
         # Only the node that has the messages chooses the single active consumer.
         single_active = backend.is_local() and self.options.single_active_consumer
-        self.consumers = Consumers(backend, single_active=single_active)
+        self.consumers = Consumers(
+            backend, single_active=single_active, by_priority=self.options.quorum
+        )
         self.transition(QueueEvent.CLEAR_DAMAGE)
         self.configure(self.policy, self.options)
 

@@ -7,6 +7,7 @@ from mypy_extensions import i64
 
 from leveret.broker.errors import RefusalError, ReplyCode, precondition_failed
 from leveret.broker.session.client import Client
+from leveret.broker.session.consumer_timeouts import ConsumerTimeouts
 from leveret.broker.session.queue_operations import readable_queue
 from leveret.broker.session.subscription import (
     CONSUMER_ARGUMENT_BYTES_MAX,
@@ -41,6 +42,7 @@ class Session(BaseSession):
         self._getter: Subscription | None = None  # Reused by `get`s from the same queue.
         self._settling: Future | None = None  # A settlement that takes several turns.
         self._closed: Future | None = None
+        self._timeouts: ConsumerTimeouts | None = None  # Made when a timeout first applies.
         client.sessions[self] = None
         if client.endpoint is not None:
             user.channel_count += 1
@@ -84,6 +86,8 @@ class Session(BaseSession):
                 break
         self.subscriptions[consumer_tag] = subscription
         self.client.consumer_count += 1
+        if self._timeouts is not None:
+            self._timeouts.keep_session_open()
         try:  # Much may have changed while another node was asked.
             self._require_open()
             self._require_may_consume(queue)
@@ -162,7 +166,11 @@ class Session(BaseSession):
         else:
             index = unacked.find(tag)
             if index < 0:
-                raise precondition_failed(f"unknown delivery tag {int(tag) % (1 << 64)}")
+                if self._timeouts is None or not 0 < tag <= self._timeouts.requeued_through:
+                    raise precondition_failed(f"unknown delivery tag {int(tag) % (1 << 64)}")
+                if not multiple:  # The client is too late, and cannot know that.
+                    return None
+                index = unacked.index_after(tag) - 1
         first = unacked.start if multiple else index
         if self.transaction is not None:
             self._add_to_transaction(self.transaction, first, index + 1, outcome)
@@ -182,6 +190,26 @@ class Session(BaseSession):
         if self.transaction is None:
             self.transaction = Transaction(self)
 
+    def start_timeout(self, subscription: Subscription) -> None:
+        if self._closed is None:
+            self._open_timeouts().watch(subscription, self.context.scheduler.now_ms, self.last_tag)
+
+    def stop_timeout(self, subscription: Subscription) -> None:
+        self._open_timeouts().unwatch(subscription)
+
+    def can_cancel_on_timeout(self) -> bool:
+        return self.transaction is None and self.sink.survives_cancellation()
+
+    async def review_timeouts(self) -> None:
+        """Apply a changed consumer timeout to the deliveries that are already unacknowledged."""
+        if self._closed is None and (self.unacked.count or self._timeouts is not None):
+            await self._open_timeouts().review()
+
+    def _open_timeouts(self) -> ConsumerTimeouts:
+        if self._timeouts is None:
+            self._timeouts = ConsumerTimeouts(self)
+        return self._timeouts
+
     def close(self) -> Future:
         if self._closed is None:
             self._closed = self.context.scheduler.spawn(self._close())
@@ -189,6 +217,8 @@ class Session(BaseSession):
 
     async def _close(self) -> None:
         vhost = self.client.vhost
+        if self._timeouts is not None:
+            self._timeouts.stop()
         cancels = [self.cancel(tag) for tag in reversed(list(self.subscriptions))]
         if self.transaction is not None:
             await self.transaction.applying.wait()
@@ -202,7 +232,7 @@ class Session(BaseSession):
             in_effect = [vhost.registry.in_effect(cancel) for cancel in cancels]
             await wait_all([*closes, *in_effect, self._remote_consumers_closed])
         self.publisher.close()
-        self._getter = self.transaction = None
+        self._getter = self.transaction = self._timeouts = None
         del self.client.sessions[self]
         vhost.closed_session_counts.add(self.counts)
         self.context.closed_session_counts.add(self.counts)

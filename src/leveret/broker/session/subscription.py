@@ -8,7 +8,6 @@ waitlist of the limit that stopped it, and is resumed from there.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections import deque
 from functools import partial
 from typing import Final, final
 
@@ -16,7 +15,7 @@ from mypy_extensions import i64, mypyc_attr
 
 from leveret.broker.access.permissions import READ
 from leveret.broker.arguments import Arguments
-from leveret.broker.errors import RefusalError, precondition_failed
+from leveret.broker.errors import RefusalError
 from leveret.broker.queue.backend import BaseRemoteConsumer, RequeueCause
 from leveret.broker.queue.consumers import UNLIMITED, Consumer, Throttle, Waitlist
 from leveret.broker.queue.queue import Queue
@@ -25,19 +24,17 @@ from leveret.broker.session.publisher import Publisher
 from leveret.broker.session.unacked import UnackedDeliveries
 from leveret.message.message import Message
 from leveret.runtime.future import Future, next_turn
-from leveret.runtime.scheduler import Timer
 from leveret.storage.entry import QueueEntry
 
 # The outcomes of a delivery. Nodes send these numbers to each other.
 ACK: Final = 0
 REJECT: Final = 1
 REQUEUE: Final = 2
-REQUEUE_ON_CLOSE: Final = 3  # The session has ended.
+REQUEUE_ON_CLOSE: Final = 3  # The session has ended, or the consumer has timed out.
 REQUEUE_AS_FAILURE: Final = 4  # By `basic.reject`, which RabbitMQ counts as a failed delivery.
 
 CONSUMER_ARGUMENT_BYTES_MAX: Final = 2048
 
-_CHECKS_PER_TIMEOUT: Final = 16
 _RESUMES_PER_TURN: Final = 8192
 
 # Compiled code reads these faster than the members of an enum.
@@ -74,6 +71,10 @@ class DeliverySink(ABC):
     def on_consumer_cancelled(self, subscription: Subscription) -> None:
         """Tell the client that the broker has cancelled one of its consumers."""
 
+    def survives_cancellation(self) -> bool:
+        """Return whether the client is told of a cancelled consumer, and can then go on."""
+        return False
+
     @abstractmethod
     def fail(self, refusal: RefusalError) -> None:
         """Close the session, for a cause other than its latest request."""
@@ -102,6 +103,17 @@ class BaseSession(ClientSession):
         self._awaiting_acks = Waitlist()
         self._awaiting_budget = client.vhost.unacked_budget_waitlist
         self._resuming: Future | None = None
+
+    @abstractmethod
+    def start_timeout(self, subscription: Subscription) -> None:
+        """Time a subscription's deliveries, from the one just made."""
+
+    @abstractmethod
+    def stop_timeout(self, subscription: Subscription) -> None: ...
+
+    @abstractmethod
+    def can_cancel_on_timeout(self) -> bool:
+        """Return whether a timeout may take back a consumer's deliveries, and leave the rest."""
 
     def set_prefetch(self, count: i64, *, for_live_consumers: bool = False) -> None:
         """Set the prefetch of future consumers, and optionally of the current ones too."""
@@ -142,6 +154,8 @@ class BaseSession(ClientSession):
         self._awaiting_acks.remove(subscription)
         self.client.awaiting_socket.remove(subscription)
         self._awaiting_budget.remove(subscription)
+        if subscription.is_timed and not subscription.unacked:
+            self.stop_timeout(subscription)
 
     def on_remote_consumer_closing(self, closed: Future) -> None:
         """Make the session's own close wait for that of a remote consumer."""
@@ -230,7 +244,7 @@ class Subscription(Consumer):
         self.waiting_since_ms: i64 = 0
         self.longest_wait_ms: i64 = -1
         self._own_timeout_ms: i64 = parsed.duration_ms("x-consumer-timeout", False) or 0
-        self._timeout: _ConsumerTimeout | None = None  # Set only while something is unacknowledged.
+        self.is_timed = False  # Whether the session's `ConsumerTimeouts` watch it.
 
     def credit(self) -> i64:
         session = self.session
@@ -275,8 +289,8 @@ class Subscription(Consumer):
         if not self.unacked:
             self.waiting_since_ms = self.queue.scheduler.now_ms
         self._count_unacked(1, entry)
-        if self._timeout is None and self.timeout_ms():
-            self._timeout = _ConsumerTimeout(self, self.timeout_ms())
+        if not self.is_timed and self.timeout_ms():
+            session.start_timeout(self)
 
     def ready_count(self) -> i64:
         """Return how many messages the queue has ready, for the reply to a `get`."""
@@ -284,7 +298,14 @@ class Subscription(Consumer):
         return self.queue.ready() if remote is None else remote.ready_count
 
     def timeout_ms(self) -> i64:
-        return self._own_timeout_ms or self.queue.consumer_timeout_ms
+        """Return how long a delivery may stay unacknowledged, or 0 if there is no limit."""
+        queue = self.queue
+        timeout_ms = self._own_timeout_ms or queue.consumer_timeout_ms
+        if not timeout_ms:
+            timeout_ms = self.session.context.consumer_timeout_ms
+        if not timeout_ms or self.defers_delivery_count:  # The client's own node enforces it.
+            return 0
+        return min(timeout_ms, queue.consumer_timeout_max_ms or timeout_ms)
 
     def settle(self, entry: QueueEntry, outcome: i64) -> None:
         """Apply the client's outcome to a delivery that is no longer listed as unacknowledged."""
@@ -309,13 +330,10 @@ class Subscription(Consumer):
         if self.waiting_since_ms != self.queue.scheduler.now_ms or self.longest_wait_ms < 0:
             self._end_wait()
         self.resume()
-        if self.unacked:
-            return
-        if self.active_ring is None:
-            self.queue.consumers.on_cancelled_and_settled(self)
-        if self._timeout is not None:
-            self._timeout.stop()
-            self._timeout = None
+        if not self.unacked and self.active_ring is None:
+            self.queue.consumers.on_inactive_and_settled(self)
+            if self.is_timed:
+                self.session.stop_timeout(self)
 
     def cancel_by_broker(self) -> None:
         self.session.remove_subscription(self)
@@ -341,37 +359,3 @@ class Subscription(Consumer):
         self.session.unacked_budget.used += change
         if self.tag is not None:
             self.session.consumer_unacked += change
-
-
-@final
-class _ConsumerTimeout:
-    """Ends a session that leaves a delivery unacknowledged for too long.
-
-    It samples the session's last tag now and then, so that no delivery needs a timestamp.
-    """
-
-    def __init__(self, subscription: Subscription, timeout_ms: int) -> None:
-        self._subscription = subscription
-        self._timeout_ms = timeout_ms
-        self._scheduler = subscription.queue.scheduler
-        self._timer = Timer(self._scheduler, self._check)
-        self._samples: deque[tuple[int, int]] = deque()  # A time, and the last tag by then.
-        self._check()
-
-    def stop(self) -> None:
-        self._timer.close()
-
-    def _check(self) -> None:
-        session, now_ms = self._subscription.session, self._scheduler.now_ms
-        overdue_tag = 0
-        while self._samples and self._samples[0][0] + self._timeout_ms < now_ms:
-            overdue_tag = self._samples.popleft()[1]
-        if overdue_tag and session.unacked.has_older(self._subscription, overdue_tag):
-            refusal = precondition_failed(
-                f"delivery acknowledgement on channel {session.number} timed out."
-                f" Timeout value used: {self._timeout_ms} ms."
-            )
-            session.client.call_protocol(partial(session.sink.fail, refusal))
-            return
-        self._samples.append((now_ms, session.last_tag))
-        self._timer.set(now_ms + 1 + self._timeout_ms // _CHECKS_PER_TIMEOUT)

@@ -237,6 +237,8 @@ class Transaction:
         if reason is None or local is None or message is None:
             settlement.subscription.settle(settlement.entry, settlement.outcome)
             return 1
+        if settlement.outcome != REJECT:
+            local.count_requeue(settlement.entry, requeue_cause(settlement.outcome))
         local.open_dead_letterer().move_now(settlement.entry, message, reason)
         settlement.subscription.return_credit(settlement.entry)
         return _OPERATIONS_PER_MOVE + (message.memory_bytes() >> 9)

@@ -11,7 +11,8 @@ from leveret.broker.counts import COUNT_NAMES
 from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.queue.features.deduplication import Deduplication
 from leveret.broker.queue.features.groups import Groups
-from leveret.broker.queue.local.local_queue import feature_of
+from leveret.broker.queue.local.local_queue import feature_of, local_queue
+from leveret.broker.queue.local.order import PriorityOrder
 from leveret.broker.queue.queue import Queue
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.session.client import Client
@@ -76,6 +77,16 @@ def behind_groups(queue: Queue) -> int:
 def groups_held(queue: Queue) -> int:
     groups = feature_of(queue, Groups)
     return 0 if groups is None else groups.held()
+
+
+def ready_by_priority(queue: Queue) -> dict[str, int]:
+    """Return how many messages are ready at each priority that has any."""
+    local = local_queue(queue)
+    if local is None or not queue.ready():
+        return {}
+    if isinstance(local.order, PriorityOrder):
+        return {str(key): count for key, count in local.order.ready_by_priority().items()}
+    return {str(queue.options.priorities().default): queue.ready()}
 
 
 def remembered_keys(queue: Queue) -> int:

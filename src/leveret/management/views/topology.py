@@ -24,6 +24,7 @@ from leveret.management.statistics.readings import (
     delayed_in,
     groups_held,
     lengths_of,
+    ready_by_priority,
     remembered_keys,
 )
 from leveret.management.views import stats
@@ -93,6 +94,10 @@ class Queue(stats.Lengths, kw_only=True):
     messages_behind_groups: int
     groups_held: int
     deduplication_keys: int
+    delivery_limit: int | str
+    delayed_retry: str
+    messages_by_priority: dict[str, int]
+    messages_active_priorities: int
     message_stats: stats.MessageStats
     discards: dict[str, int]
     diagnosis: list[Finding]
@@ -177,9 +182,15 @@ def kind_and_name(queue: BrokerQueue) -> tuple[str, str]:
     return ("queue", queue.name) if exchange is None else ("exchange", exchange.name)
 
 
+def _delivery_limit(queue: BrokerQueue) -> int | str:
+    limit = queue.options.delivery_limit
+    return (queue.options.failure_limit or "unlimited") if limit is None else limit
+
+
 def queue_view(call: Call, queue: BrokerQueue) -> Queue:
-    policy, first = queue.policy, next(iter(queue.consumers.all), None)
-    # An exclusive consumer is the only one, and a single active one is the oldest.
+    policy, backoff, by_priority = queue.policy, queue.options.backoff, ready_by_priority(queue)
+    # An exclusive consumer is the only one.
+    first = queue.consumers.single_active or next(iter(queue.consumers.all), None)
     first_tag = first.tag or "" if is_listed_here(first) else ""
     is_single_active = (
         queue.options.single_active_consumer and first and first.active_ring is not None
@@ -231,6 +242,10 @@ def queue_view(call: Call, queue: BrokerQueue) -> Queue:
         messages_behind_groups=behind_groups(queue),
         groups_held=groups_held(queue),
         deduplication_keys=remembered_keys(queue),
+        delivery_limit=_delivery_limit(queue),
+        delayed_retry="disabled" if backoff is None else backoff.description(),
+        messages_by_priority=by_priority,
+        messages_active_priorities=len(by_priority),
         message_stats=stats.MessageStats(*stats.message_statistics(call, [queue], counts)),
         discards=stats.by_cause(queue.discarded_by_cause()),
         diagnosis=diagnosis_of(call, queue),

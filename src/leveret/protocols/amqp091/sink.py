@@ -83,8 +83,11 @@ class ChannelSink(DeliverySink):
         self._send_content(out, message, None)
 
     def on_consumer_cancelled(self, subscription: Subscription) -> None:
-        if self._notify is not None and self._client_info.has_capability("consumer_cancel_notify"):
+        if self._notify is not None and self.survives_cancellation():
             self._notify(BASIC_CANCEL.frame(self._number, subscription.tag, True))
+
+    def survives_cancellation(self) -> bool:
+        return self._client_info.has_capability("consumer_cancel_notify")
 
     def fail(self, refusal: RefusalError) -> None:
         if self._fail is not None:

@@ -13,7 +13,16 @@ from mypy_extensions import i16, i32, i64
 
 from leveret.message.message import BodyFile, Message
 from leveret.storage.catalog.rows import SubqueueRow
-from leveret.storage.entry import DETACHED, READY, TAKEN, QueueEntry, index_of
+from leveret.storage.entry import (
+    DELIVERIES_MAX,
+    DETACHED,
+    FAILURES_MAX,
+    ONE_FAILURE,
+    READY,
+    TAKEN,
+    QueueEntry,
+    index_of,
+)
 from leveret.storage.queue.arrivals import TimedSubqueue
 from leveret.storage.queue.deadline_heaps import ExpirySearch
 from leveret.storage.queue.state import BacklogState
@@ -126,10 +135,12 @@ class Subqueue(TimedSubqueue):
         return soonest
 
     def count_delivery(self, entry: QueueEntry) -> None:
-        entry.deliveries += 1
-        self._store_deliveries(entry.position, entry.deliveries)
-        if self._is_durable(entry):
-            self.backlog.log_deliveries(self, entry.position, entry.deliveries)
+        if entry.delivery_count() < DELIVERIES_MAX:
+            self._add_to_counts(entry, 1)
+
+    def count_failure(self, entry: QueueEntry) -> None:
+        if not self.dropped and not entry.is_stale() and entry.failure_count() < FAILURES_MAX:
+            self._add_to_counts(entry, ONE_FAILURE)
 
     def has_newer_delivery_count(self, entry: QueueEntry) -> bool:
         return entry.deliveries > 0 and entry.position < self._counted_until
@@ -313,6 +324,12 @@ class Subqueue(TimedSubqueue):
             if entries[index].state == READY:
                 self._release_entry(entries[index])
             index += 1
+
+    def _add_to_counts(self, entry: QueueEntry, amount: i32) -> None:
+        entry.deliveries += amount
+        self._store_deliveries(entry.position, entry.deliveries)
+        if self._is_durable(entry):
+            self.backlog.log_deliveries(self, entry.position, entry.deliveries)
 
     def _store_deliveries(self, position: i64, deliveries: i32) -> None:
         """Record a new delivery count in the message's segment, if it is in one."""

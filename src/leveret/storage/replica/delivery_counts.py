@@ -2,7 +2,7 @@
 
 from mypy_extensions import i32
 
-from leveret.storage.entry import DETACHED
+from leveret.storage.entry import DELIVERIES_MAX, DETACHED
 from leveret.storage.queue.subqueue import Subqueue
 from leveret.storage.replica.operations import set_deliveries
 
@@ -15,11 +15,12 @@ def cap_delivery_counts(subqueue: Subqueue, count_max: int) -> None:
     positions = [
         entry.position
         for entry in subqueue.tail
-        if entry.state != DETACHED and int(entry.deliveries) > count_max
+        if entry.state != DETACHED and int(entry.delivery_count()) > count_max
     ]
     for segment in subqueue.segments():
         for slot in range(segment.counted_slots()):
-            if int(segment.deliveries(slot, 0)) > count_max and segment.flags(slot):
+            count = int(segment.deliveries(slot, 0)) & DELIVERIES_MAX
+            if count > count_max and segment.flags(slot):
                 positions.append(segment.first + slot)
     for position in positions:
         set_deliveries(subqueue, position, i32(count_max))

@@ -73,6 +73,10 @@ class Groups(Selector):
         self._read_ahead_bytes: i64 = store_limits.message_memory_bytes // 4
         self._stale_allowed: i64 = store_limits.stale_sort_keys_allowed
         self._priority_max: i64 = queue.options.priority_max
+        self._priorities = queue.options.priorities()
+        # A quorum queue may have a backlog with priorities, although it has no `x-max-priority`.
+        keys = [key for key in self._subqueues if key < OUTBOX_SUBQUEUE]
+        self._highest: i64 = max(queue.options.priority_max, max(keys))
         self._index = GroupIndex(self._budget)
         self._holders: dict[int, Group] = {}  # By the location of the message that holds it.
         self._ungrouped: dict[int, int] = {}  # Sort keys of taken messages, by location.
@@ -266,7 +270,7 @@ class Groups(Selector):
         """Return the subqueue of due retries that goes before every indexed message, if any."""
         subqueue = self._queue.first_due_retries()
         if subqueue is not None and self._index.deliverable:
-            priority = self._priority_max - (i64(self._index.deliverable[0]) >> _PRIORITY_SHIFT)
+            priority = self._highest - (i64(self._index.deliverable[0]) >> _PRIORITY_SHIFT)
             if priority > subqueue.key - FIRST_DUE_RETRY_SUBQUEUE:
                 return None
         return subqueue
@@ -289,8 +293,8 @@ class Groups(Selector):
             sort_key |= _IN_MAIN_SUBQUEUE
             if self._priority_max:
                 message.scan()  # A message that was read back from disk has not been scanned.
-                priority = min(message.priority, self._priority_max)
-        sort_key |= (self._priority_max - priority) << _PRIORITY_SHIFT
+                priority = self._priorities.key_for(message)
+        sort_key |= (self._highest - priority) << _PRIORITY_SHIFT
         group = self._index.group_of(message)
         self._index.add(sort_key, group)
         if group is not None and group.later_count() > _KEPT_IN_MEMORY:
@@ -326,7 +330,7 @@ class Groups(Selector):
     def _subqueue_of(self, sort_key: i64) -> Subqueue:
         if sort_key & _IN_MAIN_SUBQUEUE:
             return self._main_subqueue
-        return self._subqueues[self._priority_max - (sort_key >> _PRIORITY_SHIFT)]
+        return self._subqueues[self._highest - (sort_key >> _PRIORITY_SHIFT)]
 
     def _read_ahead(self, subqueue: Subqueue, position: i64) -> None:
         """Start to read the message at a position, with those that are likely to follow it.

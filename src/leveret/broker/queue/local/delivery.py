@@ -18,6 +18,7 @@ WORK_PER_PUBLISH_MAX: Final = 4096  # The most that one publish does on the spot
 
 _PACED_BYTES_PER_MS: Final = 128 << 10  # Lets a socket catch up with large messages.
 _DELIVERY_COUNT: Final = b"\x10x-delivery-count"
+_ACQUIRED_COUNT: Final = b"\x10x-acquired-count"  # RabbitMQ 4.3's name for the same number.
 
 
 def dispatch(local: FeatureHost, work_max: i64) -> i64:
@@ -82,7 +83,7 @@ def take_next(local: FeatureHost) -> QueueEntry | None:
             break
         if entry.deadline_ms < local.scheduler.now_ms and _may_expire(local, entry):
             local.dead_letter(entry, EXPIRED)
-        elif entry.deliveries and local.is_past_delivery_limit(entry):
+        elif entry.deliveries and local.is_past_delivery_limit(entry, 0):
             local.dead_letter(entry, DELIVERY_LIMIT)  # A crash has cut its last delivery short.
         else:
             return entry
@@ -103,7 +104,9 @@ def deliver(local: FeatureHost, entry: QueueEntry, consumer: Consumer, *, is_get
     if options.counts_deliveries:
         is_limited = options.quorum or options.delivery_limit is not None
         if options.backoff is not None or (is_limited and (entry.deliveries > 0 or is_get)):
-            message = _with_delivery_count(message, i64(entry.deliveries))
+            message = _with_count(message, _DELIVERY_COUNT, entry.delivery_count())
+        if entry.deliveries > 0 and options.quorum:
+            message = _with_count(message, _ACQUIRED_COUNT, entry.delivery_count())
         if not consumer.defers_delivery_count:
             subqueue.count_delivery(entry)
     consumer.deliver(entry, message, redelivered)
@@ -123,8 +126,8 @@ def _take_head(local: FeatureHost) -> QueueEntry | None:
     return entry
 
 
-def _with_delivery_count(message: Message, count: i64) -> Message:
+def _with_count(message: Message, name: bytes, count: i64) -> Message:
     value = BytesWriter()
     value.append(u8(ord("l")))
     write_i64_be(value, count)
-    return with_header(message, _DELIVERY_COUNT, value.getvalue())
+    return with_header(message, name, value.getvalue())

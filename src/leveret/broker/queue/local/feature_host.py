@@ -30,7 +30,7 @@ from leveret.broker.queue.moves.dead_letterer import (
 from leveret.broker.queue.moves.mover import Mover
 from leveret.broker.queue.queue import Queue
 from leveret.message.headers import DELIVERY_LIMIT, REJECTED
-from leveret.message.message import NO_TTL, Message
+from leveret.message.message import NO_PRIORITY, NO_TTL, Message
 from leveret.runtime.scheduler import NEVER
 from leveret.storage.entry import QueueEntry
 from leveret.storage.queue.backlog import Backlog
@@ -56,6 +56,8 @@ class FeatureHost(
         self.ttl_ms: i64 = NO_TTL
         self.main_subqueue = backlog.subqueue(MAIN_SUBQUEUE)
         self.order: SubqueueOrder | None = None  # With None, the main subqueue is the only one.
+        # Until a message names a priority, a quorum queue needs only its main subqueue.
+        self._awaits_priority = queue.options.has_quorum_priorities
         self.features = NO_FEATURES
         self.has_features = False  # Testing this costs a message less than an empty loop does.
         # The members of `features` that the queue asks for more than their hooks.
@@ -95,7 +97,7 @@ class FeatureHost(
 
     def open_order(self) -> SubqueueOrder:
         if self.order is None:
-            self.order = PriorityOrder(self.backlog, self.options.priority_max)
+            self.order = PriorityOrder(self.backlog, self.options.priorities())
         return self.order
 
     def _set_features(self, members: list[Feature]) -> None:
@@ -112,10 +114,21 @@ class FeatureHost(
     # Ready messages
 
     def subqueue_for(self, message: Message) -> Subqueue:
+        if self._awaits_priority:
+            if message.priority == NO_PRIORITY or not self._can_use_quorum_priorities():
+                return self.main_subqueue
+            self._awaits_priority = False
+            self.open_order()
         # Under a selector, such as ordered groups, priority must not reorder messages.
         if self.order is None or self.features.selector is not None:
             return self.main_subqueue
         return self.order.subqueue_for(message)
+
+    def _can_use_quorum_priorities(self) -> bool:
+        # A leader on release b2f73c3 would serve only the main subqueue. An imported MQTT session
+        # may have a quorum queue, and knows its messages by their positions in that subqueue.
+        is_session = self.queue.name.startswith("mqtt-subscription-")
+        return not is_session and not self.scheduler.peer_clocks.may_be_outdated()
 
     def push(self, subqueue: Subqueue, message: Message, deliveries: i32) -> QueueEntry:
         """Make a message ready at the end of a subqueue. Its TTL starts now."""
@@ -164,9 +177,11 @@ class FeatureHost(
         self.dead_letter(entry, REJECTED)
 
     def requeue(self, entry: QueueEntry, cause: RequeueCause) -> None:
-        self.open_loops().on_requeued(entry, self.scheduler.now_ms)
         reason = self.requeue_move_reason(entry, cause)
+        self.count_requeue(entry, cause)
         if reason is None:
+            subqueue = entry.subqueue
+            subqueue.requeued_until = max(subqueue.requeued_until, entry.position + 1)
             self.put_back(entry)
         else:
             self.open_dead_letterer().add(entry, reason)
@@ -174,21 +189,38 @@ class FeatureHost(
     def requeue_move_reason(self, entry: QueueEntry, cause: RequeueCause) -> str | None:
         """Return why a requeue would move a message, or None if it would put it back."""
         options = self.options
-        if self.is_past_delivery_limit(entry):
+        is_limited_failure = self._is_limited_failure(cause)
+        if self.is_past_delivery_limit(entry, 1 if is_limited_failure else 0):
             return DELIVERY_LIMIT
         backoff = options.backoff
         if backoff is not None and backoff.applies(failed=cause is not RequeueCause.NACK):
             return RETRY
-        # As in RabbitMQ, a quorum queue with no delivery limit requeues a nack to the back.
-        if options.quorum and options.delivery_limit is None:
+        # A message that no limit would stop must not hold up those behind it for ever.
+        if options.quorum and options.delivery_limit is None and not is_limited_failure:
             keeps_order = self.features.selector is not None or options.single_active_consumer
             if cause is not RequeueCause.SESSION_CLOSED and not keeps_order:
                 return TO_THE_BACK
         return None
 
-    def is_past_delivery_limit(self, entry: QueueEntry) -> bool:
+    def count_requeue(self, entry: QueueEntry, cause: RequeueCause) -> None:
+        """Record a client's requeue. Call this after `requeue_move_reason`, and before any move."""
+        self.open_loops().on_requeued(entry, self.scheduler.now_ms)
+        if self._is_limited_failure(cause):
+            entry.subqueue.count_failure(entry)
+
+    def is_past_delivery_limit(self, entry: QueueEntry, uncounted_failures: int) -> bool:
         limit = self.options.delivery_limit
-        return limit is not None and int(entry.deliveries) > limit
+        if limit is not None:
+            return int(entry.delivery_count()) > limit
+        limit = self.options.failure_limit
+        return limit is not None and int(entry.failure_count()) + uncounted_failures > limit
+
+    def _is_limited_failure(self, cause: RequeueCause) -> bool:
+        """Return whether a requeue counts toward the default delivery limit."""
+        if self.options.failure_limit is None or cause is RequeueCause.NACK:
+            return False
+        # Release b2f73c3 would read a stored failure as millions of deliveries.
+        return not self.scheduler.peer_clocks.may_be_outdated()
 
     def dead_letter(self, entry: QueueEntry, reason: str) -> None:
         if self.queue.deleted or not self.options.has_dead_letter_target(reason):
@@ -208,7 +240,7 @@ class FeatureHost(
     def enqueue_again(self, entry: QueueEntry, message: Message, reason: str) -> None:
         if reason == RETRY:
             backoff = self.options.backoff
-            wait_ms = i64(0) if backoff is None else backoff.wait_ms(int(entry.deliveries))
+            wait_ms = i64(0) if backoff is None else backoff.wait_ms(entry.delivery_count())
             # If a policy has only just asked for retries, its delivery has not been counted.
             deliveries = max(entry.deliveries, i32(1))
             new = self.open_delays().add_retry(message, self.scheduler.now_ms + wait_ms, deliveries)

@@ -35,7 +35,6 @@ from leveret.storage.subqueue_keys import (
     DELAYED_SUBQUEUES,
     RETRY_SUBQUEUE,
     can_pack_location,
-    is_due_retry,
 )
 
 _log: Final = logging.getLogger("leveret.queue")
@@ -65,7 +64,10 @@ class LocalQueue(FeatureHost):
         """
         backlog = self.backlog
         backlog.on_progress = self._on_read_ended
-        if self.options.priority_max or any(is_due_retry(key) for key in backlog.subqueues):
+        if self.options.priority_max or any(
+            subqueue.is_deliverable and subqueue is not self.main_subqueue
+            for subqueue in backlog.subqueues.values()
+        ):
             self.open_order()
         if any(key in backlog.subqueues for key in DELAYED_SUBQUEUES):
             self.open_delays().request_check()

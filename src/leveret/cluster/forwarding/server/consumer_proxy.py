@@ -58,7 +58,7 @@ class LinkSink(DeliverySink):
         frames.write_consumer_cancelled(self._writer.begin(), self._consumer_id)
 
     def fail(self, refusal: RefusalError) -> None:
-        """Ignore a consumer timeout, since the consumer's own node enforces the same one."""
+        """Do nothing: the consumer's own node enforces its timeout and its permissions."""
 
 
 @final
