@@ -78,6 +78,11 @@ class Queue:
         return self.kind != "classic"
 
     @property
+    def has_quorum_priorities(self):
+        overriding = self.arguments.keys() & {"x-max-priority", "x-message-groups"}
+        return self.kind == "quorum" and not overriding
+
+    @property
     def may_delete_itself(self):
         return self.auto_delete or "x-expires" in self.arguments
 
@@ -142,6 +147,14 @@ class Copy:
     @property
     def is_moved(self):
         return self.queue.moved_from in self.message.targets
+
+    @property
+    def priority(self):
+        """The priority at which its queue serves it."""
+        named, arguments = self.message.properties.get("priority"), self.queue.arguments
+        if self.queue.has_quorum_priorities:
+            return 4 if named is None else min(named, 31)
+        return min(named or 0, arguments.get("x-max-priority", 0))
 
     @property
     def ready_from(self):

@@ -1,4 +1,4 @@
-"""First deliveries follow the order in which the messages entered their queue."""
+"""First deliveries follow the order in which the messages entered their queue, by priority."""
 
 from itertools import combinations
 
@@ -9,6 +9,8 @@ def check(history, queue):
     if queue.name == PARKING_QUEUE:
         return
     for earlier, later in combinations(queue.delivered_copies(), 2):
+        if earlier.priority != later.priority:
+            continue
         if entered_before(history, later, earlier) and all(
             feature.keeps_order(later, earlier) for feature in queue.features
         ):

@@ -1,4 +1,4 @@
-"""`x-max-priority`: a higher priority goes first, and messages keep their order within one."""
+"""A higher priority goes first, by `x-max-priority` or by a quorum queue's own priorities."""
 
 from itertools import combinations
 
@@ -11,13 +11,13 @@ _PRIORITY_MAX = 2
 
 class Priorities(Feature):
     def configure(self, queue):
-        queue.arguments["x-max-priority"] = _PRIORITY_MAX
+        if queue.kind != "quorum" or self.random.random() < 0.3:
+            queue.arguments["x-max-priority"] = _PRIORITY_MAX
 
     def prepare(self, message):
-        message.properties["priority"] = self.random.randint(0, _PRIORITY_MAX + 1)
-
-    def keeps_order(self, first, second):
-        return _priority_of(first) == _priority_of(second)
+        priority = self.random.choice([None, 0, 1, 2, 4, 40])
+        if priority is not None:
+            message.properties["priority"] = priority
 
     def check(self, queue):
         if queue.arguments.keys() & {"x-message-groups", "x-delayed-retry-min"}:
@@ -25,14 +25,12 @@ class Priorities(Feature):
         history = self.history
         for low, high in combinations(queue.delivered_copies(), 2):
             delivery = low.deliveries[0]
+            if queue.has_quorum_priorities and delivery.redelivered:
+                continue  # It may have been requeued for a client that never saw it.
             if (
-                _priority_of(high) > _priority_of(low)
+                high.priority > low.priority
                 and not high.message.delay
                 and high.ready_by < history.left_queue_from(delivery)
             ):
                 is_passed = was_passed_over(history, high, delivery)
                 require(not is_passed, "{} overtook the higher priority of {}", low, high.message)
-
-
-def _priority_of(copy):
-    return min(copy.message.properties.get("priority", 0), _PRIORITY_MAX)
