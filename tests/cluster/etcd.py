@@ -10,30 +10,28 @@ import signal
 import socket
 import subprocess
 import urllib.request
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from tests.support.waiting import wait_until
 
 _reserved = []
 
 
-def free_port():
-    """Return a port for a server that must come back on the same one.
+def free_port(count=1):
+    """Return the first of `count` ports in a row, for a server that must come back on them.
 
-    The port is below the range from which the kernel gives ports to outgoing connections. A UDP
-    socket of the same number keeps other runs of these tests from choosing it too.
+    They are below the range from which the kernel gives ports to outgoing connections. A UDP
+    socket of the same number keeps other runs of these tests from choosing one too.
     """
     while True:
-        port = random.SystemRandom().randrange(10_000, 15_000)
-        claim = socket.socket(type=socket.SOCK_DGRAM)
-        try:
-            claim.bind(("127.0.0.1", port))
-            socket.create_server(("127.0.0.1", port)).close()
-        except OSError:
-            claim.close()
-        else:
-            _reserved.append(claim)
-            return port
+        first = random.SystemRandom().randrange(10_000, 15_000)
+        with suppress(OSError), ExitStack() as claims:
+            for port in range(first, first + count):
+                claim = claims.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+                claim.bind(("127.0.0.1", port))
+                socket.create_server(("127.0.0.1", port)).close()
+            _reserved.append(claims.pop_all())
+            return first
 
 
 class EtcdProcess:

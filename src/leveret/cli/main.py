@@ -60,7 +60,12 @@ def main() -> None:
 @click.option("--plugins", metavar="NAME,...", help="Such as defaults,audit.  [default: defaults]")
 @click.option("--definitions", metavar="FILE", help="A definitions file to import at start.")
 @click.option("--node-name", metavar="NAME", help="Unique in a cluster.  [default: leveret@HOST]")
-@click.option("--etcd", metavar="URL,...", help="Joins a cluster. Needs LEVERET_CLUSTER_SECRET.")
+@click.option(
+    "--cluster-seeds",
+    metavar="HOST:PORT,...",
+    help="Forms or joins a cluster. Needs LEVERET_CLUSTER_SECRET.",
+)
+@click.option("--etcd", metavar="URL,...", help="Instead of seeds, an etcd of your own.")
 @click.option("--cluster-port", metavar="PORT", help="For the other nodes.  [default: 25672]")
 @click.option("--cluster-address", metavar="HOST[:PORT]", help="Where they reach this node.")
 @config_option

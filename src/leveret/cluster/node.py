@@ -7,8 +7,10 @@ from msgspec.structs import replace
 
 from leveret.broker.broker import Broker
 from leveret.broker.queue.local.draining import prepare_hand_over
+from leveret.cluster.builtin_etcd.founding import Status
+from leveret.cluster.builtin_etcd.supervisor import BuiltinEtcd
 from leveret.cluster.connection_counts import ConnectionCounts
-from leveret.cluster.definitions.local_records import encoded_definitions
+from leveret.cluster.definitions.local_records import all_definitions, encoded_definitions
 from leveret.cluster.definitions.registry import ClusterRegistry
 from leveret.cluster.environment import Environment
 from leveret.cluster.forwarding.forwarding import Forwarding
@@ -40,8 +42,14 @@ class ClusterNode:
     """
 
     def __init__(
-        self, options: ClusterOptions, broker: Broker, host: BrokerHost, environment: Environment
+        self,
+        options: ClusterOptions,
+        broker: Broker,
+        host: BrokerHost,
+        environment: Environment,
+        builtin_etcd: BuiltinEtcd | None = None,
     ) -> None:
+        self.builtin_etcd = builtin_etcd
         self._broker = broker
         self._host = host
         self.has_joined = False
@@ -81,6 +89,10 @@ class ClusterNode:
         if record.cluster:  # A new directory's values, such as `guest`, are not the cluster's.
             self._protection.local_values = partial(encoded_definitions, broker)
             self._protection.is_required = record.requires_encryption
+        if self.builtin_etcd is not None:
+            count = sum(1 for _ in all_definitions(broker))
+            status = Status(members.local_name, members.boot_id, record.cluster, count)
+            await self.builtin_etcd.open(status)
         await members.open(broker.id, record.cluster, record.revision)
         broker.parameters.default_cluster_name = self._cluster_name
         await self._reconciler.catch_up(is_etcd_restored=self._is_etcd_restored)
@@ -92,6 +104,8 @@ class ClusterNode:
         self.has_joined = True
         if members.pause_reason is None:
             self._resume()
+        if self.builtin_etcd is not None:
+            await self.builtin_etcd.manage(members)
         others = ", ".join(sorted(members.peers)) or "no other node so far"
         _log.info(
             "Node %r is in the cluster %s, with %s.", members.local_name, members.uuid, others
@@ -109,7 +123,11 @@ class ClusterNode:
                     await self.maintenance.drain(_DRAIN_SECONDS)
         finally:
             self.replication.stop()
-            await self.members.leave()
+            try:
+                await self.members.leave()
+            finally:
+                if self.builtin_etcd is not None:
+                    await self.builtin_etcd.close()
 
     def pause_if_overdue(self) -> None:
         """Pause the node if its routing lease has run out. Call it before reading a client's input.

@@ -68,6 +68,16 @@ class EtcdOptions:
     tls: TlsFiles = TlsFiles()
     user: str = ""
     password: str = field(default="", repr=False)
+    checks_host: bool = True  # Whether a member's certificate must have the host of its URL.
+
+
+@dataclass(frozen=True)
+class BuiltinEtcdOptions:
+    """The settings of the etcd that the nodes run themselves."""
+
+    seeds: tuple[tuple[str, int], ...]  # Hosts and their cluster ports.
+    member_count: int
+    quota_bytes: int
 
 
 @dataclass(frozen=True)
@@ -85,3 +95,5 @@ class ClusterOptions:
     timing: Timing = Timing()
     etcd_wait_seconds: int = 60
     accepts_restored_etcd: bool = False
+    builtin_etcd: BuiltinEtcdOptions | None = None
+    zone: str = ""

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from leveret.cluster.node import ClusterNode
 
 _CLOSE_TIMEOUT_SECONDS = 1.0
+_GIVE_CLUSTER = "give it --etcd or --cluster-seeds"
 _SHUTDOWN_REASON = "broker forced connection closure with reason 'shutdown'"
 
 
@@ -182,14 +183,14 @@ def _open_broker(
         for plugin in plugins:
             broker.exchange_types.update(plugin.exchange_types)
         cluster = None
-        if settings.etcd:
+        if settings.etcd or settings.cluster_seeds:
             from leveret.server.clustering import cluster_node
 
             cluster = resources.enter_context(cluster_node(settings, broker, host))
         broker.start()
         if cluster is None and broker.node_record.cluster:
             name = broker.node_record.name
-            raise StorageError(f"it belongs to the node {name!r} of a cluster; give it --etcd")
+            raise StorageError(f"it belongs to the node {name!r} of a cluster; {_GIVE_CLUSTER}")
     except (OSError, StorageError) as error:
         problem = error.strerror if isinstance(error, OSError) else str(error)
         if isinstance(error, FileExistsError):

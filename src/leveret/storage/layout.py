@@ -14,6 +14,7 @@ CATALOG_PROBE: Final = "catalog.sqlite-probe"  # Removed as soon as it is open.
 RESERVE: Final = "reserve"
 # Marks the backup of a cluster's node, until a node starts on it.
 RESTORED_MARK: Final = "restored"
+ETCD: Final = "etcd"  # A folder for the built-in etcd of a cluster.
 JOURNAL: Final = "journal"
 SEGMENTS: Final = "segments"
 BODIES: Final = "bodies"

@@ -11,7 +11,7 @@ from pathlib import Path
 import pika
 import pytest
 
-from leveret.server.clustering import cluster_options
+from leveret.server.cluster_options import cluster_options
 from leveret.server.settings import SettingError, load_settings
 from tests.cluster.etcd import free_port
 from tests.cluster.harness import SECRET, Cluster

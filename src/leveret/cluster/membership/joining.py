@@ -32,10 +32,10 @@ from leveret.cluster.membership.records import (
     put_json,
     read_json,
 )
-from leveret.cluster.membership.secret import change_secret, check_secret
+from leveret.cluster.membership.secret import change_secret, check_secret, is_same_secret
 from leveret.cluster.metadata.client import MetadataClient, rollback_message
 from leveret.cluster.metadata.mirror import MetadataMirror
-from leveret.cluster.metadata.operations import MetadataEntry, Unchanged, revision_of
+from leveret.cluster.metadata.operations import Delete, MetadataEntry, Unchanged, revision_of
 from leveret.cluster.options import ClusterOptions
 
 _RETRY_SECONDS = 0.1
@@ -136,6 +136,11 @@ class ClusterJoiner:
                     f"the cluster's keys have format {cluster.format}; this release knows {FORMAT}"
                 )
             keys = await self._derive_keys(cluster.uuid)
+            if secret and self._options.builtin_etcd and not is_same_secret(keys, secret):
+                # That etcd lets in only those who have the secret of a majority of its members.
+                unchanged = Unchanged(SECRET_KEY, secret.mod_revision)
+                await self._metadata.txn([unchanged], [Delete(SECRET_KEY)])
+                continue
             if secret is not None:
                 break
             # An operator has deleted the verifier, in order to change the secret.
@@ -253,4 +258,6 @@ class ClusterJoiner:
             disk_id=self._identity.disk_id,
             lease_seconds=options.timing.node_lease,
             tls=bool(options.tls),
+            zone=options.zone,
+            etcd_members=options.builtin_etcd.member_count if options.builtin_etcd else 0,
         )

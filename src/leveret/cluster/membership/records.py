@@ -34,7 +34,7 @@ class SecretRecord(Struct, frozen=True):
     verifier: bytes
 
 
-class MemberRecord(Struct, frozen=True):
+class MemberRecord(Struct, frozen=True, omit_defaults=True):
     """The value of `node/NAME`, which exists until the node is forgotten."""
 
     host: str
@@ -42,6 +42,8 @@ class MemberRecord(Struct, frozen=True):
     disk_id: str
     lease_seconds: int
     tls: bool
+    zone: str = ""
+    etcd_members: int = 0  # How many the built-in etcd should have. It is 0 with the user's etcd.
 
 
 class LiveRecord(Struct, frozen=True):

@@ -27,14 +27,17 @@ _RETRY_SECONDS = 0.2
 _log = logging.getLogger("leveret.cluster")
 
 
+def is_same_secret(keys: ClusterKeys, secret: MetadataEntry) -> bool:
+    verifier = read_json(secret, SecretRecord).verifier
+    return compare_digest(verifier, keys.verifier) or compare_digest(verifier, keys.plain_verifier)
+
+
 def check_secret(protection: ValueProtection, keys: ClusterKeys, secret: MetadataEntry) -> None:
     """Raise `ClusterError` unless `keys` are the cluster's, and then use them for stored values."""
-    verifier = read_json(secret, SecretRecord).verifier
-    is_encrypted = compare_digest(verifier, keys.verifier)
-    if not is_encrypted and not compare_digest(verifier, keys.plain_verifier):
+    if not is_same_secret(keys, secret):
         raise ClusterError("wrong secret: LEVERET_CLUSTER_SECRET is not the cluster's")
     protection.cipher = ValueCipher(keys.values)
-    protection.is_required |= is_encrypted
+    protection.is_required |= read_json(secret, SecretRecord).verifier == keys.verifier
 
 
 async def change_secret(

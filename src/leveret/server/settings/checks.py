@@ -19,6 +19,8 @@ _NEEDS = {
     "tls_key": "tls_certificate",
     "tls_only": "tls_certificate",
 }
+_CLUSTER_PORT_MAX = 65533
+_SEEDS_MAX = 64
 _NODE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,127}")
 _ORIGIN = re.compile(r"\*|[A-Za-z][\w+.-]*://[^\s/*]*")
 
@@ -51,7 +53,7 @@ def require_consistent(settings: Settings, given: Container[str]) -> None:
             )
 
 
-def split_address(address: str) -> tuple[str, int]:
+def split_address(address: str, setting: str = "cluster_address") -> tuple[str, int]:
     """Split HOST, HOST:PORT or [HOST]:PORT. A missing port is returned as 0."""
     if not address or (address.count(":") > 1 and "[" not in address):
         return address, 0
@@ -59,17 +61,19 @@ def split_address(address: str) -> tuple[str, int]:
         parts = urlsplit(f"//{address}")
         if parts.hostname and parts.netloc == address and "@" not in address:
             return parts.hostname, parts.port or 0
-    raise SettingError(f"cluster_address cannot be {address!r}: write HOST or HOST:PORT")
+    raise SettingError(f"{setting} cannot be {address!r}: write HOST or HOST:PORT")
 
 
 def _require_cluster_consistent(settings: Settings) -> None:
-    for name in ("node_name", "cluster_name"):
+    for name in ("node_name", "cluster_name", "zone"):
         if (value := getattr(settings, name)) and not _NODE_NAME.fullmatch(value):
             raise SettingError(
                 f"{name} cannot be {value!r}: use up to 128 letters, digits and the signs _ . @ -"
             )
     if split_address(settings.cluster_address)[0] in ("0.0.0.0", "::"):
         raise SettingError("cluster_address must be one at which other nodes can reach this one")
+    if settings.cluster_seeds:
+        _require_seeds_consistent(settings)
     for url in settings.etcd:
         if "@" in url:
             raise SettingError("etcd takes no login in a URL: set etcd_user and etcd_password")
@@ -77,6 +81,24 @@ def _require_cluster_consistent(settings: Settings) -> None:
             raise SettingError(f"etcd cannot hold {url!r}: write it like http://10.0.0.1:2379")
         if (settings.etcd_tls_ca or settings.etcd_tls_certificate) and url.startswith("http:"):
             raise SettingError(f"etcd has TLS settings, but {url} is not https")
+
+
+def _require_seeds_consistent(settings: Settings) -> None:
+    for name in ("etcd", "etcd_user", "etcd_tls_ca", "etcd_tls_certificate"):
+        if getattr(settings, name):
+            raise SettingError(f"{name} is for an etcd of your own, so it excludes cluster_seeds")
+    if len(settings.cluster_seeds) > _SEEDS_MAX:
+        raise SettingError(f"cluster_seeds may hold at most {_SEEDS_MAX} addresses")
+    addresses = [split_address(seed, "a seed in cluster_seeds") for seed in settings.cluster_seeds]
+    if any(host in ("0.0.0.0", "::") for host, _ in addresses):
+        raise SettingError("cluster_seeds must be addresses at which other nodes can be reached")
+    addresses.append(split_address(settings.cluster_address))
+    ports = [settings.cluster_port, *[port for _, port in addresses]]
+    if not settings.cluster_port or max(ports) > _CLUSTER_PORT_MAX:
+        raise SettingError(
+            f"with cluster_seeds, a cluster port must be from 1 to {_CLUSTER_PORT_MAX},"
+            " since etcd takes the next two"
+        )
 
 
 def _is_etcd_url(url: str) -> bool:

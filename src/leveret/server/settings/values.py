@@ -100,6 +100,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     etcd_tls_key: str = ""
     etcd_wait_seconds: _Amount = 60
     etcd_restored: bool = False
+    etcd_members: Literal[3, 5] = 3
+    etcd_quota_bytes: Annotated[int, Meta(ge=16 * MIB, le=8 << 30)] = 2 << 30
+    zone: str = ""
+    cluster_seeds: list[_Text] = []
     cluster_name: _Text = "default"
     cluster_secret: str = ""
     cluster_bind: str = ""

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import ssl
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from functools import cached_property
 
 import aiohttp
@@ -28,6 +28,7 @@ _REFUSAL_CODES = frozenset({3, 5, 6, 7, 8, 9, 11, 12, 16})
 # Parts of etcd's error messages.
 _BUSY = "too many requests"
 _NO_LEADER = "no leader"
+_LEARNER = "rpc not supported for learner"  # Its code is 14 before etcd 3.6, and then 9.
 _NO_LEASE = "requested lease not found"
 _STALE_LOGIN = ("invalid auth token", "user name is empty", "revision of auth store is old")
 _NO_LOGINS = "authentication is not enabled"
@@ -38,19 +39,27 @@ class Gateway:
 
     def __init__(self, options: EtcdOptions, connect_seconds: float) -> None:
         self._options = options
+        self._urls = options.urls
         self._url_index = 0
         self._token: str | None = None if options.user else ""  # None means that a login is due.
         self._login_lock = asyncio.Lock()
         self._cluster_id = ""
         is_secure = any(url.startswith("https:") for url in options.urls)
-        self._tls = TlsContextLoader(options.tls, checks_host=True) if is_secure else None
+        self._tls = (
+            TlsContextLoader(options.tls, checks_host=options.checks_host) if is_secure else None
+        )
         self._connect_seconds = connect_seconds
         self._write_slots = asyncio.Semaphore(_CONCURRENT_WRITES_MAX)
 
     @property
     def url(self) -> str:
         """The URL of the member that is asked first."""
-        return self._options.urls[self._url_index]
+        return self._urls[self._url_index]
+
+    def use_members(self, urls: Sequence[str]) -> None:
+        """Replace the list of members. If it differs, its first member is asked next."""
+        if tuple(urls) != self._urls:
+            self._urls, self._url_index = tuple(urls), 0
 
     @cached_property
     def _session(self) -> aiohttp.ClientSession:
@@ -102,7 +111,7 @@ class Gateway:
     async def _try_members(
         self, path: str, body: Json, seconds: float, *, may_repeat: bool
     ) -> Reply:
-        urls, first = self._options.urls, self._url_index
+        urls, first = self._urls, self._url_index
         failures = []
         for url in urls[first:] + urls[:first]:
             try:
@@ -166,7 +175,7 @@ class Gateway:
             problem = f"it answered {text[:200].decode(errors='replace').strip()!r}"
             raise MetadataUnavailableError(f"{url}: {problem}", may_have_applied=True) from None
         problem = reply.message.removeprefix("etcdserver: ")
-        if problem in (_BUSY, _NO_LEADER):
+        if problem in (_BUSY, _NO_LEADER, _LEARNER):
             # A write that was already proposed when the leader went can also get "no leader".
             may_have_applied = problem == _NO_LEADER
             raise MetadataUnavailableError(f"{url}: {problem}", may_have_applied=may_have_applied)
@@ -192,7 +201,7 @@ class Gateway:
                 raise _unavailable(url, error) from None
         except MetadataUnavailableError:
             if url == self.url:
-                self._url_index = (self._url_index + 1) % len(self._options.urls)
+                self._url_index = (self._url_index + 1) % len(self._urls)
             raise
 
 

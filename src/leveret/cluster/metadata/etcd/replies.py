@@ -12,9 +12,10 @@ _GRPC_UNKNOWN = 2
 
 
 class Header(Struct):
-    """Says which etcd cluster answered, and at which revision."""
+    """Says which member of which etcd cluster answered, and at which revision."""
 
     cluster_id: str = ""
+    member_id: int = 0
     revision: int = 0
 
 
@@ -49,6 +50,23 @@ class Event(Struct):
     type: str = "PUT"
 
 
+class EtcdMember(Struct):
+    """One server of etcd. It has no name and no client URLs until it has started."""
+
+    id: int = field(name="ID")
+    name: str = ""
+    peer_urls: list[str] = field(default_factory=list, name="peerURLs")
+    client_urls: list[str] = field(default_factory=list, name="clientURLs")
+    is_learner: bool = field(default=False, name="isLearner")
+
+
+class Alarm(Struct):
+    """An alarm that a member has raised."""
+
+    member_id: str = field(default="0", name="memberID")
+    alarm: str = ""
+
+
 class Reply(Range):
     """Any reply. It has the fields of every kind of request that Leveret makes."""
 
@@ -62,6 +80,12 @@ class Reply(Range):
     canceled: bool = False
     cancel_reason: str = ""
     compact_revision: int = 0
+    members: list[EtcdMember] = []
+    alarms: list[Alarm] = []
+    leader: int = 0
+    size_bytes: int = field(default=0, name="dbSize")
+    used_bytes: int = field(default=0, name="dbSizeInUse")
+    errors: list[str] = []  # Of a status. They include the alarms.
 
     result: "Reply | None" = None  # A stream wraps each reply in `result` or `error`.
     error: str | dict[str, Any] = ""

@@ -32,6 +32,7 @@ class EtcdStore(MetadataStore):
         self._encoder = RequestEncoder(options.prefix)
         self._timeout = timing.request_timeout
         self._gateway = Gateway(options, connect_seconds=self._timeout / 2)
+        self.use_members = self._gateway.use_members
 
     @property
     def endpoint(self) -> str:

@@ -1,0 +1,54 @@
+"""The folder `etcd` of a node's data directory."""
+
+import os
+import shutil
+from pathlib import Path
+
+from leveret.cluster.options import TlsFiles
+
+_LOG_BYTES_MAX = 8 << 20
+_LAST_LINE_BYTES_MAX = 500
+
+
+class EtcdDirectory:
+    """Holds the node's certificates, the members' addresses, and any member's data and log."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.data = path / "data"
+        self.log = path / "etcd.log"
+        self.tls = TlsFiles(*[str(path / name) for name in ("ca.pem", "node.pem", "node.key")])
+        self._urls = path / "members"
+        self._discarded = path / "discarded"
+
+    def create(self) -> None:
+        self.path.mkdir(mode=0o700, exist_ok=True)
+
+    def has_member(self) -> bool:
+        """Return whether a member of etcd has its Raft log here."""
+        return any(self.data.glob("member/wal/*.wal"))
+
+    def discard_member(self) -> None:
+        """Set the member's data aside in one step, in place of any that was set aside before."""
+        if self.data.exists():
+            shutil.rmtree(self._discarded, ignore_errors=True)
+            self.data.rename(self._discarded)
+
+    def known_urls(self) -> list[str]:
+        """Return the members' client URLs as last saved. They only add to the seeds."""
+        return self._urls.read_text("ascii", "ignore").split() if self._urls.exists() else []
+
+    def save_urls(self, urls: list[str]) -> None:
+        unfinished = self._urls.with_suffix(".new")
+        unfinished.write_text("\n".join(urls))
+        unfinished.replace(self._urls)
+
+    def last_log_line(self) -> str:
+        """Return the last line of etcd's log that reports an error, or else its last line."""
+        lines = self.log.read_text(errors="replace").splitlines() or [""]
+        errors = [line for line in lines if line.startswith("panic:") or '"level":"fatal"' in line]
+        return (errors or lines)[-1][:_LAST_LINE_BYTES_MAX]
+
+    def limit_log(self) -> None:
+        if self.log.exists() and self.log.stat().st_size > _LOG_BYTES_MAX:
+            os.truncate(self.log, 0)

@@ -1,0 +1,125 @@
+"""Derives a cluster node's options from the settings, with the addresses that they leave open."""
+
+import contextlib
+import logging
+import socket
+from urllib.parse import urlsplit
+
+from leveret.cluster.builtin_etcd.addresses import client_url
+from leveret.cluster.builtin_etcd.directory import EtcdDirectory
+from leveret.cluster.options import (
+    BuiltinEtcdOptions,
+    ClusterOptions,
+    EtcdOptions,
+    Timing,
+    TlsFiles,
+)
+from leveret.server.network.origins import is_loopback
+from leveret.server.settings import Settings, split_address
+from leveret.storage.layout import ETCD
+
+_EVERY_ADDRESS = ("0.0.0.0", "::")
+
+_log = logging.getLogger("leveret.cluster")
+
+
+def cluster_options(settings: Settings) -> ClusterOptions:
+    builtin = _builtin_etcd_options(settings) if settings.cluster_seeds else None
+    etcd = _etcd_options(settings, builtin)
+    tls = TlsFiles(
+        settings.cluster_tls_ca, settings.cluster_tls_certificate, settings.cluster_tls_key
+    )
+    host, port = split_address(settings.cluster_address)
+    bind = settings.cluster_bind or _default_bind(settings, host, etcd.urls)
+    if not host and builtin is not None:
+        host = _own_seed(builtin, bind, settings.cluster_port)
+    if not host and bind in _EVERY_ADDRESS:
+        host = _address_towards(etcd.urls) or _host_name()
+    return ClusterOptions(
+        etcd=etcd,
+        node_name=settings.broker_options().node_name,
+        secret=settings.cluster_secret,
+        bind=bind,
+        port=settings.cluster_port,
+        advertised_host=host or bind,
+        advertised_port=port,
+        tls=tls if tls.certificate else None,
+        timing=Timing(settings.cluster_lease_seconds),
+        etcd_wait_seconds=settings.etcd_wait_seconds,
+        accepts_restored_etcd=settings.etcd_restored,
+        builtin_etcd=builtin,
+        zone=settings.zone,
+    )
+
+
+def _builtin_etcd_options(settings: Settings) -> BuiltinEtcdOptions:
+    addresses = map(split_address, settings.cluster_seeds)
+    seeds = dict.fromkeys((host, port or settings.cluster_port) for host, port in addresses)
+    return BuiltinEtcdOptions(tuple(seeds), settings.etcd_members, settings.etcd_quota_bytes)
+
+
+def _etcd_options(settings: Settings, builtin: BuiltinEtcdOptions | None) -> EtcdOptions:
+    prefix = f"/leveret/{settings.cluster_name}/"
+    if builtin is not None:
+        urls = tuple(client_url(*seed) for seed in builtin.seeds)
+        tls = EtcdDirectory(settings.data_path() / ETCD).tls
+        return EtcdOptions(urls, prefix, tls, checks_host=False)
+    for url in map(urlsplit, settings.etcd):
+        if url.scheme == "http" and not is_loopback(url.hostname or ""):
+            _log.warning("Requests to etcd, and any login, are unencrypted. Give it https URLs.")
+            break
+    return EtcdOptions(
+        urls=tuple(dict.fromkeys(url.rstrip("/") for url in settings.etcd)),
+        prefix=prefix,
+        tls=TlsFiles(settings.etcd_tls_ca, settings.etcd_tls_certificate, settings.etcd_tls_key),
+        user=settings.etcd_user,
+        password=settings.etcd_password,
+    )
+
+
+def _default_bind(settings: Settings, advertised: str, etcd_urls: tuple[str, ...]) -> str:
+    """Return the address to listen on: loopback only if the cluster seems to be on one host."""
+    if not is_loopback(settings.bind):
+        return settings.bind
+    if advertised:
+        everywhere = "::" if ":" in advertised else "0.0.0.0"
+        return advertised if is_loopback(advertised) else everywhere
+    return _address_towards(etcd_urls) or settings.bind
+
+
+def _own_seed(builtin: BuiltinEtcdOptions, bind: str, port: int) -> str:
+    """Return the host by which the seeds name this node, or "" unless exactly one does."""
+    hosts = [host for host, seed_port in builtin.seeds if seed_port == port]
+    own = [host for host in hosts if _is_served(host, bind)]
+    return own[0] if len(own) == 1 else ""
+
+
+def _is_served(host: str, bind: str) -> bool:
+    """Return whether a socket that is bound to `bind` takes the connections to `host`."""
+    with contextlib.suppress(OSError, UnicodeError):
+        family, *_, address = socket.getaddrinfo(host, 0)[0]
+        with socket.socket(family) as probe:
+            probe.bind(address)  # This fails unless the address is this host's.
+        return bind in _EVERY_ADDRESS or bind == address[0]
+    return False
+
+
+def _address_towards(urls: tuple[str, ...]) -> str | None:
+    """Return this host's address on the route to the first of these that is beyond loopback."""
+    for url in map(urlsplit, urls):
+        with contextlib.suppress(OSError, UnicodeError):
+            family, *_, target = socket.getaddrinfo(url.hostname, url.port or 2379)[0]
+            with socket.socket(family, socket.SOCK_DGRAM) as probe:
+                probe.connect(target)  # This sends nothing, and only looks up the route.
+                if not is_loopback(address := str(probe.getsockname()[0])):
+                    return address
+    return None
+
+
+def _host_name() -> str:
+    """Return this host's name if it resolves, or else the loopback address."""
+    try:
+        socket.getaddrinfo(name := socket.gethostname(), None)
+    except (OSError, UnicodeError):
+        return "127.0.0.1"
+    return name
