@@ -39,7 +39,9 @@ class Api:
         connect: Callable[[], socket.socket],
         root: str,
         headers: dict[str, str],
+        data_dir: Path | None = None,
     ) -> None:
+        self.data_dir = data_dir  # Set if the broker is reached through its control socket.
         self.description = description  # Names the broker in messages.
         self._connect = connect
         self._root = root
@@ -147,7 +149,13 @@ def open_api(
     if url is None:
         path = find_settings(config, {"data_dir": data_dir}).data_path() / CONTROL_SOCKET
         description = f"the broker in {path.parent}"
-        return Api(description, partial(_connect_to_control_socket, path, timeout_s), "/api/", {})
+        return Api(
+            description,
+            partial(_connect_to_control_socket, path, timeout_s),
+            "/api/",
+            {},
+            path.parent,
+        )
     address = parse_address(url, API_PORTS, ca_file)
     if not address.uri.host.isascii():
         raise CommandError("write the URL's host in its ASCII form", ExitStatus.USAGE)

@@ -1,5 +1,6 @@
 """The error that ends a command, and the exit statuses."""
 
+from collections.abc import Mapping
 from enum import IntEnum
 
 
@@ -11,7 +12,7 @@ class ExitStatus(IntEnum):
     BAD_DATA = 65
     NO_USER = 67
     UNAVAILABLE = 69
-    EXISTS = 70
+    EXISTS = SOFTWARE = 70
     TIMED_OUT = 75
     BAD_CONFIG = 78
 
@@ -19,9 +20,17 @@ class ExitStatus(IntEnum):
 class CommandError(Exception):
     """An error of one line for the operator.
 
-    `leveretctl` exits with `status`, and `leveret` with 1.
+    `leveretctl` exits with `status`, and `leveret` with 1. With `--formatter json`, `leveretctl`
+    prints an error that has `data` as a JSON object with those fields.
     """
 
-    def __init__(self, message: str, status: ExitStatus = ExitStatus.UNAVAILABLE) -> None:
+    def __init__(
+        self,
+        message: str,
+        status: ExitStatus = ExitStatus.UNAVAILABLE,
+        *,
+        data: Mapping[str, object] | None = None,
+    ) -> None:
         super().__init__(message)
         self.status = status
+        self.data = data

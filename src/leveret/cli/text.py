@@ -17,6 +17,10 @@ def compact_json(value: object, sort_keys: bool = False) -> str:
     return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def print_notice(line: str) -> None:
     """Print a line on standard error, which keeps it out of a pipeline."""
     print(printable(line), file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""The diagnosis names a hung consumer, whatever its protocol and its node."""
+"""The diagnosis names a hung consumer, whatever its node, and leveretctl waits for replicas."""
 
 from contextlib import ExitStack, closing
 from datetime import UTC, datetime, timedelta
@@ -6,11 +6,12 @@ from datetime import UTC, datetime, timedelta
 import pika
 import pytest
 
+from tests.cli.commands import LEVERETCTL, Ctl, running
 from tests.cluster.harness import Cluster, closing_quietly
 from tests.management.client import Api
 from tests.protocols.mqtt.clients import Raw, dial
 from tests.protocols.stomp.client import Stomp, port_of
-from tests.support.waiting import wait_until
+from tests.support.waiting import DEADLINE_S, wait_until
 
 pytestmark = pytest.mark.leveret_only
 
@@ -118,3 +119,22 @@ def test_a_hung_consumer_is_named_and_slow_ones_are_not(cluster, stack):
     assert list(findings("scheduled")) == ["not_acknowledging"]
     local.finish_one()
     assert wait_until(lambda: "consumer_hung" not in findings("local"))
+
+
+def test_leveretctl_waits_until_a_node_can_be_spared(cluster):
+    first, _, last = cluster.nodes
+    ctl, api = Ctl("--data-dir", first.data_dir), Api.of(first)
+    api.put("queues/%2F/jobs", durable=True, node=first.name, arguments={"x-queue-type": "quorum"})
+    wait_until(lambda: len(api.get("queues/%2F/jobs")["in_sync"]) == 3)
+    last.stop()
+    wait_until(lambda: api.status("GET", "health/checks/node-is-quorum-critical") == 503)
+    assert "would stop with this node" in ctl.failure(69, "await_online_quorum_plus_one", "-t", 1)
+    assert "only 2 of 3" in ctl.failure(70, "await_online_nodes", 3, "-t", 1)
+    assert "2 of 3" in ctl.failure(69, "has_reached_target_cluster_size")
+    words = "await_online_quorum_plus_one", "--data-dir", first.data_dir
+    with running(*LEVERETCTL, *words) as waiting:
+        last.start()
+        assert waiting.wait(DEADLINE_S) == 0
+    ctl("await_online_nodes", 3)
+    synced = "check_if_new_quorum_queue_replicas_have_finished_initial_sync"
+    assert "reported no queues" in ctl(synced)

@@ -12,7 +12,7 @@ from leveret.cli.ctl.dry_run import DryRunEnded
 from leveret.cli.ctl.verb import Invocation, Listing, Verb
 from leveret.cli.ctl.verbs.node import require_node
 from leveret.cli.errors import CommandError, ExitStatus
-from leveret.cli.text import print_notice, printable
+from leveret.cli.text import compact_json, print_notice, printable
 from leveret.client.errors import describe_os_error
 from leveret.management.redaction import without_passwords
 
@@ -59,6 +59,11 @@ def _run(words: list[str]) -> None:
         answer = ended.answer
     except ApiError as error:
         answer = _explain_not_found(verb, call, error)
+    except CommandError as error:
+        if error.data is None or values["formatter"] != "json":
+            raise
+        print_notice(compact_json({"result": "error", "message": str(error), **error.data}))
+        sys.exit(error.status)
     except (KeyError, TypeError, AttributeError) as error:
         raise CommandError(f"unexpected answer from {call.api.description}: {error!r}") from None
     with_headers = not (values["silent"] or values["no_table_headers"])

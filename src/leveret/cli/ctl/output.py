@@ -31,6 +31,11 @@ def message(text: str) -> Value:
     return Value(printable(text), {"message": text})
 
 
+def paragraphs(blocks: list[list[str]], data: object) -> Value:
+    """Lay out blocks of lines as text, with `data` as the JSON form."""
+    return Value("\n\n".join("\n".join(map(printable, block)) for block in blocks), data)
+
+
 def word_list(words: list[str]) -> Value:
     return Value(f"[{', '.join(words)}]", words)
 

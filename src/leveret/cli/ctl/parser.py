@@ -8,14 +8,19 @@ from typing import Any
 from leveret.cli.ctl.output import FORMATTERS
 from leveret.cli.ctl.verb import Listing, Verb
 from leveret.cli.ctl.verbs import (
+    checks,
     cluster,
     connections,
     definitions,
+    diagnosis,
     limits,
+    listeners,
+    messages,
     node,
     permissions,
     policies,
     replicas,
+    startup,
     topology,
     users,
     vhosts,
@@ -24,9 +29,12 @@ from leveret.cli.errors import CommandError, ExitStatus
 
 GROUPS = {
     "Broker": node.VERBS,
+    "Starting and stopping": startup.VERBS,
+    "Health checks": checks.VERBS + listeners.VERBS,
     "Cluster": cluster.VERBS,
     "Replicated queues": replicas.VERBS,
     "Queues and exchanges": topology.VERBS,
+    "Looking into queues": diagnosis.VERBS + messages.VERBS,
     "Connections": connections.VERBS,
     "Users": users.VERBS,
     "Virtual hosts": vhosts.VERBS,
@@ -36,6 +44,7 @@ GROUPS = {
     "Definitions": definitions.VERBS,
 }
 VERBS = {verb.name: verb for verbs in GROUPS.values() for verb in verbs}
+_ALIASES = {"diagnosis": "diagnose", "node_health_check": "check_running"}
 
 _COMMON_OPTIONS: dict[str, str | bool | None] = {
     **dict.fromkeys(("vhost", "timeout", "node", "url", "ca_file", "data_dir", "config")),
@@ -45,9 +54,10 @@ _COMMON_OPTIONS: dict[str, str | bool | None] = {
 }
 _SHORT_OPTIONS = {
     "p": "vhost", "t": "timeout", "n": "node", "q": "quiet", "s": "silent", "l": "longnames",
-    "h": "help", "?": "help", "e": "if_empty", "u": "if_unused", "y": "yes",
+    "h": "help", "?": "help", "e": "if_empty", "u": "if_unused", "y": "yes", "a": "address",
+    "P": "pid",
 }  # fmt: skip
-_TIMEOUT_S, _STARTUP_TIMEOUT_S, _FOREVER_S = 60.0, 300.0, 1e9
+_FOREVER_S = 1e9
 
 _OPTIONS_HELP = """\
 Options, before or after the verb:
@@ -120,7 +130,7 @@ def _split(words: list[str]) -> tuple[dict[str, Any], list[str]]:
 
 
 def _find_verb(name: str) -> Verb:
-    if verb := VERBS.get(name.replace("-", "_")):
+    if verb := VERBS.get(_ALIASES.get(name) or name.replace("-", "_")):
         return verb
     from difflib import get_close_matches
 
@@ -148,7 +158,7 @@ def _bind_arguments(verb: Verb, words: list[str]) -> dict[str, Any]:
 
 def _timeout_s(verb: Verb, text: str | None) -> float:
     if text is None:
-        return _STARTUP_TIMEOUT_S if verb.name == "await_startup" else _TIMEOUT_S
+        return verb.timeout_s
     try:
         seconds = float(text)
     except ValueError:
@@ -193,6 +203,8 @@ def help_text(verb: Verb | None) -> str:
         blocks.append("'leveretctl help VERB' shows a verb's arguments.")
     else:
         blocks = [f"Usage: {_usage(verb)}", f"{verb.summary}."]
+        if verb.timeout_s != Verb.timeout_s:
+            blocks.append(f"The default timeout is {verb.timeout_s:g} seconds.")
         if "[password]" in verb.arguments:
             blocks.append("Without PASSWORD, it is asked for, or read from standard input.")
         if isinstance(verb.run, Listing) and "[column...]" in verb.arguments:

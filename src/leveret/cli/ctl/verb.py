@@ -72,6 +72,12 @@ class Invocation:
             option = name.replace("_", "-")
             raise CommandError(f"--{option} must be a whole number", ExitStatus.USAGE) from None
 
+    def positive(self, name: str, status: ExitStatus = ExitStatus.USAGE) -> int:
+        text = self[name]
+        if not (text.isascii() and text.isdigit() and len(text) <= 15 and int(text)):
+            raise CommandError(f"the {name} must be a positive integer", status)
+        return int(text)
+
 
 @dataclass(frozen=True)
 class Verb:
@@ -89,6 +95,7 @@ class Verb:
     run: Callable[[Invocation], Answer]
     options: Mapping[str, str | bool | None] = field(default_factory=dict)
     if_not_found: tuple[str, ExitStatus] | None = None
+    timeout_s: float = 60.0
 
     @property
     def name(self) -> str:

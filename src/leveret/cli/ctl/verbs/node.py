@@ -1,17 +1,14 @@
 """Verbs for the broker as a whole."""
 
 import socket
-import time
 
 from leveret import __version__
-from leveret.cli.api import ApiError
 from leveret.cli.ctl.output import Value, message
 from leveret.cli.ctl.verb import Invocation, Item, Listing, Verb, putting
 from leveret.cli.ctl.verbs.conditions import describe_conditions, fetch_conditions
-from leveret.cli.errors import CommandError, ExitStatus
+from leveret.cli.errors import CommandError
 from leveret.cli.text import print_notice, printable
 
-_POLL_S = 0.05
 _PURPOSES = {
     "amqp": "AMQP 0-9-1",
     "amqp/ssl": "AMQP 0-9-1 over TLS",
@@ -20,13 +17,18 @@ _PURPOSES = {
 }
 
 
+def node_name(call: Invocation) -> str:
+    """Return the name of the node that is reached."""
+    return str(call.get("overview?scope=node&columns=node")["node"])
+
+
 def require_node(call: Invocation, verb: Verb) -> None:
     """Refuse a change if `-n` names another node than the one reached. Listings only warn.
 
     `-n` chooses the broker in rabbitmqctl, so ignoring it could purge a queue on the wrong one.
     """
     wanted = call["node"]
-    reached = call.get("overview?scope=node&columns=node")["node"]
+    reached = node_name(call)
     (name, _, host), (own_name, _, own_host) = wanted.partition("@"), reached.partition("@")
     shorter, longer = sorted([host.lower(), (own_host or socket.gethostname()).lower()], key=len)
     is_same_host = host in ("", "localhost") or f"{longer}.".startswith(f"{shorter}.")
@@ -155,28 +157,9 @@ def _ping(call: Invocation) -> Value:
     return message("Ping succeeded")
 
 
-def _await_startup(call: Invocation) -> None:
-    """Wait until the broker listens for AMQP, which is a moment after its API answers."""
-    deadline = time.monotonic() + call["timeout"]
-    while True:
-        try:
-            listeners = call.get("overview?scope=node").get("listeners")  # Not shown to every user.
-            if listeners is None or any(item["protocol"].startswith("amqp") for item in listeners):
-                return
-            problem = "it does not listen for AMQP yet"
-        except ApiError:
-            raise
-        except CommandError as error:
-            problem = str(error)
-        if time.monotonic() >= deadline:
-            raise CommandError(f"gave up waiting: {problem}", ExitStatus.TIMED_OUT)
-        time.sleep(_POLL_S)
-
-
 VERBS = [
     Verb("status", "Show alarms, resources and listeners", "Status of {where} ...", _status),
     Verb("ping", "Check that the broker answers", "Will ping {where} ...", _ping),
-    Verb("await_startup", "Wait until the broker accepts clients", "", _await_startup),
     Verb(
         "set_cluster_name name",
         "Set the name that clients and dashboards see",

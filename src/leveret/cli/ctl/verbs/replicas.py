@@ -106,7 +106,7 @@ def _revive(call: Invocation) -> None:
     call.api.send("POST", _node_path(call, "revive"))
 
 
-def _check_critical(call: Invocation, check: str, success: str) -> Value:
+def check_critical(call: Invocation, check: str, success: str) -> Value:
     """Run a check before a restart. Name the unreplicated queues whether it passes or not."""
 
     def warn(answer: Mapping[str, Any]) -> None:
@@ -125,13 +125,13 @@ def _check_critical(call: Invocation, check: str, success: str) -> Value:
 
 
 def _check_quorum(call: Invocation) -> Value:
-    return _check_critical(
+    return check_critical(
         call, "node-is-quorum-critical", "No quorum queue would stop with this node"
     )
 
 
 def _check_mirrors(call: Invocation) -> Value:
-    return _check_critical(
+    return check_critical(
         call, "node-is-mirror-sync-critical", "No mirrored queue would stop with this node"
     )
 
@@ -196,6 +196,12 @@ VERBS = [
         "Re-balancing leaders ...",
         _rebalance,
         _PATTERNS,
+    ),
+    Verb(
+        "post_upgrade",
+        "Even out the leaders of all queues",
+        "Re-balancing leaders ...",
+        lambda call: call.api.send("POST", "rebalance/queues"),
     ),
     Verb(
         "drain [member]",

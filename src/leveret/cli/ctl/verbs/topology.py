@@ -3,7 +3,7 @@
 from leveret.cli.api import ApiError
 from leveret.cli.ctl.dry_run import DRY_RUN
 from leveret.cli.ctl.output import Value, field_table, message, word_list
-from leveret.cli.ctl.verb import DerivedColumn, Invocation, Listing, Verb, deleting
+from leveret.cli.ctl.verb import DerivedColumn, Invocation, Item, Listing, Verb, deleting
 from leveret.cli.ctl.verbs.connections import pid_in
 from leveret.cli.errors import CommandError, ExitStatus
 
@@ -14,6 +14,10 @@ _ARGUMENTS = {"arguments": DerivedColumn("arguments", field_table)}
 
 def _names(nodes: list[str] | None) -> Value:
     return word_list(nodes or [])
+
+
+def _codes(findings: list[Item] | None) -> Value:
+    return word_list([finding["code"] for finding in findings or []])
 
 
 def _pids(nodes: list[str] | None) -> Value:
@@ -29,10 +33,12 @@ _QUEUES = Listing(
     "message_bytes_ram message_bytes_ready message_bytes_unacknowledged messages_persistent "
     "messages_ram messages_ready messages_ready_ram messages_unacknowledged "
     "messages_unacknowledged_ram mirror_pids online operator_policy owner_pid pid policy "
-    "slave_pids state synchronised_mirror_pids synchronised_slave_pids type in_sync",
+    "slave_pids state synchronised_mirror_pids synchronised_slave_pids type in_sync "
+    "messages_delayed diagnosis",
     {
         **_ARGUMENTS,
         "owner_pid": DerivedColumn("owner_pid_details", pid_in),
+        "diagnosis": DerivedColumn("diagnosis", _codes),
         "pid": DerivedColumn("node", lambda node: f"<{node}>"),
         **{
             f"{kind}_pids": DerivedColumn(f"{kind}_nodes", _pids)
