@@ -68,6 +68,7 @@ INLINED = (
     "broker/queue/local/feature_host.py",
     "broker/queue/publishing.py",
     "broker/queue/queue.py",
+    "broker/queue/utilisation.py",
     "broker/routing/router.py",
     "broker/routing/topic.py",
     "broker/session/publisher.py",

@@ -129,7 +129,10 @@ class Broker(BrokerContext):
 
     def counts(self) -> Counts:
         """Return the totals of all sessions so far, including those of deleted virtual hosts."""
-        return _sum_counts(self.closed_session_counts, self.clients)
+        closed = Counts()
+        for of_protocol in self.protocol_counts.values():
+            closed.add(of_protocol.closed_sessions)
+        return _sum_counts(closed, self.clients)
 
     def vhost_counts(self, vhost: VirtualHost) -> Counts:
         return _sum_counts(vhost.closed_session_counts, self.connections.of_vhost(vhost))

@@ -1,12 +1,13 @@
 """The services and counters of a node that every part of the broker may use."""
 
 from base64 import urlsafe_b64encode
+from collections import defaultdict
 from random import Random
 
 from mypy_extensions import i64
 
 from leveret.broker.binding import ExchangeTypes
-from leveret.broker.counts import Churn, Counts
+from leveret.broker.counts import Churn, ProtocolCounts
 from leveret.broker.discards import Discards
 from leveret.broker.flow_control import FlowControl
 from leveret.broker.limits import BrokerLimits, Budget
@@ -47,7 +48,9 @@ class BrokerContext:
 
         self.discards = Discards(None)
         self.churn = Churn()
-        self.closed_session_counts = Counts()
+        # By `Endpoint.protocol`. The key is empty for a client that is not a connection.
+        self.protocol_counts: defaultdict[str, ProtocolCounts] = defaultdict(ProtocolCounts)
+        self.dead_lettered: dict[str, int] = {}  # By reason.
         self.connection_log = RateLimitedLog(scheduler, "leveret.connection")
         self.dead_letter_log = RateLimitedLog(scheduler, "leveret.dead_letters")
         self.hint_log = RateLimitedLog(scheduler, "leveret.hints")

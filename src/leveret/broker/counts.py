@@ -19,6 +19,8 @@ COUNT_NAMES: Final = (
     "ack",
     "publish_confirm",
 )
+# The largest body in each of RabbitMQ's buckets. One more bucket has the rest.
+BUCKET_BYTES: Final = [100, 1000, 10**4, 10**5, 10**6, 10**7, 5 * 10**7, 10**8]
 
 
 @final
@@ -84,6 +86,45 @@ class Counts:
             self.ack,
             self.publish_confirm,
         )
+
+
+@final
+class BodySizes:
+    """A histogram of the sizes of published bodies."""
+
+    def __init__(self) -> None:
+        self.total_bytes: i64 = 0
+        # The first three buckets are fields, since counting in a list allocates.
+        self._up_to_100: i64 = 0
+        self._up_to_1000: i64 = 0
+        self._up_to_10000: i64 = 0
+        self._buckets = [0] * (len(BUCKET_BYTES) + 1)
+
+    def add(self, size: i64) -> None:
+        self.total_bytes += size
+        if size <= 100:
+            self._up_to_100 += 1
+        elif size <= 1000:
+            self._up_to_1000 += 1
+        elif size <= 10000:
+            self._up_to_10000 += 1
+        else:
+            bucket = 3
+            while bucket < len(BUCKET_BYTES) and size > BUCKET_BYTES[bucket]:
+                bucket += 1
+            self._buckets[bucket] += 1
+
+    def buckets(self) -> list[int]:
+        return [self._up_to_100, self._up_to_1000, self._up_to_10000, *self._buckets[3:]]
+
+
+@final
+class ProtocolCounts:
+    """The totals of one protocol's sessions."""
+
+    def __init__(self) -> None:
+        self.closed_sessions = Counts()
+        self.body_sizes = BodySizes()
 
 
 @final

@@ -13,6 +13,7 @@ from mypy_extensions import i64
 from leveret.broker.queue.dispatcher import Dispatchable
 from leveret.broker.queue.redelivery import Undelivered
 from leveret.broker.queue.succession import Succession
+from leveret.broker.queue.utilisation import Utilisation
 from leveret.message.message import Message
 from leveret.storage.entry import QueueEntry
 
@@ -113,6 +114,7 @@ class Consumers:
         # Those that have waited for their socket, each with whether it may have spare bytes.
         self._stalled: OrderedDict[Consumer, bool] | None = None
         self.undelivered: Undelivered | None = None
+        self.utilisation: Utilisation | None = None  # Set while there is a consumer.
 
     def admits(self, exclusive: bool) -> bool:
         """Return whether a new consumer, exclusive or not, may join the present ones."""
@@ -121,6 +123,8 @@ class Consumers:
         return len(self.all) != 1 or not next(iter(self.all)).exclusive
 
     def add(self, consumer: Consumer) -> None:
+        if not self.all:
+            self.utilisation = Utilisation()
         self.all[consumer] = None
         consumer.queue_consumers = self
         if self._succession is not None:
@@ -147,6 +151,8 @@ class Consumers:
 
     def remove(self, consumer: Consumer) -> None:
         del self.all[consumer]
+        if not self.all:
+            self.utilisation = None
         self._deactivate(consumer)
         consumer.queue_consumers = None
         if self._succession is not None:
@@ -167,6 +173,11 @@ class Consumers:
             self._stalled = OrderedDict()
         self._stalled[consumer] = True
         self._stalled.move_to_end(consumer, last=False)
+
+    def set_saturated(self, is_saturated: bool, now_ms: i64) -> None:
+        """Note whether a ready message waits because no consumer has credit."""
+        if self.utilisation is not None:
+            self.utilisation.set_saturated(is_saturated, now_ms)
 
     def on_ring_joined(self, ring: Ring) -> None:
         if not ring.is_in_heap:

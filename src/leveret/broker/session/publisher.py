@@ -54,6 +54,8 @@ class Publisher:
         self._counts = counts
         self._client = client
         self._vhost = client.vhost
+        protocol = "" if client.endpoint is None else client.endpoint.protocol
+        self.protocol_counts = self._vhost.context.protocol_counts[protocol]
         self._send_return = send_return
         self.options = PublishOptions()
         self.outcome = PublishOutcome()
@@ -92,13 +94,14 @@ class Publisher:
             message, options.due = take_due_time(message, self._vhost.context.scheduler)
         elif options.due is not None:
             options.due = None
-        self.count_publish(len(queues))
+        self.count_publish(message, len(queues))
         for queue in queues:
             queue.publish(message, options, outcome)
 
-    def count_publish(self, copies: i64) -> None:
+    def count_publish(self, message: Message, copies: i64) -> None:
         self._counts.publish += 1
         self._counts.routed += copies
+        self.protocol_counts.body_sizes.add(message.size())
 
     def handle_unroutable(self, message: Message, mandatory: bool) -> None:
         """Return a mandatory message to the client, or count any other as dropped."""

@@ -235,7 +235,7 @@ class Session(BaseSession):
         self._getter = self.transaction = self._timeouts = None
         del self.client.sessions[self]
         vhost.closed_session_counts.add(self.counts)
-        self.context.closed_session_counts.add(self.counts)
+        self.publisher.protocol_counts.closed_sessions.add(self.counts)
         if self.client.endpoint is not None:
             self.client.user.channel_count -= 1
             self.context.churn.channel_closed += 1

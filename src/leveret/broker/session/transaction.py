@@ -214,7 +214,7 @@ class Transaction:
     def _publish(self, publish: Publish, options: PublishOptions, outcome: PublishOutcome) -> i64:
         """Publish one message to its local queues, and return the work done."""
         message = publish.message
-        self.session.publisher.count_publish(len(publish.queues))
+        self.session.publisher.count_publish(message, len(publish.queues))
         sent, options.due = message, None
         if message.scan_flags & HAS_DUE_TIME:
             sent, options.due = take_due_time(message, self._context.scheduler, was_accepted=True)

@@ -24,10 +24,11 @@ _ACQUIRED_COUNT: Final = b"\x10x-acquired-count"  # RabbitMQ 4.3's name for the 
 def dispatch(local: FeatureHost, work_max: i64) -> i64:
     """Deliver to the consumers that have credit, round-robin. Return the work done."""
     work: i64 = 0
-    consumers = local.queue.consumers
+    consumers, is_saturated = local.queue.consumers, False
     while local.backlog.ready and work < work_max:
         consumer = consumers.next_with_credit()
         if consumer is None:
+            is_saturated = True
             break
         entry = take_next(local)
         if entry is None:
@@ -35,6 +36,7 @@ def dispatch(local: FeatureHost, work_max: i64) -> i64:
         consumers.rotate_past(consumer)
         work += 1 + (i64(entry.size) >> 10)
         deliver(local, entry, consumer, is_get=False)
+    consumers.set_saturated(is_saturated, local.scheduler.now_ms)
     return work
 
 

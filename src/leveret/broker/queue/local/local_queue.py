@@ -295,6 +295,8 @@ class LocalQueue(FeatureHost):
         if not holds_leader_lease(self.backlog):
             return self.backlog.next_progress()
         entry = delivery.take_next(self)
+        if not self.backlog.ready:
+            self.queue.consumers.set_saturated(False, self.scheduler.now_ms)
         if entry is not None:
             return entry
         requeues = self.wait_for_requeues()

@@ -118,7 +118,8 @@ class DeadLetterer(Feature):
 
     def make_dead_letter(self, message: Message, reason: str) -> Message:
         queue = self._queue
-        exchange = queue.options.dead_letter_exchange
+        exchange, counts = queue.options.dead_letter_exchange, queue.broker.dead_lettered
+        counts[reason] = counts.get(reason, 0) + 1
         return make_dead_letter(
             message,
             queue.queue_name(),

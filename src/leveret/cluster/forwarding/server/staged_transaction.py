@@ -5,7 +5,7 @@ from typing import final
 
 from mypy_extensions import i64
 
-from leveret.broker.counts import Counts
+from leveret.broker.counts import Counts, ProtocolCounts
 from leveret.broker.errors import RefusalError, ReplyCode, precondition_failed
 from leveret.broker.queue.queue import Queue
 from leveret.broker.session.client import Client
@@ -74,12 +74,14 @@ class StagedTransaction:
 
     def _open(self, queue: Queue) -> Transaction:
         if self._transaction is None:
-            self._transaction = Transaction(Session(self._new_client(queue), NullSink(), 0))
+            session = Session(self._new_client(queue), NullSink(), 0)
+            session.publisher.protocol_counts = ProtocolCounts()  # The client's node counts these.
+            self._transaction = Transaction(session)
         return self._transaction
 
     def _close(self) -> None:
         transaction, self._transaction = self._transaction, None
         if transaction is not None:
             transaction.rollback()
-            transaction.session.counts = Counts()  # The client's node has counted these.
+            transaction.session.counts = Counts()
             transaction.session.client.close()

@@ -192,7 +192,7 @@ class Will:
             queues = [queue for queue in queues if queue.id in record.pending_queue_ids]
         commits = {queue: self._publish_to(queue, message) for queue in queues}
         if not record.pending_queue_ids:
-            publisher.count_publish(len(queues))
+            publisher.count_publish(message, len(queues))
             if record.retain:
                 self._store.retained.put(message, self.client_id)
             elif not queues:
