@@ -59,6 +59,7 @@ class Queue:
     may_discard: bool = False  # A feature may refuse a message, or remove one undelivered.
     may_move: bool = False  # A policy mirrors this classic queue at times.
     allows_auto_ack: bool = False
+    has_consumer_priorities: bool = False
     consumer_count: int = 0
     bound_at: float = 0  # Since then, publishes to the fanout exchange must reach it.
     unbound_at: float = NEVER  # When a node that never knew the queue repaired the store.
@@ -211,6 +212,7 @@ class Delivery:
     headers: dict
     wanted_from: float  # When its `basic.get` was sent, or its consumer got the credit for it.
     outcome: Outcome | None = None
+    is_nacked: bool = False  # It was settled by `basic.nack`, rather than `basic.reject`.
     settle_sequence: int = 0
     settled_at: float = NEVER
     committed_at: float = NEVER  # Of the transaction that settled it.

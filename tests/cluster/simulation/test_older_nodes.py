@@ -34,3 +34,40 @@ def test_an_unused_delayed_exchange_is_deleted_by_asking_its_owner_for_a_count()
             assert exchanges.keys() & {"unused", "used"} == {"used"}
 
     play(OlderOwner)
+
+
+def test_a_quorum_queue_stores_nothing_new_while_an_older_node_may_lead_it():
+    """b2f73c3 serves only the main subqueue, and would misread a count of failures."""
+
+    class OlderMember(Script):
+        async def run(self):
+            node = self.world.nodes["a"]
+            broker = node._process.broker
+            arguments = {"x-queue-type": "quorum", "x-dead-letter-exchange": "nowhere"}
+            clocks = broker.scheduler.peer_clocks
+            real, clocks.may_be_outdated = clocks.may_be_outdated, lambda: True
+            got = []
+            with Connection(self.world, node, "script", lambda *event: got.append(event)) as client:
+                await client.call(spec.Queue.Declare(0, "q", durable=True, arguments=arguments))
+                await client.call(spec.Tx.Select())
+
+                async def publish(*priorities):
+                    for priority in priorities:
+                        client.publish("", "q", spec.BasicProperties(priority=priority), b"body")
+                    await client.call(spec.Tx.Commit())
+
+                await publish(1, 9)
+                client.send(
+                    spec.Basic.Reject((await client.call(spec.Basic.Get(0, "q"))).delivery_tag)
+                )
+                await client.call(spec.Tx.Commit())
+                [subqueue] = broker.vhosts["/"].queues["q"].backlog.subqueues.values()
+                assert not any(entry.failure_count() for entry in subqueue.all_in_memory())
+                clocks.may_be_outdated = real
+                await publish(0, 5)
+                for _ in range(4):
+                    await client.call(spec.Basic.Get(0, "q"))
+                await client.call(spec.Queue.Delete(0, "q"))
+            assert [properties.priority for _, properties, _ in got] == [1, 5, 9, 1, 0]
+
+    play(OlderMember)

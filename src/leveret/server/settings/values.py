@@ -10,6 +10,7 @@ from platformdirs import user_state_dir
 from leveret.broker.access import passwords
 from leveret.broker.limits import BrokerLimits
 from leveret.broker.options import DEFAULT_VHOST, BrokerOptions
+from leveret.message.message import TTL_MS_MAX
 from leveret.storage.limits import MIB, StorageLimits
 
 BUILT_IN_PLUGINS = {
@@ -81,6 +82,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     memory_alarm_bytes: _Amount = 0  # 0 stands for a share of the machine's memory.
     disk_free_bytes_min: _Amount = StorageLimits().disk_free_bytes_min
     parked_bytes_max: _Amount | None = None
+    consumer_timeout: Annotated[int, Meta(ge=1, le=TTL_MS_MAX)] | None = None  # In ms.
     unacked_max: _Amount = BrokerLimits().unacked_max
     deduplication_keys_max: _Amount = BrokerLimits().deduplication_keys_max
     group_index_bytes: _Amount = BrokerLimits().group_index_bytes
@@ -169,6 +171,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return BrokerLimits(
             body_bytes_max=self.body_bytes_max,
             parked_bytes_max=self.parked_bytes_max,
+            consumer_timeout_ms=self.consumer_timeout,
             unacked_max=self.unacked_max,
             deduplication_keys_max=self.deduplication_keys_max,
             group_index_bytes=self.group_index_bytes,

@@ -59,6 +59,16 @@ class Consumer:
             yield
             await self._close()
 
+    async def requeue(self, count):
+        """Requeue up to that many deliveries, for as long as they keep coming."""
+        with suppress(ClosedError), self._connect():
+            await self._subscribe(prefetch=1)
+            for _ in range(count):
+                if not await self._next_delivery(self._world.clock.now + 0.3):
+                    break
+                self._settle(self._unsettled.popleft(), Outcome.REQUEUE)
+            await self._close()
+
     async def drain(self):
         """Ack every message at once, until the run ends."""
         while True:
@@ -90,9 +100,10 @@ class Consumer:
         subscription.prefetch = prefetch
         if prefetch:
             self._connection.call(spec.Basic.Qos(prefetch_count=prefetch))
-        await self._connection.call(
-            spec.Basic.Consume(0, self._queue.name, "tag", no_ack=subscription.auto_ack)
-        )
+        consume = spec.Basic.Consume(0, self._queue.name, "tag", no_ack=subscription.auto_ack)
+        if self._queue.has_consumer_priorities:
+            consume.arguments = {"x-priority": self._random.randrange(3)}
+        await self._connection.call(consume)
         subscription.accepted_at = self._world.clock.now
 
     async def _consume(self):
@@ -150,6 +161,7 @@ class Consumer:
         if outcome is Outcome.ACK:
             self._connection.send(spec.Basic.Ack(delivery.tag))
         elif self._random.random() < 0.5:
+            delivery.is_nacked = True
             self._connection.send(spec.Basic.Nack(delivery.tag, requeue=requeue))
         else:
             self._connection.send(spec.Basic.Reject(delivery.tag, requeue))
@@ -190,7 +202,8 @@ class Consumer:
     async def _close(self):
         subscription, now = self._subscription, self._world.clock.now
         closed = self._connection.call(spec.Channel.Close(200, "", 0, 0))
-        subscription.left_at, subscription.closing_at = min(subscription.left_at, now), now
+        subscription.left_at = min(subscription.left_at, now)
+        subscription.closing_at = min(subscription.closing_at, now)
         self._world.trace(subscription.name, "closes its channel")
         self._connection.socket.read_again()
         await closed

@@ -10,6 +10,7 @@ class SingleActiveConsumer(Feature):
     def configure(self, queue):
         queue.arguments["x-single-active-consumer"] = True
         queue.consumer_count = self.random.choice([2, 3])
+        queue.has_consumer_priorities = self.random.random() < 0.5
 
     def check(self, queue):
         history = self.history

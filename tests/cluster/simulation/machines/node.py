@@ -86,10 +86,11 @@ class Node:
         if self.is_serving:
             await self._process.run(self._process.drain)
 
-    async def set_policy(self, pattern, definition):
-        """Try to set the one policy, which may fail or take effect only later."""
+    async def set_policy(self, pattern, definition, is_operator=False):
+        """Try to set the one policy of its kind, which may fail or take effect only later."""
         if self.is_serving:
-            await self._process.run(partial(self._process.set_policy, pattern, definition))
+            set_policy = partial(self._process.set_policy, pattern, definition, is_operator)
+            await self._process.run(set_policy)
 
     async def move(self, source, destination, count):
         """Return how many messages moved and what stopped the rest, or None without an answer."""

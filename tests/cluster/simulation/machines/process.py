@@ -101,8 +101,8 @@ class Process:
         await self.cluster.maintenance.drain(2)
         self.cluster.maintenance.revive()
 
-    async def set_policy(self, pattern, definition):
-        record = PolicyRecord(0, "/", "policy", False, pattern, "queues", 0, definition)
+    async def set_policy(self, pattern, definition, is_operator):
+        record = PolicyRecord(0, "/", "policy", is_operator, pattern, "queues", 0, definition)
         self.scheduler.read_clock()
         with suppress(RefusalError):
             await self.wait(self.broker.put_definition(record))
