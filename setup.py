@@ -29,6 +29,7 @@ COMPILED_PACKAGES = [
 # Protocols and msgspec structs cannot be compiled. What is off the hot path gains nothing.
 INTERPRETED = (
     "broker/access/",
+    "broker/definitions/admin_events.py",
     "broker/definitions/admin_records.py",
     "broker/definitions/parameters.py",
     "broker/definitions/policies.py",

@@ -9,5 +9,6 @@ Imports point down this list:
 - `routing`: exchanges, and the way from an exchange to queues.
 - `queue`: a queue and its features.
 - `access`: users, passwords and permissions.
+- `events`: who has changed or destroyed what, for the log and the audit log.
 - The other files of this folder: errors, limits, stored records and the like.
 """

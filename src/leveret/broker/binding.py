@@ -10,6 +10,7 @@ from mypy_extensions import i64, mypyc_attr
 
 from leveret.broker.arguments import Arguments
 from leveret.broker.effective_policy import EffectivePolicy
+from leveret.broker.events.actor import Actor
 from leveret.message.message import Message
 from leveret.message.table import comparable, split_table
 from leveret.runtime.future import Future
@@ -23,6 +24,8 @@ class Destination:
         self.name = name
         self.stored = stored  # Whether it survives a restart.
         self.deleted = False
+        self.deleted_by: Actor | None = None  # Set on the node that is to emit its deletion.
+        self.is_deletion_emitted = False
         self.committed: Future | None = None  # Done when its declaration is durable everywhere.
         self.policy: EffectivePolicy | None = None
         self.inbound_bindings: dict[Binding, None] = {}

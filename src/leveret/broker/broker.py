@@ -8,12 +8,15 @@ from leveret.broker.access.passwords import SHA256, hash_password
 from leveret.broker.access.users import ADMINISTRATOR, GUEST, User, Users
 from leveret.broker.context import BrokerContext
 from leveret.broker.counts import Counts
+from leveret.broker.definitions import admin_events
 from leveret.broker.definitions.admin_records import AdminRecords
 from leveret.broker.definitions.local_registry import LocalRegistry
 from leveret.broker.definitions.parameters import Parameters
 from leveret.broker.definitions.registry import DefinitionRegistry
 from leveret.broker.definitions.restore import restore_record
+from leveret.broker.definitions.topology_events import emit_queue_deleted
 from leveret.broker.definitions.vhost import VirtualHost
+from leveret.broker.events.actor import BROKER, Actor
 from leveret.broker.limits import BrokerLimits
 from leveret.broker.options import BrokerOptions
 from leveret.broker.queue.consumers import Waitlist
@@ -67,7 +70,7 @@ class Broker(BrokerContext):
         self._clock = StoredClock(scheduler, self.record_store)
         self.dispatcher = Dispatcher(scheduler, store.memory, self.unacked_budget)
         self.unacked_budget_waitlist = Waitlist()
-        self.connections = Connections(scheduler, self.churn)
+        self.connections = Connections(scheduler, self.events, self.churn)
         self.clients = self.connections.all
         self._timeout_review = TimeoutReview(scheduler, self.clients)
         self.vhosts: dict[str, VirtualHost] = {}
@@ -78,6 +81,7 @@ class Broker(BrokerContext):
         self.logins = Logins(
             scheduler,
             self.users,
+            self.events,
             guest_loopback_only=options.guest_loopback_only,
             anonymous_login=options.anonymous_login,
             certificate_protocols=options.certificate_protocols,
@@ -115,17 +119,31 @@ class Broker(BrokerContext):
         self.begin_stopping()
         return self.scheduler.spawn(self._stop())
 
-    def put_definition(self, record: AdminRecord) -> Future:
+    def put_definition(self, record: AdminRecord, actor: Actor = BROKER) -> Future:
         """Create or change a virtual host, user, permission, policy or parameter, on every node.
 
         The record's id is ignored.
         """
         self.admin_records.require_valid(record)
-        return self.registry.put(record)
+        events = admin_events.put_events(self.admin_records.current(record), record, actor)
+        change = self.registry.put(record)
+        self.events.emit_after(self.registry.in_effect(change), events)
+        return change
 
-    def delete_definition(self, record: AdminRecord) -> Future:
+    def delete_definition(self, record: AdminRecord, actor: Actor = BROKER) -> Future:
         """Delete what a record describes, and all that depends on it, on every node."""
-        return self.registry.delete(record)
+        current = self.admin_records.current(record)
+        vhost = self.vhosts.get(record.name) if isinstance(record, VhostRecord) else None
+        if current is None or (vhost is not None and vhost.deletion is not None):
+            return self.registry.delete(record)
+        events = admin_events.delete_events(current, self.admin_records.dependents(current), actor)
+        add_up = None if vhost is None else admin_events.note_vhost_deleter(vhost, actor, events[0])
+        deletion = self.registry.delete(record)
+        decided = self.registry.in_effect(deletion)
+        if add_up is not None:
+            decided.then(add_up)
+        self.events.emit_after(decided, events)
+        return deletion
 
     def counts(self) -> Counts:
         """Return the totals of all sessions so far, including those of deleted virtual hosts."""
@@ -202,6 +220,12 @@ class Broker(BrokerContext):
 
     async def _stop(self) -> None:
         await wait_all([client.close() for client in list(self.clients)])
+        stopping = BROKER.because("it is not durable, and its node has stopped")
+        for vhost in self.vhosts.values():
+            for queue in vhost.queues.values():
+                if not queue.stored and queue.is_local():
+                    queue.deleted_by = stopping
+                    emit_queue_deleted(queue)
         self._clock.stop()
         await self.store.stop().wait()
 

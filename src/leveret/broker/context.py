@@ -9,6 +9,7 @@ from mypy_extensions import i64
 from leveret.broker.binding import ExchangeTypes
 from leveret.broker.counts import Churn, ProtocolCounts
 from leveret.broker.discards import Discards
+from leveret.broker.events.event import Events
 from leveret.broker.flow_control import FlowControl
 from leveret.broker.limits import BrokerLimits, Budget
 from leveret.broker.plugin_state import PluginState
@@ -46,6 +47,7 @@ class BrokerContext:
         self.partial_body_budget = Budget(limits.partial_body_bytes)
         self.output_budget = Budget(limits.unsent_bytes)
 
+        self.events = Events()
         self.discards = Discards(None)
         self.churn = Churn()
         # By `Endpoint.protocol`. The key is empty for a client that is not a connection.

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from leveret.broker.broker import Broker
 from leveret.broker.endpoint import Endpoint
+from leveret.management.audit.audit_log import AuditLog
 from leveret.management.http.routing import Route
 from leveret.runtime.future import Future
 
@@ -57,6 +58,7 @@ class Context:
     """The broker, and the facts about its server that handlers need."""
 
     broker: Broker
+    audit: AuditLog
     wait: Callable[[Future[object]], Awaitable[None]]  # Also raises if the broker fails.
     describe: Callable[[asyncio.BaseTransport], Endpoint | None]  # None if the peer has gone.
     listeners: list[Listener]  # Grows as the server starts.

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING
 
 from leveret.broker.broker import Broker
 from leveret.broker.errors import RefusalError
+from leveret.management.audit.audit_log import AuditLog
+from leveret.management.audit.retention import Retention
 from leveret.management.context import Context, Listener
 from leveret.management.service import Service
 from leveret.server.errors import StartError
@@ -29,7 +31,7 @@ from leveret.server.ports import PortOpener
 from leveret.server.settings import Settings
 from leveret.storage.disk import LocalDisk
 from leveret.storage.errors import DamageError, StorageError
-from leveret.storage.layout import CONTROL_SOCKET
+from leveret.storage.layout import AUDIT, CONTROL_SOCKET
 from leveret.storage.store import Store
 
 if TYPE_CHECKING:
@@ -84,6 +86,9 @@ async def run_node(settings: Settings, node_options: NodeOptions) -> AsyncIterat
         plugins = load_plugins(settings, host.scheduler)
         running = RunningPlugins(plugins)
         broker, cluster = _open_broker(settings, host, plugins, resources)
+        audit = AuditLog(broker, settings.data_path() / AUDIT, Retention())
+        audit.open()
+        resources.callback(lambda: audit.close(is_clean=not host.is_halted()))
         alarm = MemoryAlarm(host.scheduler, broker.flow_control, settings.memory_alarm_bytes)
         alarm.check()
         descriptors_max = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -100,6 +105,7 @@ async def run_node(settings: Settings, node_options: NodeOptions) -> AsyncIterat
         service = Service(
             Context(
                 broker=broker,
+                audit=audit,
                 wait=host.wait,
                 describe=listeners.describe,
                 listeners=listeners.listening,

@@ -12,6 +12,7 @@ CATALOG: Final = "catalog.sqlite"
 CATALOG_JOURNAL: Final = "catalog.sqlite-journal"  # SQLite's own. Truncating it is the commit.
 CATALOG_PROBE: Final = "catalog.sqlite-probe"  # Removed as soon as it is open.
 RESERVE: Final = "reserve"
+AUDIT: Final = "audit"  # The folder of the audit log, which the store itself never touches.
 # Marks the backup of a cluster's node, until a node starts on it.
 RESTORED_MARK: Final = "restored"
 ETCD: Final = "etcd"  # A folder for the built-in etcd of a cluster.

@@ -38,6 +38,7 @@ class Store:
     ) -> None:
         self.scheduler = scheduler
         self.disk = disk
+        self.stopped_cleanly = True  # Whether the run before this one did.
         self.limits = limits
         self._random = random
         # Called whenever `is_congested` or `space.is_low` may have changed.
@@ -76,6 +77,7 @@ class Store:
         replay = self.new_replay()
         recovery = Recovery(self.disk, self.space, self.catalog, self.bodies, replay)
         state = recovery.run(self.new_id)
+        self.stopped_cleanly = state.stopped_cleanly
         self.checkpointer.journal_start = state.journal_start
         self.checkpointer.journal_files = recovery.journal_files
         self.journal.open(state.salt, recovery.journal_files[-1], recovery.journal_end)

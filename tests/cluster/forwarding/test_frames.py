@@ -177,7 +177,7 @@ def random_value(random, name):
             return RefusalError(random.choice(list(ReplyCode)[1:]), "é" * random.randrange(9))
         case "reply":
             return Reply(random.getrandbits(63), random.getrandbits(63))
-        case "arguments":
+        case "arguments" | "actor":
             return random.randbytes(random.randrange(9))
         case "outcome":
             return random.getrandbits(8)
@@ -204,8 +204,8 @@ FIELDS = {
     "stage_settle": "transaction_id consumer_id tag outcome",
     "commit": "request_id transaction_id",
     "count": "request_id queue_key",
-    "purge": "request_id queue_key",
-    "delete": "request_id queue_key if_unused if_empty is_replicated",
+    "purge": "request_id queue_key actor",
+    "delete": "request_id queue_key if_unused if_empty is_replicated actor",
     "consume": "request_id queue_key exclusive has_unacked arguments",
     "get": "request_id queue_key consumer_id",
     "pause": "request_id consumer_id delivered_tag",

@@ -15,8 +15,9 @@ from functools import partial
 from leveret.broker.access.passwords import hash_password, is_slow, verify_password
 from leveret.broker.access.users import GUEST, User, Users
 from leveret.broker.endpoint import Endpoint
+from leveret.broker.events.actor import connection_actor
+from leveret.broker.events.event import LOGIN, Event, Events
 from leveret.runtime.future import Future
-from leveret.runtime.rate_limited_log import RateLimitedLog
 from leveret.runtime.scheduler import Scheduler
 
 REFUSAL_DELAY_MS = 500
@@ -64,6 +65,7 @@ class Logins:
         self,
         scheduler: Scheduler,
         users: Users,
+        events: Events,
         *,
         guest_loopback_only: bool,
         anonymous_login: bool,
@@ -75,7 +77,7 @@ class Logins:
         self._anonymous_login = anonymous_login
         self._certificate_protocols = certificate_protocols
         self._key = os.urandom(32)
-        self._log = RateLimitedLog(scheduler, "leveret.login")
+        self._events = events
         self._waiting: dict[_Source, deque[Login]] = {}  # In round-robin order.
         # The number of failures in a row, and the time of the last.
         self._failures: dict[_Source, tuple[int, int]] = {}
@@ -127,6 +129,12 @@ class Logins:
         """Record that this is the user's password, so that later logins need no slow hash."""
         user.password_digest = self._digest(password)
 
+    def report_refusal(self, name: str, endpoint: Endpoint, who: str) -> None:
+        """Emit a failed login. A name that is no user's is left out, since it may be a password."""
+        name = name if name in self._users.by_name else ""
+        actor = connection_actor(name, endpoint).because(f"Refused the login of {who}")
+        self._events.emit(Event("user.authentication.failure", actor, "", name, LOGIN))
+
     def _digest(self, password: bytes) -> bytes:
         return hashlib.blake2s(password, key=self._key).digest()
 
@@ -174,7 +182,7 @@ class Logins:
     def _refuse(self, login: Login, who: str) -> None:
         name = login.name if login.name in self._users.by_name else ""
         self._count(login, name, is_accepted=False)
-        self._log.warning("Refused the login of %s from %s.", who, login.endpoint.peer())
+        self.report_refusal(login.name, login.endpoint, who.removesuffix(","))
         may_exist = self.external_backend is not None and len(login.name) <= _NAME_LENGTH_MAX
         if may_exist or login.name in self._users.by_name:
             count = self._recent_failures(login) + 1

@@ -100,6 +100,19 @@ class AdminRecords:
             return f"user '{record.user}'"
         return None
 
+    def dependents(self, record: AdminRecord) -> list[AdminRecord]:
+        """Return the permissions, policies and parameters that are deleted with a record."""
+        if isinstance(record, UserRecord):
+            return [*self._users.by_name[record.name].permission_records()]
+        if not isinstance(record, VhostRecord):
+            return []
+        policies = self._vhosts[record.name].policies.by_name.values()
+        return [
+            *[policy.record for policy in policies],
+            *self._users.permissions_in(record.name),
+            *self._parameters.records_in(record.name),
+        ]
+
     def restore(self, record: AdminRecord) -> None:
         """Load a stored record at start-up."""
         match record:

@@ -9,10 +9,10 @@ its name cannot be declared again.
 from typing import Final, final
 
 from leveret.broker.binding import Binding, Destination
-from leveret.broker.context import BrokerContext
+from leveret.broker.definitions import topology_events
 from leveret.broker.definitions.registry import DefinitionRegistry
 from leveret.broker.queue.parking import PARKED_QUEUE
-from leveret.broker.queue.queue import Queue
+from leveret.broker.queue.queue import Queue, VhostView
 from leveret.broker.routing.destinations import Destinations
 from leveret.broker.routing.exchange import Exchange, source_of
 from leveret.broker.routing.router import Router
@@ -36,12 +36,12 @@ class Removals:
 
     def __init__(
         self,
-        context: BrokerContext,
+        vhost: VhostView,
         registry: DefinitionRegistry,
         destinations: Destinations,
         router: Router,
     ) -> None:
-        self._context = context
+        self._vhost, self._context = vhost, vhost.context
         self._registry = registry
         self._destinations = destinations
         self._router = router
@@ -96,6 +96,7 @@ class Removals:
         self._router.invalidate_routes()
         if not isinstance(destination, Queue):
             exchange = self._destinations.exchanges.pop(destination.name)
+            topology_events.emit_exchange_deleted(self._vhost, exchange)
             exchange.deleted = True
             if exchange.delay_queue is not None:
                 exchange.delay_queue.mark_deleted()
@@ -103,6 +104,7 @@ class Removals:
         if self._destinations.reply_queues.pop(destination.name, None) is None:
             del self._destinations.queues[destination.name]
             self._context.churn.queue_deleted += destination.is_local()
+            topology_events.emit_queue_deleted(destination)
         if destination.exclusive_owner is not None:
             del destination.exclusive_owner.exclusive_queues[destination]
         destination.mark_deleted()
@@ -186,4 +188,5 @@ class Removals:
             cascade.last_commit = self._context.record_store.remove(binding.id)
         is_unused = source.auto_delete and not source.bindings and not source.deleted
         if is_unused and self._registry.on_exchange_unused(source):
+            source.deleted_by = topology_events.UNUSED_EXCHANGE
             self._unlist(source, cascade)

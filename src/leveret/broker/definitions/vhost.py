@@ -1,5 +1,6 @@
 """A virtual host: its queues, exchanges and bindings."""
 
+from functools import partial
 from typing import Final, cast, final
 
 from mypy_extensions import i64
@@ -8,6 +9,7 @@ from leveret.broker.arguments import Arguments
 from leveret.broker.binding import Binding, BindingSource, Destination
 from leveret.broker.context import BrokerContext
 from leveret.broker.counts import Counts
+from leveret.broker.definitions import topology_events
 from leveret.broker.definitions.declarations import (
     QueueDeclaration,
     require_below_limit,
@@ -18,6 +20,7 @@ from leveret.broker.definitions.registry import DefinitionRegistry
 from leveret.broker.definitions.removals import Removals
 from leveret.broker.discards import Discards
 from leveret.broker.errors import RefusalError, ReplyCode, describe, no_such, precondition_failed
+from leveret.broker.events.actor import BROKER, Actor
 from leveret.broker.queue.backoff import require_ordered_bounds
 from leveret.broker.queue.consumers import Waitlist
 from leveret.broker.queue.dispatcher import Dispatcher
@@ -77,7 +80,7 @@ class VirtualHost(VhostView):
         self.queues = destinations.queues
         self.reply_queues = destinations.reply_queues
         self.router = Router(destinations)
-        self.removals = Removals(context, registry, destinations, self.router)
+        self.removals = Removals(self, registry, destinations, self.router)
         self.policies = Policies(context, destinations, self.router)
         self._default_options = QueueOptions(Arguments(b"", ""))
         self._parking_declare: Future[Queue] | None = None
@@ -99,16 +102,22 @@ class VirtualHost(VhostView):
             raise no_such("queue", name, self.name)
         return queue
 
+    def queues_and_delay_queues(self) -> list[Queue]:
+        delay_queues = [exchange.delay_queue for exchange in self.exchanges.values()]
+        return [*self.queues.values(), *[queue for queue in delay_queues if queue is not None]]
+
     def find_target(self, name: str) -> Queue | None:
         return self._destinations.find_target(name)
 
-    def get_or_create_queue(self, declaration: QueueDeclaration) -> Future[Queue]:
+    def get_or_create_queue(
+        self, declaration: QueueDeclaration, actor: Actor = BROKER
+    ) -> Future[Queue]:
         """Create a queue, or check that the existing one is equivalent.
 
         The future is done when this node has the queue. Its `committed` says when it is durable.
         """
         self.context.churn.queue_declared += 1
-        return self.context.scheduler.spawn(self._declare_queue(declaration))
+        return self.context.scheduler.spawn(self._declare_queue(declaration, actor))
 
     def parking_queue(self) -> Queue | None:
         if self.deletion is not None:
@@ -126,14 +135,25 @@ class VirtualHost(VhostView):
         return queue
 
     def delete_queue(
-        self, queue: Queue, *, if_unused: bool = False, if_empty: bool = False, seal: bool = False
+        self,
+        queue: Queue,
+        actor: Actor = BROKER,
+        *,
+        if_unused: bool = False,
+        if_empty: bool = False,
+        seal: bool = False,
     ) -> Future:
         """Delete a queue. With `seal`, it refuses messages while a cluster agrees on that."""
         if if_empty and queue.ready() + queue.delayed():
             raise precondition_failed(f"{queue.description()} not empty").because("not_empty")
         if if_unused and queue.consumers.all:
             raise precondition_failed(f"{queue.description()} in use").because("in_use")
+        self._note_deleter(queue, actor)
         return self.registry.delete_queue(queue, seal=if_empty or seal)
+
+    def _note_deleter(self, queue: Queue, actor: Actor) -> None:
+        if queue.pending_delete is None:  # Otherwise an earlier request is deleting it.
+            queue.deleted_by = actor
 
     def parse_queue_options(self, name: str, table: bytes) -> QueueOptions:
         if not table:
@@ -142,7 +162,7 @@ class VirtualHost(VhostView):
         arguments.warn_of_misspellings(known_arguments(), self.context.hint_log)
         return parse_options(arguments)
 
-    async def _declare_queue(self, declaration: QueueDeclaration) -> Queue:
+    async def _declare_queue(self, declaration: QueueDeclaration, actor: Actor) -> Queue:
         name, owner = declaration.name, declaration.exclusive_owner
         while True:
             await self.removals.wait_until_free("queue", name)
@@ -161,6 +181,7 @@ class VirtualHost(VhostView):
             await self.registry.create_queue(record, declaration, options)
             queue = self.queues.get(name)
             if queue is not None and queue.id == queue_id:
+                topology_events.emit_queue_created(queue, actor)
                 return queue
 
     def _require_valid_queue(self, declaration: QueueDeclaration, arguments: bytes) -> QueueOptions:
@@ -192,6 +213,7 @@ class VirtualHost(VhostView):
         auto_delete: bool,
         internal: bool,
         arguments: bytes,
+        actor: Actor = BROKER,
     ) -> Future:
         """Create an exchange, or check that the existing one is equivalent.
 
@@ -211,25 +233,42 @@ class VirtualHost(VhostView):
         Arguments(arguments, exchange.description).warn_of_misspellings(
             (ALTERNATE_EXCHANGE_ARGUMENT,), self.context.hint_log
         )
-        return self.registry.create_exchange(exchange)
+        created = self.registry.create_exchange(exchange)
+        decided, events = self.registry.in_effect(created), self.context.events
+        emit = topology_events.emit_exchange_created
+        decided.then(partial(emit, events, self.exchanges, exchange, actor, decided))
+        return created
 
-    def delete_exchange(self, name: str, *, if_unused: bool) -> Future:
+    def delete_exchange(self, name: str, actor: Actor = BROKER, *, if_unused: bool) -> Future:
         """Delete an exchange if it exists. First await `removals.wait_until_free`."""
         exchange = self.exchanges.get(name)
         if exchange is None:
             return self.registry.last_removal()
         if if_unused:
             exchange.require_unused()
-        return self.registry.delete_exchange(exchange, if_unused=if_unused)
+        exchange.deleted_by = actor
+        deletion = self.registry.delete_exchange(exchange, if_unused=if_unused)
+        topology_events.forget_deleter_if_refused(exchange, deletion)
+        return deletion
 
     def bind(
-        self, source: Exchange, destination: Destination, key: str, arguments: bytes
+        self,
+        source: Exchange,
+        destination: Destination,
+        key: str,
+        arguments: bytes,
+        actor: Actor = BROKER,
     ) -> Future:
-        binding_id = self.context.store.new_id()
-        return self.registry.bind(Binding(binding_id, source, destination, key, arguments))
+        binding = Binding(self.context.store.new_id(), source, destination, key, arguments)
+        return self._emitting("binding.created", binding, actor, self.registry.bind(binding))
 
-    def unbind(self, binding: Binding) -> Future:
-        return self.registry.unbind(binding)
+    def unbind(self, binding: Binding, actor: Actor = BROKER) -> Future:
+        return self._emitting("binding.deleted", binding, actor, self.registry.unbind(binding))
+
+    def _emitting(self, action: str, binding: Binding, actor: Actor, change: Future) -> Future:
+        decided, emit = self.registry.in_effect(change), topology_events.emit_binding_changed
+        decided.then(partial(emit, self.context.events, action, binding, actor, decided))
+        return change
 
     def find_binding(
         self, source: Exchange, destination: Destination, key: str, arguments: bytes
@@ -328,10 +367,14 @@ class VirtualHost(VhostView):
 
     def delete_unused_queue(self, queue: Queue) -> Future | None:
         if queue.delayed_exchange is not None:
+            queue.delayed_exchange.deleted_by = topology_events.UNUSED_EXCHANGE
             return self.removals.remove(queue.delayed_exchange)
+        if queue.is_local():
+            self._note_deleter(queue, topology_events.UNUSED_QUEUE)
         return self.registry.delete_unused_queue(queue)
 
     def expire_queue(self, queue: Queue) -> None:
+        self._note_deleter(queue, topology_events.EXPIRED)
         self.registry.expire_queue(queue)
 
     def on_queue_configured(self, queue: Queue) -> None:

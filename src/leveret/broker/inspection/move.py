@@ -24,6 +24,7 @@ from leveret.broker.queue.parking import (
 )
 from leveret.broker.queue.publishing import TARGET_FULL, PublishOptions, PublishOutcome
 from leveret.broker.queue.queue import Queue
+from leveret.broker.queue.queue_events import emit_for_queue
 from leveret.broker.queue.redelivery import is_redelivery
 from leveret.broker.session.client import Client
 from leveret.broker.session.queue_operations import readable_queue
@@ -126,6 +127,10 @@ class Move:
         await self._await_confirms()
         await self._put_back_skipped()
         self._local.active_moves.remove(self._ended)
+        if self.moved:
+            destination = None if self._destination is None else self._destination.name
+            details: dict[str, object] = {"destination": destination}
+            emit_for_queue("messages.moved", self._client.actor, source, self.moved, details)
         self._ended.resolve()
         committed = source.backlog.committed()
         await context.store.journal.committed().join(committed).wait()

@@ -12,6 +12,7 @@ from typing import final
 from mypy_extensions import i64
 
 from leveret.broker.errors import not_found
+from leveret.broker.events.actor import Actor
 from leveret.broker.queue.consumers import Consumer
 from leveret.broker.queue.dispatcher import Dispatchable
 from leveret.broker.queue.options import QueueOptions
@@ -107,11 +108,13 @@ class QueueBackend(Dispatchable):
         """Return the numbers of ready messages and of consumers, and restart the idle timer."""
 
     @abstractmethod
-    async def purge(self) -> Removed | None:
+    async def purge(self, actor: Actor) -> Removed | None:
         """Discard the ready and the delayed messages."""
 
     @abstractmethod
-    async def delete(self, *, if_unused: bool, if_empty: bool, seal: bool) -> Removed | None:
+    async def delete(
+        self, actor: Actor, *, if_unused: bool, if_empty: bool, seal: bool
+    ) -> Removed | None:
         """Delete the queue.
 
         With `seal` or `if_empty`, it takes no message while a cluster agrees on the deletion.
@@ -174,10 +177,12 @@ class NullBackend(QueueBackend):
     async def count(self) -> tuple[int, int] | None:
         return 0, 0
 
-    async def purge(self) -> Removed | None:
+    async def purge(self, actor: Actor) -> Removed | None:
         return 0, None
 
-    async def delete(self, *, if_unused: bool, if_empty: bool, seal: bool) -> Removed | None:
+    async def delete(
+        self, actor: Actor, *, if_unused: bool, if_empty: bool, seal: bool
+    ) -> Removed | None:
         return 0, None
 
     def update(self, work_max: i64) -> i64:

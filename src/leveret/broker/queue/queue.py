@@ -21,6 +21,7 @@ from leveret.broker.counts import Counts
 from leveret.broker.discards import NODE_DOWN, QUEUE_DELETED, REFUSED, Discards
 from leveret.broker.effective_policy import EffectivePolicy
 from leveret.broker.errors import describe, not_found, precondition_failed
+from leveret.broker.events.actor import BROKER, Actor
 from leveret.broker.queue.backend import NullBackend, QueueBackend, Removed, RequeueCause
 from leveret.broker.queue.consumers import Consumer, Consumers
 from leveret.broker.queue.dispatcher import Dispatcher
@@ -167,11 +168,13 @@ class Queue(Destination):
     async def count(self) -> tuple[int, int] | None:
         return await self.backend.count()
 
-    async def purge(self) -> Removed | None:
-        return await self.backend.purge()
+    async def purge(self, actor: Actor) -> Removed | None:
+        return await self.backend.purge(actor)
 
-    async def delete(self, *, if_unused: bool, if_empty: bool, seal: bool) -> Removed | None:
-        return await self.backend.delete(if_unused=if_unused, if_empty=if_empty, seal=seal)
+    async def delete(
+        self, actor: Actor, *, if_unused: bool, if_empty: bool, seal: bool
+    ) -> Removed | None:
+        return await self.backend.delete(actor, if_unused=if_unused, if_empty=if_empty, seal=seal)
 
     def restart_idle_timer(self) -> None:
         self.backend.restart_idle_timer()
@@ -264,6 +267,8 @@ class Queue(Destination):
         """Serve the queue through another backend. Its consumers must have been taken off."""
         self.backend.close()
         self.backend, self.backlog = backend, backlog
+        if self.pending_delete is None:
+            self.deleted_by = None  # That of a deletion which has timed out.
         # Only the node that has the messages chooses the single active consumer.
         single_active = backend.is_local() and self.options.single_active_consumer
         self.consumers = Consumers(
@@ -356,6 +361,9 @@ class VhostView(ABC):
         self.dispatcher = dispatcher
         self.discards = discards
         self.parking = Parking(context.scheduler)
+        self.deleted_by: Actor | None = None
+        self.is_deletion_requested_here = False
+        self.nodes_told_of_deleter: dict[str, int] = {}  # With how many messages each had then.
 
     @abstractmethod
     def is_being_deleted(self) -> bool: ...
@@ -389,7 +397,13 @@ class VhostView(ABC):
 
     @abstractmethod
     def delete_queue(
-        self, queue: Queue, *, if_unused: bool = False, if_empty: bool = False, seal: bool = False
+        self,
+        queue: Queue,
+        actor: Actor = BROKER,
+        *,
+        if_unused: bool = False,
+        if_empty: bool = False,
+        seal: bool = False,
     ) -> Future:
         """Delete a queue for a client. Return what the answer must wait for."""
 

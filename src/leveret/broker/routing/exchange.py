@@ -65,6 +65,7 @@ class Exchange(BindingSource):
         self.publish_in: i64 = 0
         self.publish_out: i64 = 0  # One for each queue that a published message reached.
         self.delay_queue: Queue | None = None  # Holds a delayed exchange's messages until due.
+        self.delayed_elsewhere: int | None = None  # Counted by their node, for a deletion.
 
     def to_record(self) -> ExchangeRecord:
         delay_queue = self.delay_queue

@@ -15,6 +15,7 @@ from leveret.broker.definitions.declarations import locked_queue_error
 from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.endpoint import Endpoint
 from leveret.broker.errors import RefusalError, ReplyCode, access_refused, describe
+from leveret.broker.events.actor import PLUGIN, Actor, connection_actor
 from leveret.broker.faults import stop_if_fatal
 from leveret.broker.queue.consumers import Waitlist
 from leveret.broker.queue.queue import Queue, QueueOwner
@@ -48,7 +49,7 @@ class ClientSession(ABC):
 class Client(QueueOwner):
     """Checks a user's permissions, and owns the sessions and exclusive queues that it opens."""
 
-    def __init__(self, vhost: VirtualHost, user: User) -> None:
+    def __init__(self, vhost: VirtualHost, user: User, actor: Actor | None = None) -> None:
         super().__init__()
         if not user.can_access_vhost(vhost.name):
             raise RefusalError(
@@ -60,6 +61,8 @@ class Client(QueueOwner):
         vhost.require_open()
         self.vhost, self._context = vhost, vhost.context
         self.user = user
+        self.actor = actor or (Actor(user.name, PLUGIN.via) if user.name else PLUGIN)
+        self.close_reason = ""  # Why its connection has ended.
         self.endpoint: Endpoint | None = None  # Only a connection has one.
         self.client_id: str | None = None  # For topic permissions, if its protocol has one.
         self._expanded_topic_permission: TopicPermission | None = None
@@ -85,6 +88,7 @@ class Client(QueueOwner):
     ) -> None:
         """Make this client a connection. Only `Connections.add` calls this."""
         self.endpoint, self.on_alarm = endpoint, on_alarm
+        self.actor = connection_actor(self.user.name, endpoint)
         self._on_shut_down, self._on_closed = on_shut_down, on_closed
 
     def queue(self, name: str) -> Queue:
@@ -170,7 +174,12 @@ class Client(QueueOwner):
 
     def shut_down(self, reason: str) -> None:
         """Ask the protocol to close the connection, and to tell the peer why."""
+        self.note_close_reason(reason)
         self.call_protocol(partial(self._on_shut_down, reason))
+
+    def note_close_reason(self, reason: str) -> None:
+        """Say why the connection ends, unless that is known already."""
+        self.close_reason = self.close_reason or reason
 
     def close(self) -> Future:
         """Close the sessions and delete the exclusive queues. The future is done after both."""
@@ -192,7 +201,8 @@ class Client(QueueOwner):
         deletions: list[Future] = []
         for count, queue in enumerate(list(self.exclusive_queues), 1):
             if not queue.deleted:
-                deletions.append(self.vhost.delete_queue(queue))
+                actor = self.actor.because("it is exclusive, and its connection has closed")
+                deletions.append(self.vhost.delete_queue(queue, actor))
             if count % _DELETIONS_PER_TURN == 0:
                 await next_turn()
         if not self._context.stopping:  # In a cluster, every node must know of them.

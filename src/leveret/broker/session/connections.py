@@ -9,6 +9,7 @@ from leveret.broker.counts import Churn
 from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.endpoint import Endpoint
 from leveret.broker.errors import RefusalError, ReplyCode
+from leveret.broker.events.event import CONNECTION, Event, Events
 from leveret.broker.session.client import Client
 from leveret.runtime.future import Future, wait_all
 from leveret.runtime.scheduler import Scheduler
@@ -18,8 +19,9 @@ from leveret.runtime.scheduler import Scheduler
 class Connections:
     """This node's open connections, oldest first. A request to the HTTP API is not one."""
 
-    def __init__(self, scheduler: Scheduler, churn: Churn) -> None:
+    def __init__(self, scheduler: Scheduler, events: Events, churn: Churn) -> None:
         self._scheduler = scheduler
+        self._events = events
         self._churn = churn
         self.all: dict[Client, None] = {}
         self._by_vhost_or_user: dict[VirtualHost | User, dict[Client, None]] = {}
@@ -55,6 +57,9 @@ class Connections:
         self._by_vhost_or_user.setdefault(client.vhost, {})[client] = None
         self._by_vhost_or_user.setdefault(client.user, {})[client] = None
         self._churn.connection_created += 1
+        self._events.emit(
+            Event("connection.created", client.actor, client.vhost.name, "", CONNECTION)
+        )
         for listener in self.on_changed:
             listener(client)
 
@@ -92,5 +97,7 @@ class Connections:
             if not self._by_vhost_or_user[key]:
                 del self._by_vhost_or_user[key]
         self._churn.connection_closed += 1
+        actor = client.actor.because(client.close_reason or "closed by the client")
+        self._events.emit(Event("connection.closed", actor, client.vhost.name, "", CONNECTION))
         for listener in self.on_changed:
             listener(client)

@@ -45,6 +45,7 @@ async def declare_exchange(
         auto_delete=auto_delete,
         internal=internal,
         arguments=arguments,
+        actor=client.actor,
     )
 
 
@@ -55,7 +56,7 @@ async def delete_exchange(
     await client.vhost.removals.wait_until_free("exchange", name)
     check()
     require_may_delete_exchange(client, name)
-    return client.vhost.delete_exchange(name, if_unused=if_unused)
+    return client.vhost.delete_exchange(name, client.actor, if_unused=if_unused)
 
 
 def bind(
@@ -71,7 +72,7 @@ def bind(
     if is_full and vhost.find_binding(exchange, target, key, arguments) is None:
         refusal = precondition_failed(f"{exchange.description} may have {limit} bindings")
         raise refusal.because("limit_reached", kind="binding", limit=limit)
-    return vhost.bind(exchange, target, key, arguments)
+    return vhost.bind(exchange, target, key, arguments, client.actor)
 
 
 def unbind(
@@ -89,7 +90,7 @@ def unbind(
         return vhost.registry.last_removal()
     if to_queue:
         client.queue(destination)  # This refuses another connection's exclusive queue.
-    return vhost.unbind(binding)
+    return vhost.unbind(binding, client.actor)
 
 
 def require_may_delete_exchange(client: Client, name: str) -> None:

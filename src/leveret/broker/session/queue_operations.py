@@ -43,7 +43,7 @@ async def declare_queue(
     client.require_permission(CONFIGURE, "queue", name)
     if name not in vhost.queues:
         client.require_may_forward("queue", name, arguments, "x-dead-letter-exchange")
-    return await vhost.get_or_create_queue(declaration)
+    return await vhost.get_or_create_queue(declaration, client.actor)
 
 
 def readable_queue(client: Client, name: str) -> Queue:
@@ -73,7 +73,7 @@ async def purge_queue(
     """
     while True:
         check()
-        purged = await readable_queue(client, name).purge()
+        purged = await readable_queue(client, name).purge(client.actor)
         if purged is not None:
             return purged
 
@@ -103,7 +103,7 @@ async def delete_queue(
             return 0, vhost.registry.last_removal()
         else:
             deleted = await client.queue(name).delete(
-                if_unused=if_unused, if_empty=if_empty, seal=seal
+                client.actor, if_unused=if_unused, if_empty=if_empty, seal=seal
             )
             if deleted is not None:
                 return deleted

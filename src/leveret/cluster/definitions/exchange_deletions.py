@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 from functools import partial
 
+from leveret.broker.definitions.topology_events import UNUSED_EXCHANGE, emit_exchange_deleted
 from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.errors import RefusalError, ReplyCode, not_found, precondition_failed
 from leveret.broker.queue.queue import Queue
@@ -27,6 +28,7 @@ _DELETE_IF_UNUSED = "exchange.delete_unused"
 _COUNT_DELAYED = "exchange.waiting"
 _RETRY_SECONDS = 1.0
 _LEADER_POLL_SECONDS = 0.02
+_COUNT_SECONDS = 1.0
 
 
 class ExchangeDeletions:
@@ -48,7 +50,7 @@ class ExchangeDeletions:
         self._barrier = barrier
         self._queue_deletions = queue_deletions
         self._queues_by_id = queues_by_id
-        self._auto_deleting: set[Exchange] = set()
+        self._auto_deleting: dict[Exchange, VirtualHost] = {}
         for topic, if_unused in ((_DELETE, False), (_DELETE_IF_UNUSED, True)):
             handler = partial(self._on_peer_request, if_unused=if_unused)
             members.handle(topic, int, handler, after_metadata=True)
@@ -61,6 +63,13 @@ class ExchangeDeletions:
         """
         queue = exchange.delay_queue
         deadline = self._members.now() + self._members.timing.node_lease
+        if queue is not None and not queue.is_local():  # The count is for the deletion's event.
+            with contextlib.suppress(RefusalError, PeerDownError, TimeoutError):
+                async with asyncio.timeout(_COUNT_SECONDS):
+                    count = await self._members.call(
+                        queue.owner_node, _COUNT_DELAYED, queue.id, int
+                    )
+                exchange.delayed_elsewhere = count
         while not exchange.deleted:
             try:
                 return await self._try_to_delete(exchange, if_unused=if_unused)
@@ -74,7 +83,7 @@ class ExchangeDeletions:
     def on_unused(self, vhost: VirtualHost, exchange: Exchange) -> None:
         """Begin an auto-delete. This runs on every node, in case the unbinding node dies."""
         if exchange not in self._auto_deleting and _is_unused(vhost, exchange):
-            self._auto_deleting.add(exchange)
+            self._auto_deleting[exchange] = vhost
             # Only the first attempt holds up the barrier. Otherwise transient queues, which need
             # no etcd, could not be declared while etcd is down.
             self._barrier.include(self._proposer.start(self._auto_delete(vhost, exchange)))
@@ -119,7 +128,7 @@ class ExchangeDeletions:
         return self._members.mirror.revision
 
     async def _on_count_request(self, peer: Peer, queue_id: int) -> int:
-        """Count a delayed exchange's messages for a node of release b2f73c3.
+        """Count a delayed exchange's messages for a node that is about to delete it.
 
         That node does not ask again, so this waits for a change of leader to end.
         """
@@ -150,7 +159,11 @@ class ExchangeDeletions:
     async def _propose(self, exchange: Exchange, plan: Plan) -> None:
         """Commit the deletion, and then remove the exchange's bindings in the background."""
         bindings = list(exchange.bindings.values())
-        await self._proposer.propose(plan)
+        # Every node tries to auto-delete it, and the one that succeeds emits that.
+        vhost = self._auto_deleting.get(exchange)
+        if await self._proposer.propose(plan) and vhost is not None:
+            exchange.deleted_by = exchange.deleted_by or UNUSED_EXCHANGE
+            emit_exchange_deleted(vhost, exchange)
         binding_keys = [
             binding_key(exchange.vhost_name, binding)
             for binding in bindings
@@ -167,14 +180,14 @@ class ExchangeDeletions:
         if _is_unused(vhost, exchange):
             self._members.spawn(self._auto_delete_later(vhost, exchange))
         else:
-            self._auto_deleting.remove(exchange)
+            del self._auto_deleting[exchange]
 
     async def _auto_delete_later(self, vhost: VirtualHost, exchange: Exchange) -> None:
         await asyncio.sleep(_RETRY_SECONDS)
         if _is_unused(vhost, exchange):
             await self._auto_delete(vhost, exchange)
         else:
-            self._auto_deleting.remove(exchange)
+            del self._auto_deleting[exchange]
 
 
 def _require_local(delay_queue: Queue) -> None:

@@ -231,8 +231,10 @@ def write_count(out: BytesWriter, request_id: i64, queue_key: i64) -> None:
     _write_header(out, _COUNT, 0, request_id, queue_key, 0)
 
 
-def write_purge(out: BytesWriter, request_id: i64, queue_key: i64) -> None:
-    _write_header(out, _PURGE, 0, request_id, queue_key, 0)
+def write_purge(out: BytesWriter, request_id: i64, queue_key: i64, actor: bytes = b"") -> None:
+    """Release b2f73c3 sends no `actor` and ignores one, as it does in `write_delete`."""
+    _write_header(out, _PURGE, len(actor), request_id, queue_key, 0)
+    out.write(actor)
 
 
 def write_delete(
@@ -243,10 +245,12 @@ def write_delete(
     if_unused: bool,
     if_empty: bool,
     is_replicated: bool,
+    actor: bytes = b"",
 ) -> None:
     flags = _flag(if_unused, _IF_UNUSED) | _flag(if_empty, _IF_EMPTY)
     flags |= _flag(is_replicated, _IS_REPLICATED)
-    _write_header(out, _DELETE, 0, request_id, queue_key, flags)
+    _write_header(out, _DELETE, len(actor), request_id, queue_key, flags)
+    out.write(actor)
 
 
 def write_consume(
@@ -414,7 +418,7 @@ class FrameDecoder:
         if kind == _COUNT:
             server.on_count(request_id, queue_key=slot_2)
         elif kind == _PURGE:
-            server.on_purge(request_id, queue_key=slot_2)
+            server.on_purge(request_id, queue_key=slot_2, actor=payload)
         elif kind == _DELETE:
             server.on_delete(
                 request_id,
@@ -422,6 +426,7 @@ class FrameDecoder:
                 if_unused=slot_3 & _IF_UNUSED != 0,
                 if_empty=slot_3 & _IF_EMPTY != 0,
                 is_replicated=slot_3 & _IS_REPLICATED != 0,
+                actor=payload,
             )
         elif kind == _CONSUME:
             server.on_consume(

@@ -126,12 +126,18 @@ class ServerHandler(ABC):
         """Reply with a queue's counts of ready messages and of consumers."""
 
     @abstractmethod
-    def on_purge(self, request_id: i64, queue_key: i64) -> None:
+    def on_purge(self, request_id: i64, queue_key: i64, actor: bytes) -> None:
         """Purge a queue, and reply with the count of purged messages."""
 
     @abstractmethod
     def on_delete(
-        self, request_id: i64, queue_key: i64, if_unused: bool, if_empty: bool, is_replicated: bool
+        self,
+        request_id: i64,
+        queue_key: i64,
+        if_unused: bool,
+        if_empty: bool,
+        is_replicated: bool,
+        actor: bytes,
     ) -> None:
         """Delete a queue, and reply with the count of deleted messages."""
 

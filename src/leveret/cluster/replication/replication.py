@@ -8,6 +8,7 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
+from leveret.broker.definitions.topology_events import emit_queue_deleted
 from leveret.broker.link import Link
 from leveret.broker.queue.queue import Queue
 from leveret.cluster.definitions import keys
@@ -170,6 +171,7 @@ class Replication:
         self.groups.pop(queue_id, None)
         host = self.hosts.pop(queue_id, None)
         if host is not None:
+            emit_queue_deleted(host.queue)  # With its virtual host, it outlasts its messages.
             host.queue.count_replica_as_deleted()
             host.member.close()
             for replica in host.member.replicas:

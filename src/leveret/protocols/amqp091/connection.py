@@ -63,9 +63,9 @@ class Connection(ChannelConnection):
         self._failed_method_id = method_id
         self.fail(refusal)
 
-    def log_refusal(self, what: str, refusal: RefusalError) -> None:
+    def describe_refusal(self, refusal: RefusalError) -> str:
         # A quoted frame may hold a password.
-        super().log_refusal(what, RefusalError(refusal.code, without_octets(refusal.detail)))
+        return str(RefusalError(refusal.code, without_octets(refusal.detail)))
 
     def remove_channel(self, channel: Channel) -> None:
         del self.channels[channel.number]

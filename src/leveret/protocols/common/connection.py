@@ -121,6 +121,7 @@ class BaseConnection(ABC):
         if self.state <= OPEN:
             if refusal.code != ReplyCode.CONNECTION_FORCED:
                 self.log_refusal("the connection", refusal)
+            self.note_close_reason(self.describe_refusal(refusal))
             self.refuse(refusal)
 
     # Called by the protocol
@@ -161,14 +162,23 @@ class BaseConnection(ABC):
         """Go on with the input in the next turn."""
         self._resume.schedule()
 
+    def describe_refusal(self, refusal: RefusalError) -> str:
+        """Return a refusal as the log may have it."""
+        return str(refusal)
+
     def log_refusal(self, what: str, refusal: RefusalError) -> None:
         self.broker.connection_log.warning(
-            "Closed %s of %s: %r", what, self.link.endpoint.peer(), str(refusal)
+            "Closed %s of %s: %r", what, self.link.endpoint.peer(), self.describe_refusal(refusal)
         )
+
+    def note_close_reason(self, reason: str) -> None:
+        if self.client is not None and self.state <= OPEN:
+            self.client.note_close_reason(reason)
 
     def disconnect(self, reason: str) -> None:
         """Close the socket without telling the client why."""
         self.broker.connection_log.warning("Dropped %s: %s.", self.link.endpoint.peer(), reason)
+        self.note_close_reason(reason)
         self.end(CLOSED)
         self.close_link()
 
@@ -231,6 +241,7 @@ class BaseConnection(ABC):
         if self.link_lost:
             has_handled_all = needs_input and not self.is_waiting()
             if has_handled_all or self.broker.flow_control.alarm is not None:
+                self.note_close_reason("the socket was closed unexpectedly")
                 self.end(CLOSED)
                 self._resume.close()
                 self.output.release()

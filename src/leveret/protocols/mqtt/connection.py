@@ -269,6 +269,7 @@ class MqttConnection(SerialConnection):
         return self.client.close()
 
     def _close(self, reason: int, detail: str) -> None:
+        self.note_close_reason(detail)
         last_packet = b""
         if self._connected is None or not self._connected.has_begun:
             last_packet = self._handshake.refusing_connack(reason, detail)

@@ -66,7 +66,8 @@ class Subscriptions:
                 if not is_deleting:
                     self._client.require_permission(CONFIGURE, "queue", name)
                     self._client.queue(name)
-                await self._registry.in_effect(self._vhost.delete_queue(queue))
+                actor = self._client.actor.because("its MQTT session starts anew")
+                await self._registry.in_effect(self._vhost.delete_queue(queue, actor))
 
     async def open(self) -> None:
         """Consume the session's queues, including any that came from imported definitions."""
@@ -165,7 +166,7 @@ class Subscriptions:
                 self._require_permissions(queue.name, binding.key)
             except RefusalError as refusal:
                 self._log_dropped(binding.key, refusal)
-                self._vhost.unbind(binding)
+                self._vhost.unbind(binding, self._client.actor.because(refusal.detail))
             else:
                 options = options_of(binding, qos)
                 source.add(binding, options)
@@ -223,7 +224,9 @@ class Subscriptions:
         """Add a binding after its options, since messages may arrive before it commits."""
         source.add(binding, options)
         try:
-            change = self._vhost.bind(self._exchange, source.queue, binding.key, binding.arguments)
+            change = self._vhost.bind(
+                self._exchange, source.queue, binding.key, binding.arguments, self._client.actor
+            )
             await self._registry.in_effect(change)
         except RefusalError:
             source.remove(binding)
@@ -234,7 +237,7 @@ class Subscriptions:
             self._exchange, equivalent.destination, equivalent.key, equivalent.arguments
         )
         if binding is not None:
-            await self._registry.in_effect(self._vhost.unbind(binding))
+            await self._registry.in_effect(self._vhost.unbind(binding, self._client.actor))
 
     def _remember(self, source: SubscriptionQueue, binding: Binding, options: int) -> None:
         self._bindings[binding.key] = source, binding

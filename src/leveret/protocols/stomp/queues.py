@@ -106,7 +106,7 @@ class QueueDeclarer:
         vhost = self._vhost
         is_unused = queue is not None and not queue.deleted and not queue.consumers.all
         if queue is not None and is_unused and not vhost.context.stopping:
-            vhost.delete_queue(queue)
+            vhost.delete_queue(queue, self._client.actor.because("its SUBSCRIBE has failed"))
 
     async def _declare_subscription_queue(
         self, destination: Destination, frame: ClientFrame

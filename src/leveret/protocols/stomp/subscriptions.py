@@ -104,7 +104,7 @@ class Subscriptions:
         ended = session.cancel(tag) or Future(done=True)
         self.forget(subscription)
         if deletes and not queue.deleted:
-            ended = ended.join(queue.vhost.delete_queue(queue) or Future(done=True))
+            ended = ended.join(queue.vhost.delete_queue(queue, session.client.actor))
         return ended
 
     def forget(self, subscription: Subscription) -> None:

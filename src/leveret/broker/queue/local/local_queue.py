@@ -11,6 +11,7 @@ from mypy_extensions import i64
 
 from leveret.broker.discards import PURGED
 from leveret.broker.errors import access_refused
+from leveret.broker.events.actor import Actor
 from leveret.broker.queue.backend import Removed
 from leveret.broker.queue.consumers import Consumer
 from leveret.broker.queue.feature import ADMIT, REFUSE, Feature
@@ -25,6 +26,7 @@ from leveret.broker.queue.moves.mover import has_stored_moves
 from leveret.broker.queue.options import QueueOptions
 from leveret.broker.queue.publishing import TARGET_DOWN, TARGET_FULL, PublishOptions, PublishOutcome
 from leveret.broker.queue.queue import Queue
+from leveret.broker.queue.queue_events import emit_for_queue
 from leveret.message.headers import EXPIRED, MAXLEN
 from leveret.message.message import NO_TTL, Message
 from leveret.runtime.future import Future, do_nothing
@@ -355,12 +357,17 @@ class LocalQueue(FeatureHost):
             return None
         return self.backlog.ready, len(queue.consumers.all)
 
-    async def purge(self) -> Removed | None:
+    async def purge(self, actor: Actor) -> Removed | None:
         blocker = self.active_moves[0] if self.active_moves else self.wait_for_requeues()
         if blocker is not None:
             await blocker.wait()
             return None
+        details: dict[str, object] = {
+            "messages_ready": self.backlog.ready,
+            "messages_delayed": self.delayed(),
+        }
         count = self.purge_now()
+        emit_for_queue("queue.purged", actor, self.queue, count, details)
         return count, barrier(self.backlog) if self.queue.stored else None
 
     def purge_now(self) -> int:
@@ -380,7 +387,9 @@ class LocalQueue(FeatureHost):
         self.mark_changed()
         return count
 
-    async def delete(self, *, if_unused: bool, if_empty: bool, seal: bool) -> Removed | None:
+    async def delete(
+        self, actor: Actor, *, if_unused: bool, if_empty: bool, seal: bool
+    ) -> Removed | None:
         queue = self.queue
         blocker = queue.pending_delete or self.wait_for_requeues()
         if blocker is not None:
@@ -388,7 +397,7 @@ class LocalQueue(FeatureHost):
             return None
         count = self.backlog.ready + self.delayed()
         return count, queue.vhost.delete_queue(
-            queue, if_unused=if_unused, if_empty=if_empty, seal=seal
+            queue, actor, if_unused=if_unused, if_empty=if_empty, seal=seal
         )
 
     def delete_as_unused(self) -> Future | None:

@@ -4,10 +4,11 @@ It never refuses a message, and ignores a message's own TTL. When it is over its
 bring on the disk alarm, it drops the oldest messages of the queue that has parked most.
 """
 
-from typing import final
+from typing import Final, final
 
 from mypy_extensions import i64
 
+from leveret.broker.events.actor import BROKER
 from leveret.broker.queue.backend import RequeueCause
 from leveret.broker.queue.features.length_limit import NO_LIMIT
 from leveret.broker.queue.local.local_queue import LocalQueue
@@ -15,8 +16,15 @@ from leveret.broker.queue.local.parking_order import ParkingOrder
 from leveret.broker.queue.moves.dead_letterer import RETRY
 from leveret.broker.queue.options import DROP_HEAD, QueueOptions
 from leveret.broker.queue.queue import Queue
+from leveret.broker.queue.queue_events import emit_for_queue
+from leveret.message.headers import MAXLEN
+from leveret.runtime.scheduler import NEVER, Timer
 from leveret.storage.entry import QueueEntry
 from leveret.storage.queue.backlog import Backlog
+
+_FIRST_REPORT_MS: Final = 1000
+_REPORT_INTERVAL_MS: Final = 60_000
+_OVER_LIMIT: Final = BROKER.because("the parking queue was over its limit")
 
 
 @final
@@ -26,6 +34,26 @@ class ParkingQueue(LocalQueue):
     def __init__(self, queue: Queue, backlog: Backlog) -> None:
         super().__init__(queue, backlog)
         self.order = self._parking_order = ParkingOrder(backlog, self.disk_space)
+        self._unreported_drops = 0
+        self._report_timer = Timer(queue.scheduler, self._report_drops)
+
+    def count_discard(self, cause: str) -> None:
+        super().count_discard(cause)
+        if cause == MAXLEN:
+            self._unreported_drops += 1
+            if self._report_timer.when_ms == NEVER:
+                self._report_timer.set(self.queue.scheduler.now_ms + _FIRST_REPORT_MS)
+
+    def close(self) -> None:
+        self._report_drops()
+        self._report_timer.close()
+        super().close()
+
+    def _report_drops(self) -> None:
+        count, self._unreported_drops = self._unreported_drops, 0
+        if count:
+            emit_for_queue("parking.dropped", _OVER_LIMIT, self.queue, count, {})
+            self._report_timer.set(self.queue.scheduler.now_ms + _REPORT_INTERVAL_MS)
 
     def effective_options(self, options: QueueOptions) -> QueueOptions:
         options = options.without_message_keys()

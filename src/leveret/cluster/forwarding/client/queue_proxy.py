@@ -11,7 +11,9 @@ from typing import final
 from librt.strings import BytesWriter
 from mypy_extensions import i64
 
+from leveret.broker.definitions.topology_events import forget_deleter_if_refused
 from leveret.broker.errors import RefusalError, ReplyCode, not_found
+from leveret.broker.events.actor import Actor
 from leveret.broker.queue.backend import QueueBackend, Removed
 from leveret.broker.queue.consumers import Consumer
 from leveret.broker.queue.publishing import TARGET_DOWN, PublishOptions, PublishOutcome
@@ -151,21 +153,30 @@ class QueueProxy(QueueBackend):
         reply = await self._reply_to(self._send(frames.write_count))
         return None if reply is None else (reply.value, reply.consumer_count)
 
-    async def purge(self) -> Removed | None:
+    async def purge(self, actor: Actor) -> Removed | None:
         if await self._has_waited_for_owner():
             return None
-        reply = await self._reply_to(self._send(frames.write_purge))
+        reply = await self._reply_to(self._send(partial(frames.write_purge, actor=actor.encode())))
         return None if reply is None else (reply.value, None)
 
-    async def delete(self, *, if_unused: bool, if_empty: bool, seal: bool) -> Removed | None:
+    async def delete(
+        self, actor: Actor, *, if_unused: bool, if_empty: bool, seal: bool
+    ) -> Removed | None:
         if await self._has_waited_for_owner():
             return None
         is_replicated = self._queue.is_replicated
         if is_replicated and not (if_unused or if_empty) and self._find_owner() is None:
-            await self._delete_leaderless(self._queue)
+            self._queue.deleted_by = actor
+            deletion = self._delete_leaderless(self._queue)
+            forget_deleter_if_refused(self._queue, deletion)
+            await deletion
             return 0, None
         write = partial(
-            frames.write_delete, if_unused=if_unused, if_empty=if_empty, is_replicated=is_replicated
+            frames.write_delete,
+            if_unused=if_unused,
+            if_empty=if_empty,
+            is_replicated=is_replicated,
+            actor=actor.encode(),
         )
         # Retry even if no other replica can lead, since a deletion can do without a leader.
         reply = await self._reply_to(self._send(write), retry_if_replicated=True)

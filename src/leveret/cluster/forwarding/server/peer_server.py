@@ -12,6 +12,7 @@ from mypy_extensions import i64
 from leveret.broker.broker import Broker
 from leveret.broker.definitions.vhost import vhost_of
 from leveret.broker.errors import as_refusal, not_found
+from leveret.broker.events.actor import Actor, decode_actor
 from leveret.broker.queue.queue import Queue
 from leveret.broker.session.client import Client
 from leveret.cluster.forwarding import frames
@@ -156,13 +157,22 @@ class PeerServer(ServerHandler):
     def on_count(self, request_id: i64, queue_key: i64) -> None:
         self._serve(request_id, self._count(queue_key))
 
-    def on_purge(self, request_id: i64, queue_key: i64) -> None:
-        self._serve(request_id, self._purge(queue_key))
+    def on_purge(self, request_id: i64, queue_key: i64, actor: bytes) -> None:
+        self._serve(request_id, self._purge(queue_key, decode_actor(actor)))
 
     def on_delete(
-        self, request_id: i64, queue_key: i64, if_unused: bool, if_empty: bool, is_replicated: bool
+        self,
+        request_id: i64,
+        queue_key: i64,
+        if_unused: bool,
+        if_empty: bool,
+        is_replicated: bool,
+        actor: bytes,
     ) -> None:
-        self._serve(request_id, self._delete(queue_key, if_unused, if_empty, is_replicated))
+        self._serve(
+            request_id,
+            self._delete(queue_key, if_unused, if_empty, is_replicated, decode_actor(actor)),
+        )
 
     def on_check_leader(self, request_id: i64, queue_key: i64) -> None:
         self._serve(request_id, self._check_leader(queue_key))
@@ -178,15 +188,15 @@ class PeerServer(ServerHandler):
                 await _after(queue.committed)
                 return Reply(counts[0], counts[1])
 
-    async def _purge(self, queue_key: i64) -> Reply:
+    async def _purge(self, queue_key: i64, actor: Actor) -> Reply:
         while True:
-            purged = await self._require_queue(queue_key).purge()
+            purged = await self._require_queue(queue_key).purge(actor)
             if purged is not None:
                 await _after(purged[1])
                 return Reply(purged[0])
 
     async def _delete(
-        self, queue_key: i64, if_unused: bool, if_empty: bool, is_replicated: bool
+        self, queue_key: i64, if_unused: bool, if_empty: bool, is_replicated: bool, actor: Actor
     ) -> Reply:
         while True:
             queue = self._queues.find(queue_key)
@@ -195,7 +205,7 @@ class PeerServer(ServerHandler):
             if (queue is None or queue.deleted) and not is_replicated:
                 return Reply()  # Deleting a queue that is gone is no error.
             queue = self._require_queue(queue_key)
-            deleted = await queue.delete(if_unused=if_unused, if_empty=if_empty, seal=False)
+            deleted = await queue.delete(actor, if_unused=if_unused, if_empty=if_empty, seal=False)
             if deleted is not None:
                 await _after(deleted[1])
                 return Reply(deleted[0])

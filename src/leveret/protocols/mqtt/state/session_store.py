@@ -5,6 +5,7 @@ from functools import partial
 from typing import Final, final
 
 from leveret.broker.access.users import User
+from leveret.broker.events.actor import BROKER
 from leveret.broker.queue.features.expiry_exemption import forget_exemption
 from leveret.broker.queue.queue import Queue
 from leveret.protocols.mqtt.codec.codes import NEVER_EXPIRES
@@ -134,9 +135,10 @@ class SessionStore:
         """Delete the queue of an ended session, trying again for as long as that is refused."""
         context = self._context
         self.deleting_queues.add(queue)
-        await context.vhost.delete_queue(queue).wait()
+        actor = BROKER.because("its MQTT session has ended")
+        await context.vhost.delete_queue(queue, actor).wait()
         while not queue.deleted and context.is_running():
             await context.scheduler.sleep(_DELETE_RETRY_MS)
             if not queue.deleted and context.is_running():
-                await context.vhost.delete_queue(queue).wait()
+                await context.vhost.delete_queue(queue, actor).wait()
         self.deleting_queues.discard(queue)

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import final
 
+from leveret.broker.events.actor import BROKER
 from leveret.protocols.mqtt.state.context import StateContext
 from leveret.runtime.future import Future
 
@@ -53,4 +54,4 @@ class SharedSubscriptions:
             vhost = self._context.vhost
             queue = vhost.queues.get(name)
             if queue is not None and not is_used.result():
-                vhost.delete_queue(queue)
+                vhost.delete_queue(queue, BROKER.because("its last MQTT subscriber has left"))

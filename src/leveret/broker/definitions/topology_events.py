@@ -1,0 +1,147 @@
+"""The events of creating and deleting queues, exchanges and bindings.
+
+A deletion is emitted when it is applied, by the node whose handle has a `deleted_by`. So one that
+is committed after its request has timed out is emitted too, and has its actor.
+"""
+
+from functools import partial
+from typing import Final
+
+from leveret.broker.binding import Binding, Destination
+from leveret.broker.events.actor import BROKER, Actor
+from leveret.broker.events.event import CHANGE, LOSS, TEMPORARY, Event, Events, is_refused
+from leveret.broker.queue.local.local_queue import local_queue
+from leveret.broker.queue.queue import Queue, VhostView
+from leveret.broker.queue.queue_events import emit_for_queue, queue_category
+from leveret.broker.routing.exchange import Exchange, source_of
+from leveret.runtime.future import Future
+
+EXPIRED: Final = BROKER.because("it was unused for its x-expires")
+UNUSED_QUEUE: Final = BROKER.because("it is auto-delete, and its last consumer has gone")
+UNUSED_EXCHANGE: Final = BROKER.because("it is auto-delete, and its last binding has gone")
+_DELETED_ELSEWHERE: Final = BROKER.because("another node has deleted or replaced it")
+
+
+def emit_queue_created(queue: Queue, actor: Actor) -> None:
+    details: dict[str, object] = {
+        "durable": queue.durable,
+        "exclusive": queue.exclusive_owner is not None,
+        "auto_delete": queue.auto_delete,
+        "arguments": queue.arguments,
+    }
+    event = Event(
+        "queue.created", actor, queue.vhost.name, queue.name, queue_category(queue), details
+    )
+    queue.vhost.context.events.emit(event)
+
+
+def emit_queue_deleted(queue: Queue) -> None:
+    """Emit the deletion of a queue if that falls to this node. A second call does nothing.
+
+    If another node has emitted it, unable to reach this one, `queue.dropped` adds the counts.
+    """
+    vhost, actor, is_local = queue.vhost, queue.deleted_by, queue.is_local()
+    if queue.is_deletion_emitted or queue.delayed_exchange is not None:
+        return
+    if vhost.is_being_deleted():
+        actor = _cascade_actor(vhost, queue)
+    if actor is None and not is_local:
+        return
+    queue.is_deletion_emitted = True
+    details: dict[str, object] = {"durable": queue.durable, "bindings": len(queue.inbound_bindings)}
+    local, messages = local_queue(queue), None
+    if local is not None and queue.down_reason is None:
+        ready = queue.ready() + local.requeuing_count()
+        unacked, delayed = queue.unacked, queue.delayed()
+        messages = int(ready + unacked + delayed)
+        details["messages_ready"] = ready
+        details["messages_unacknowledged"] = unacked
+        details["messages_delayed"] = delayed
+    action = "queue.dropped" if actor is None else "queue.deleted"
+    emit_for_queue(action, actor or _DELETED_ELSEWHERE, queue, messages, details)
+
+
+def emit_exchange_created(
+    events: Events, exchanges: dict[str, Exchange], exchange: Exchange, actor: Actor, change: Future
+) -> None:
+    """Emit a decided creation, unless it has failed or another declare has won the name."""
+    if change.error is None and exchanges.get(exchange.name, exchange).id == exchange.id:
+        record = exchange.to_record()
+        details: dict[str, object] = {
+            "type": record.exchange_type,
+            "durable": record.durable,
+            "auto_delete": record.auto_delete,
+            "internal": record.internal,
+            "arguments": record.arguments,
+        }
+        category = TEMPORARY if exchange.auto_delete else CHANGE
+        events.emit(Event("exchange.created", actor, record.vhost, record.name, category, details))
+
+
+def emit_exchange_deleted(vhost: VhostView, exchange: Exchange) -> None:
+    """Emit the deletion of an exchange if that falls to this node. A second call does nothing."""
+    queue, actor, messages = exchange.delay_queue, exchange.deleted_by, exchange.delayed_elsewhere
+    if vhost.is_being_deleted():
+        actor = _cascade_actor(vhost, queue)
+    if actor is None or exchange.is_deletion_emitted or not exchange.id:  # A built-in has no id.
+        return
+    exchange.is_deletion_emitted = True
+    if queue is not None and queue.is_local():
+        messages = int(queue.delayed_or_outgoing())
+    category = TEMPORARY if exchange.auto_delete else CHANGE
+    if queue is not None and exchange.stored and messages != 0:
+        category = LOSS
+    details: dict[str, object] = {"type": exchange.type, "bindings": len(exchange.bindings)}
+    event = Event("exchange.deleted", actor, vhost.name, exchange.name, category, details, messages)
+    vhost.context.events.emit(event)
+
+
+def emit_binding_changed(
+    events: Events, action: str, binding: Binding, actor: Actor, change: Future
+) -> None:
+    """Emit a decided bind or unbind, under the name of its destination.
+
+    There is none if it has failed, or if an equivalent binding was there first.
+    """
+    if change.error is not None or (binding.existing() or binding).id != binding.id:
+        return
+    source, destination = source_of(binding), binding.destination
+    details: dict[str, object] = {
+        "source_name": source.name,
+        "destination_kind": "queue" if isinstance(destination, Queue) else "exchange",
+        "routing_key": binding.key,
+        "arguments": binding.arguments,
+    }
+    category = queue_category(destination) if isinstance(destination, Queue) else CHANGE
+    events.emit(Event(action, actor, source.vhost_name, destination.name, category, details))
+
+
+def count_local_messages(queues: list[Queue]) -> int:
+    """Return how many messages this node would lose with those queues."""
+    held = 0
+    for queue in queues:
+        local = local_queue(queue)
+        if local is not None:
+            held += int(queue.ready() + local.requeuing_count() + queue.unacked + queue.delayed())
+    return held
+
+
+def forget_deleter_if_refused(destination: Destination, deletion: Future) -> None:
+    """Keep a refused deletion from being taken for the cause of a later one."""
+    deletion.then(partial(_forget_deleter, destination, destination.deleted_by, deletion))
+
+
+def _forget_deleter(destination: Destination, actor: Actor | None, deletion: Future) -> None:
+    if is_refused(deletion) and destination.deleted_by is actor:
+        destination.deleted_by = None
+
+
+def _cascade_actor(vhost: VhostView, holder: Queue | None) -> Actor | None:
+    """Return who deletes the virtual host, if this node is to emit the end of one of its objects.
+
+    That falls to the node of `holder`. With none in reach, it falls to the node of the request.
+    """
+    if holder is not None and holder.is_local():
+        return vhost.deleted_by
+    is_left_to_holder = holder is not None and holder.owner_node in vhost.nodes_told_of_deleter
+    return vhost.deleted_by if vhost.is_deletion_requested_here and not is_left_to_holder else None

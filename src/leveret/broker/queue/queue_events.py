@@ -1,0 +1,26 @@
+"""The events about one queue and its messages."""
+
+from leveret.broker.events.actor import Actor
+from leveret.broker.events.event import CHANGE, LOSS, TEMPORARY, Event
+from leveret.broker.queue.queue import Queue
+
+
+def queue_category(queue: Queue, messages: int | None = 0) -> str:
+    """Return the category of an event that removes so many messages. None stands for unknown."""
+    if queue.stored and messages != 0:
+        return LOSS
+    is_server_named = queue.name.startswith("amq.")
+    if queue.exclusive_owner is not None or queue.auto_delete or is_server_named:
+        return TEMPORARY
+    return CHANGE
+
+
+def emit_for_queue(
+    action: str, actor: Actor, queue: Queue, messages: int | None, details: dict[str, object]
+) -> None:
+    """Emit an event that has removed messages from a queue, or from a delayed exchange."""
+    exchange = queue.delayed_exchange
+    name = queue.name if exchange is None else exchange.name
+    category = queue_category(queue, messages)
+    event = Event(action, actor, queue.vhost.name, name, category, details, messages)
+    queue.vhost.context.events.emit(event)

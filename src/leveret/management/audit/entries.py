@@ -1,0 +1,120 @@
+"""An event as it is kept and shown: one JSON object, or one line of the log."""
+
+import json
+import re
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from leveret.broker.events.event import Event
+from leveret.management.redaction import without_passwords
+from leveret.message.table import decode_table, to_bytes
+
+_TEXT_LENGTH_MAX = 1024
+_DETAIL_BYTES_MAX = 4096
+_PLAIN_WORD = re.compile(r"[\w./:@+-]+", re.ASCII)
+
+
+class AuditEntry(Struct, gc=False):
+    """One act. `timestamp` is in milliseconds since 1970, and `node` is the node that recorded it.
+
+    `user` is empty for the broker's own acts. `messages` is how many the act removed, and null if
+    that is not known or does not apply.
+    """
+
+    id: str  # It comes first and starts with the time, so that stored lines sort by time.
+    timestamp: int
+    node: str
+    action: str
+    vhost: str
+    name: str
+    user: str
+    via: str
+    address: str
+    client: str
+    reason: str
+    messages: int | None
+    details: dict[str, Any]
+
+
+def id_prefix(timestamp: int) -> str:
+    """Return how the ids of that millisecond begin."""
+    return f"{min(max(timestamp, 0), 10**13 - 1):013d}"
+
+
+def entry_of(event: Event, entry_id: str, timestamp: int, node: str) -> AuditEntry:
+    actor = event.actor
+    texts = event.vhost, event.name, actor.user, actor.via, actor.address, actor.client
+    vhost, name, user, via, address, client = map(printable, texts)
+    reason = without_passwords(printable(actor.reason)) if "://" in actor.reason else actor.reason
+    return AuditEntry(
+        entry_id,
+        timestamp,
+        node,
+        event.action,
+        vhost,
+        name,
+        user,
+        via,
+        address,
+        without_passwords(client) if "://" in client else client,
+        printable(reason),
+        event.messages,
+        {key: _detail(value) for key, value in event.details.items() if value != b""},
+    )
+
+
+def log_line(entry: AuditEntry) -> str:
+    """Return the action, and then `key=value` pairs. All but a plain word is quoted as JSON."""
+    fields = {
+        "vhost": entry.vhost,
+        "name": entry.name,
+        "messages": entry.messages,
+        "user": entry.user,
+        "via": entry.via,
+        "address": entry.address,
+        "client": entry.client,
+        "reason": entry.reason,
+    }
+    pairs = [(key, value) for key, value in fields.items() if value not in ("", None)]
+    return " ".join(
+        [
+            entry.action,
+            *[f"{key}={_quoted(value)}" for key, value in [*pairs, *entry.details.items()]],
+        ]
+    )
+
+
+def printable(text: str) -> str:
+    """Cut a text short, and escape its bytes that are not UTF-8."""
+    text = text[:_TEXT_LENGTH_MAX]
+    return text if text.isascii() else to_bytes(text).decode(errors="backslashreplace")
+
+
+def _quoted(value: object) -> str:
+    if isinstance(value, str) and _PLAIN_WORD.fullmatch(value):
+        return value
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return text if text.isprintable() else json.dumps(value, separators=(",", ":"))
+
+
+def _detail(value: object) -> object:
+    """Return a detail as JSON of a bounded size, without the passwords of any URI in it."""
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, bytes) and len(value) > _DETAIL_BYTES_MAX:
+        return f"({len(value)} bytes)"
+    plain = _as_json(decode_table(value) if isinstance(value, bytes) else value)
+    size = len(msgspec.json.encode(plain))
+    return f"({size} bytes)" if size > _DETAIL_BYTES_MAX else plain
+
+
+def _as_json(value: object) -> object:
+    if isinstance(value, dict):
+        return {printable(str(key)): _as_json(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(inner) for inner in value]
+    if value is None or isinstance(value, int | float):
+        return value
+    return printable(without_passwords(str(value)))
