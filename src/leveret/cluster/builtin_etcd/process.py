@@ -140,7 +140,7 @@ class EtcdProcess:
             "quota-backend-bytes": self._builtin.quota_bytes,
             "snapshot-count": 10_000,  # This bounds the Raft log that etcd keeps in memory.
             "logger": "zap",
-            "log-level": "warn",
+            "log-level": "error",  # etcd 3.4 warns of every request that its gateway passes on.
             # Behind NAT, a member connects from another address than it advertises.
             f"{experimental}peer-skip-client-san-verification": "true",
         }

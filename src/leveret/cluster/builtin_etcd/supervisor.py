@@ -13,7 +13,7 @@ from leveret.cluster.builtin_etcd.discovery import Answer, StatusServer, ask_all
 from leveret.cluster.builtin_etcd.founding import Status, is_elected, vote_for
 from leveret.cluster.builtin_etcd.membership import ClusterView, LocalMember, remove_surplus
 from leveret.cluster.builtin_etcd.process import EtcdProcess
-from leveret.cluster.builtin_etcd.space import reclaim_space
+from leveret.cluster.builtin_etcd.space import needs_space, reclaim_space
 from leveret.cluster.errors import ClusterError, MetadataError
 from leveret.cluster.membership.members import Members
 from leveret.cluster.membership.records import CLUSTER_KEY
@@ -198,10 +198,9 @@ class BuiltinEtcd:
             return True
         status = await self._local_admin.status()
         may_reclaim = self._tasks.now() > self._reclaimed_at + _RECLAIM_INTERVAL_SECONDS
-        if may_reclaim and await reclaim_space(
-            self._local_admin, status, self._builtin.quota_bytes
-        ):
+        if may_reclaim and needs_space(status, self._builtin.quota_bytes):
             self._reclaimed_at = self._tasks.now()
+            await reclaim_space(self._local_admin, status, self._builtin.quota_bytes)
         is_leader = status.leader == status.header.member_id
         return not (is_leader and await remove_surplus(self._local_admin, status.leader, view))
 

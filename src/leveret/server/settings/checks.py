@@ -19,6 +19,7 @@ _NEEDS = {
     "tls_key": "tls_certificate",
     "tls_only": "tls_certificate",
 }
+_BARE_IPV6 = re.compile(r"[0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:.]*(%\w+)?")
 _CLUSTER_PORT_MAX = 65533
 _SEEDS_MAX = 64
 _NODE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,127}")
@@ -55,7 +56,7 @@ def require_consistent(settings: Settings, given: Container[str]) -> None:
 
 def split_address(address: str, setting: str = "cluster_address") -> tuple[str, int]:
     """Split HOST, HOST:PORT or [HOST]:PORT. A missing port is returned as 0."""
-    if not address or (address.count(":") > 1 and "[" not in address):
+    if not address or _BARE_IPV6.fullmatch(address):
         return address, 0
     with contextlib.suppress(ValueError):
         parts = urlsplit(f"//{address}")

@@ -25,6 +25,8 @@ from leveret.cluster.tls import TlsContextLoader
 _CONCURRENT_WRITES_MAX = 64
 # The gRPC codes that say that etcd examined a request and refused it.
 _REFUSAL_CODES = frozenset({3, 5, 6, 7, 8, 9, 11, 12, 16})
+# The replies to these do not say which cluster sent them.
+_WITHOUT_HEADER = ("maintenance/alarm", "maintenance/defragment", "maintenance/transfer-leadership")
 # Parts of etcd's error messages.
 _BUSY = "too many requests"
 _NO_LEADER = "no leader"
@@ -155,7 +157,8 @@ class Gateway:
 
     async def _request(self, url: str, path: str, body: Json, token: str) -> Reply:
         async with self._post(url, path, body, token) as response:
-            return self._parse_or_raise(url, await response.read())
+            text = await response.read()
+        return self._parse_or_raise(url, text, has_header=path not in _WITHOUT_HEADER)
 
     def _post(
         self, url: str, path: str, body: Json, token: str
@@ -168,7 +171,9 @@ class Gateway:
             allow_redirects=False,
         )
 
-    def _parse_or_raise(self, url: str, text: bytes | bytearray) -> Reply:
+    def _parse_or_raise(
+        self, url: str, text: bytes | bytearray, *, has_header: bool = True
+    ) -> Reply:
         try:
             reply = parse(text)
         except msgspec.DecodeError:
@@ -181,6 +186,8 @@ class Gateway:
             raise MetadataUnavailableError(f"{url}: {problem}", may_have_applied=may_have_applied)
         if reply.code in _REFUSAL_CODES or _is_stale_login(problem):
             raise (LeaseEndedError if _NO_LEASE in problem else MetadataError)(problem)
+        if not reply.code and not has_header:
+            return reply
         if reply.code or not reply.header.cluster_id:
             problem = problem or "this is not etcd"
             raise MetadataUnavailableError(f"{url}: {problem}", may_have_applied=True)
