@@ -78,10 +78,10 @@ class EtcdProcess:
                 status = await self._run(command)
                 error = f"it exited with status {status}: {self._directory.last_log_line()!r}"
             except OSError as failure:
-                error = f"it cannot be started: {failure}"
+                status, error = 1, f"it cannot be started: {failure}"
             if self._tasks.now() - began_at > _STABLE_SECONDS:
                 self.exits_in_a_row = 0
-            if self.exits_in_a_row < 2:
+            if status and self.exits_in_a_row < 2:  # A member that is removed exits with 0.
                 _log.warning("Restarting this node's etcd, because %s", error)
             self.exits_in_a_row, self.last_error = self.exits_in_a_row + 1, error
             delay = _RESTART_SECONDS_MIN * 2 ** min(self.exits_in_a_row - 1, 10)

@@ -106,7 +106,7 @@ def _convert(name: str, given: object, origin: str) -> Any:
     except msgspec.ValidationError as error:
         problem = str(error).partition(" - at ")[0]
         if kind is Literal:
-            problem = f"choose one of {', '.join(get_args(annotation))}"
+            problem = f"choose one of {', '.join(map(str, get_args(annotation)))}"
         shown = "that" if name in _NEVER_SHOWN or origin.endswith(FILE_SUFFIX) else repr(given)
         raise SettingError(f"{origin} cannot be {shown}: {problem}") from None
 
