@@ -12,9 +12,10 @@ class TlsInfo:
 
     version: str
     cipher: str
-    subject: str = ""  # These three describe the client's certificate, if it showed one.
+    subject: str = ""  # These four describe the client's certificate, if it showed one.
     issuer: str = ""
     validity: str = ""
+    serial_number: str = ""  # In hexadecimal.
 
 
 @dataclass(slots=True)

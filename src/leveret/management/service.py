@@ -40,7 +40,8 @@ class Service:
         self._context = context
         self._broker = context.broker
         self.shared = SharedState(context)
-        self._router = Router([*ROUTES, *context.plugin_routes])
+        routes = [*ROUTES, *context.plugin_routes]
+        self._router = Router(routes)
         self._console = ConsoleFiles(context)
         # Most descriptors are kept for messaging.
         self._sockets = SocketRegistry(min(_CONNECTIONS_MAX, context.connections_max // 2))
@@ -55,7 +56,10 @@ class Service:
 
             self.shared.peers = self._relay = relay.Relay(self.shared, context.cluster)
             self._relay_server = server.RelayServer(
-                self.shared, context.cluster, self._router, self._run
+                self.shared,
+                context.cluster,
+                Router(route for route in routes if not route.alias_of),
+                self._run,
             )
 
     def start_monitor(self) -> None:
@@ -121,9 +125,8 @@ class Service:
         if not is_private:
             user = await access.identify(shared, request, route)
         query, reason = list(request.query.items()), request.headers.get("X-Reason")
-        info = RequestInfo(
-            without_marks(raw_path) if has_marks else raw_path, query, reason, request
-        )
+        relayed_path = route.alias_of or (without_marks(raw_path) if has_marks else raw_path)
+        info = RequestInfo(relayed_path, query, reason, request)
         call = Call(shared, info, route, path, user)
         access.require_right(call)
         require_known_parameters(route, call.query)

@@ -401,3 +401,32 @@ def test_a_frozen_or_dead_node_is_shown_as_down_and_can_be_forgotten(tmp_path):
         shutil.rmtree(lost.data_dir)
         lost.start()
         assert (api.names("nodes"), Api.of(lost).names("queues")) == (NODES, ["on-n1", "on-n2"])
+
+
+def test_detailed_queues_are_not_confused_with_a_vhost_of_that_name(apis, vhost):
+    apis[0].put("vhosts/detailed")
+    fill(apis[0], "detailed", "inside", "n2", 1)
+    fill(apis[0], vhost, "outside", "n2", 2)
+    for path, expected in (
+        ("detailed?", {"inside": 1, "outside": 2}),
+        ("~detailed?names=marked&", {"inside": 1}),
+    ):
+        queues = Api(apis[0].url).get(f"queues/{path}name=side")
+        assert {queue["name"]: queue["messages"] for queue in queues} == expected
+    apis[0].delete("vhosts/detailed")
+
+
+def test_every_node_shows_a_quorum_queues_members(apis, vhost):
+    fill(apis[0], vhost, "jobs", "n2", 1, arguments={"x-queue-type": "quorum"})
+    expected = [(node, "leader" if node == "n2" else "follower", "voter") for node in NODES]
+
+    def members(api):
+        rows = api.get(f"queues/quorum/{vhost}/jobs/status")
+        return [(row["Node Name"], row["Raft State"], row["Membership"]) for row in rows]
+
+    wait_until(lambda: all(members(api) == expected for api in apis))
+
+
+def test_a_deprecated_feature_is_seen_in_use_from_another_node(apis, channel_at):
+    channel_at(2).basic_qos(prefetch_count=1, global_qos=True)
+    assert "global_qos" in apis[0].names("deprecated-features/used")

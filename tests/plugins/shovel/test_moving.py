@@ -189,3 +189,10 @@ def test_only_the_destination_queue_gets_a_message_with_a_cc_header(near, far):
     near.define(near.inside, far.uri)
     assert far.take(1)[0].headers == {"x-shovelled-cc": ["other"]}
     assert far.counts("other") == (0, 0)
+
+
+def test_a_shovel_with_a_duration_deletes_itself(near, far):
+    near.fill([b"1", b"2"])
+    near.define(near.inside, far.uri, src_delete_after_duration=1)
+    near.wait_until_deleted()
+    assert near.counts()[0] + far.counts()[0] == 2

@@ -81,3 +81,16 @@ def test_a_refusal_names_its_key(near, keys, code, field):
     body = {"value": value(near.inside, near.inside, **keys)}
     refused = near.api.send("PUT", f"parameters/shovel/{near.vhost}/s", body).json
     assert (refused["code"], refused["field"]) == (code, field)
+
+
+def test_one_shovel_comes_with_its_parameter(near, far):
+    near.define(near.inside, far.uri)
+    assert near.status()["value"] == value(near.inside, far.uri)
+    shown = policymaker(near).get(f"shovels/vhost/{near.vhost}/s")
+    assert shown["value"]["dest-uri"] == far.uri.replace(":guest@", ":********@")
+
+
+def test_an_internal_shovel_is_deleted_only_as_a_parameter(near, far):
+    near.define(near.inside, far.uri, internal=True)
+    assert near.api.status("DELETE", f"shovels/vhost/{near.vhost}/s") == 400
+    near.api.delete(f"parameters/shovel/{near.vhost}/s")

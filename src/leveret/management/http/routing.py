@@ -79,6 +79,9 @@ class Route:
     # Returns the definition at the path, or None, for `ETag`, `If-Match` and `If-None-Match`.
     etag_source: Callable[[Any], object] | None = None
     has_dry_run: bool = False  # Then its handler also serves the path under `DRY_RUN_PREFIX`.
+    # A path with the same answer, by which other nodes are asked. Names are not marked there, so
+    # this path's fixed word could be taken for one.
+    alias_of: str | None = None
     checks_query: bool = True  # False for a plugin's route that does not list its parameters.
 
     def is_dry_run(self) -> bool:

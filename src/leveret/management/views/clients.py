@@ -50,6 +50,7 @@ class Connection(Struct, kw_only=True):
     peer_cert_subject: str
     peer_cert_issuer: str
     peer_cert_validity: str
+    peer_cert_serial_number: str = ""
     client_properties: Table
     connected_at: int
     timeout: int
@@ -175,6 +176,7 @@ def connection_view(call: Call, client: Client) -> Connection:
         peer_cert_subject=tls.subject,
         peer_cert_issuer=tls.issuer,
         peer_cert_validity=tls.validity,
+        peer_cert_serial_number=tls.serial_number,
         client_properties=properties,
         connected_at=endpoint.connected_at_ms,
         timeout=endpoint.heartbeat_seconds,

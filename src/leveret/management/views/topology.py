@@ -103,6 +103,8 @@ class Queue(stats.Lengths, kw_only=True):
     diagnosis: list[Finding]
     consumer_utilisation: float = 0.0
     consumer_capacity: float = 0.0
+    internal: bool = False
+    internal_owner: bool = False
     messages_persistent: int = 0
     messages_ram: int = 0
     messages_ready_ram: int = 0
@@ -225,8 +227,8 @@ def queue_view(call: Call, queue: BrokerQueue) -> Queue:
         exclusive=queue.exclusive_owner is not None,
         owner_pid_details=connection_summary(queue.exclusive_owner),
         arguments=from_table(queue.arguments),
-        policy=_policy_name(queue),
-        operator_policy=policy.operator_policy.name if policy and policy.operator_policy else "",
+        policy=policy_name(queue),
+        operator_policy=operator_policy_name(queue),
         effective_policy_definition=policy.definition if policy else {},
         consumers=consumer_count(queue),
         exclusive_consumer_tag=first_tag if first and first.exclusive else "",
@@ -275,7 +277,7 @@ def exchange_view(call: Call, item: tuple[VirtualHost, BrokerExchange]) -> Excha
         auto_delete=exchange.auto_delete,
         internal=exchange.internal,
         arguments=from_table(exchange.arguments),
-        policy=_policy_name(exchange),
+        policy=policy_name(exchange),
         messages_delayed=None if is_unknown else delayed_in(exchange),
         message_stats=ExchangeStats(*statistics),
     )
@@ -306,7 +308,12 @@ def properties_key(key: str, arguments: bytes) -> str:
     return f"{escaped}~{urlsafe_b64encode(hashlib.sha256(ordered).digest()[:9]).decode()}"
 
 
-def _policy_name(destination: Destination) -> str:
+def operator_policy_name(queue: BrokerQueue) -> str:
+    policy = queue.policy
+    return policy.operator_policy.name if policy and policy.operator_policy else ""
+
+
+def policy_name(destination: Destination) -> str:
     return (
         destination.policy.policy.name if destination.policy and destination.policy.policy else ""
     )

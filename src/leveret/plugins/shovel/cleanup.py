@@ -158,7 +158,12 @@ class QueueCleanup:
     async def _drain(self, successor: ShovelVersion) -> None:
         """Move the former queue's messages to the destination with a temporary worker."""
         source = replace(self._source, queue=self._queue, is_predeclared=True)
-        definition = replace(successor.definition, source=source, delete_after="queue-length")
+        definition = replace(
+            successor.definition,
+            source=source,
+            delete_after="queue-length",
+            delete_after_seconds=None,
+        )
         worker = Worker(successor.record, self._context)
         moving = asyncio.create_task(worker.run(definition))
         try:

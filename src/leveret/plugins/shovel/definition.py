@@ -12,6 +12,7 @@ from leveret.client.uri import MalformedUriError, Uri, UriError, parse_uri
 from leveret.management.errors import in_field
 from leveret.management.json_codec import from_json, require_short, to_table
 from leveret.management.json_errors import invalid_value
+from leveret.message.message import TTL_MS_MAX
 from leveret.message.properties import PropertyValues, split_properties
 
 PREFETCH_MAX = 65535
@@ -65,6 +66,7 @@ class _Value(Struct, rename="kebab", forbid_unknown_fields=True):
     src_consumer_name: str = ""
     src_prefetch_count: _Count = 1000
     src_delete_after: _DeleteAfter = "never"
+    src_delete_after_duration: Annotated[int, Meta(ge=1, le=TTL_MS_MAX // 1000)] | None = None
     dest_protocol: str = "amqp091"
     dest_queue: _Name | None = None
     dest_queue_args: _Table = ()
@@ -76,6 +78,8 @@ class _Value(Struct, rename="kebab", forbid_unknown_fields=True):
     dest_publish_properties: _Properties | tuple[()] = ()
     ack_mode: str = "on-confirm"
     reconnect_delay: Annotated[float, Meta(ge=0, le=10**9)] = 1
+    internal: bool = False
+    internal_owner: _Table = ()  # RabbitMQ only names this in messages.
 
 
 @dataclass(frozen=True)
@@ -114,6 +118,7 @@ class Definition:
     consumer_tag: str
     prefetch: int
     delete_after: _DeleteAfter
+    delete_after_seconds: int | None
     adds_forward_header: bool
     adds_timestamp_header: bool
     properties: PropertyValues
@@ -141,6 +146,7 @@ def parse_definition(text: bytes) -> Definition:
         consumer_tag=require_short("src-consumer-name", value.src_consumer_name),
         prefetch=min(value.src_prefetch_count or PREFETCH_MAX, PREFETCH_MAX),
         delete_after=value.src_delete_after,
+        delete_after_seconds=value.src_delete_after_duration,
         adds_forward_header=value.dest_add_forward_headers,
         adds_timestamp_header=value.dest_add_timestamp_header,
         properties=split_properties(encode_properties(properties)),

@@ -2,15 +2,18 @@
 
 import time
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
+from leveret.broker.access.users import ADMINISTRATOR, POLICYMAKER
 from leveret.broker.records import ParameterRecord
-from leveret.management.errors import found
+from leveret.management.definitions.changes import value_of
+from leveret.management.errors import bad_request, found
 from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, by_names
+from leveret.management.redaction import without_passwords
 from leveret.plugin import Registry
 from leveret.plugins.shovel.service import COMPONENT, ShovelService
 from leveret.plugins.shovel.worker import STARTING, TERMINATED, Worker
@@ -46,6 +49,9 @@ class Shovel(Struct):
     dest_queue: str | UnsetType = UNSET
     dest_exchange: str | UnsetType = UNSET
     dest_exchange_key: str | UnsetType = UNSET
+    # A single shovel also has the fields of its parameter, for those who may read that.
+    component: str | UnsetType = UNSET
+    value: Any = UNSET
 
 
 def add_routes(registry: Registry, shovels: ShovelService) -> None:
@@ -73,11 +79,17 @@ def add_routes(registry: Registry, shovels: ShovelService) -> None:
         )
 
     async def get_shovel(call: Call) -> Shovel:
-        """One shovel."""
+        """One shovel, with its parameter."""
         record = find_record(call)
         node = node_of(call, record)
         remote_views = await call.gather(Shovel, [node] if node in call.other_nodes else [])
-        return remote_views.get(node) or view(call, record)
+        shovel = remote_views.get(node) or view(call, record)
+        shovel.component = COMPONENT
+        if call.user.has_tag(ADMINISTRATOR):
+            shovel.value = value_of(record)
+        elif call.user.has_tag(POLICYMAKER):
+            shovel.value = without_passwords(value_of(record))
+        return shovel
 
     async def restart_shovel(call: Call) -> None:
         """Close a shovel's connections, and start it anew."""
@@ -87,8 +99,11 @@ def add_routes(registry: Registry, shovels: ShovelService) -> None:
             shovels.restart(record)
 
     async def delete_shovel(call: Call) -> None:
-        """Delete a shovel's parameter."""
+        """Delete a shovel's parameter, unless the shovel is `internal`."""
         record = find_record(call)
+        value = value_of(record)
+        if isinstance(value, dict) and value.get("internal") is True:
+            raise bad_request("the shovel is protected, as it is internal; delete its parameter")
         await call.wait(call.broker.delete_definition(record))
 
     add = partial(registry.add_route, query=())

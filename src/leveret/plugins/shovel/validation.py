@@ -107,7 +107,7 @@ def require_no_loop(definition: Definition) -> None:
     messages.
     """
     source, destination = definition.source, definition.destination
-    is_endless = definition.delete_after == "never"
+    is_endless = definition.delete_after == "never" and definition.delete_after_seconds is None
     if is_endless and source.addresses() == destination.addresses() and _feeds(destination, source):
         kind = "exchange" if source.queue is None else "queue"
         raise precondition_failed(

@@ -44,10 +44,15 @@ class Worker:
     async def run(self, definition: Definition) -> bool:
         """Run the shovel.
 
-        Return True once it has moved all that it should, or False if it gives up.
+        Return True once it has moved all it should or its time is up, or False if it gives up.
         """
         try:
-            return await self._run(definition)
+            async with asyncio.timeout(None) as self._lifetime:
+                return await self._run(definition)
+        except TimeoutError:
+            if not self._lifetime.expired():
+                raise
+            return True
         finally:
             self.progress.report = lambda reason: None  # This breaks a reference cycle.
 
@@ -121,6 +126,9 @@ class Worker:
                 source.fail(ClientError(str(error)))
                 raise
         self._set_state(RUNNING, None)
+        if definition.delete_after_seconds is not None and self._lifetime.when() is None:
+            now = asyncio.get_running_loop().time()
+            self._lifetime.reschedule(now + definition.delete_after_seconds)
         await transfer.run(destination)
 
     @contextlib.asynccontextmanager

@@ -117,6 +117,7 @@ def describe_tls(endpoint: Endpoint, connection: ssl.SSLObject, login_from: str)
         _distinguished_name(certificate["issuer"]),
     )
     tls.validity = f"{certificate['notBefore']} - {certificate['notAfter']}"
+    tls.serial_number = certificate["serialNumber"]
     common_names = [value for part in subject for key, value in part if key == "commonName"]
     name = ",".join(common_names) if login_from == "common_name" else tls.subject
     endpoint.certificate_name = name or None

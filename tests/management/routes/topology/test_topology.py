@@ -141,3 +141,23 @@ def test_declaring_waits_for_a_removal_of_that_name(api, vhost, kind, name):
     # The aliveness test's queue is not durable, and may have come first.
     assert put.result() in ((201, 204) if api.get(path)["durable"] else (400,))
     assert [binding for binding in api.get(f"bindings/{vhost}") if binding["source"]] == []
+
+
+def test_a_single_broker_is_the_one_member_of_a_quorum_queue(api, vhost):
+    node, path = api.get("overview")["node"], f"queues/quorum/{vhost}"
+    api.put(f"queues/{vhost}/q", durable=True, arguments={"x-queue-type": "quorum"})
+    api.put(f"queues/{vhost}/classic", durable=True)
+    api.post(f"{path}/q/replicas/add", node=node)
+    assert api.post(f"queues/quorum/replicas/on/{node}/grow") == []
+    (member,) = api.get(f"{path}/q/status")
+    assert (member["Node Name"], member["Raft State"]) == (node, "leader")
+    assert api.send("GET", f"{path}/classic/status").json["reason"] == "classic_queue_not_supported"
+
+
+def test_a_list_without_stats_names_the_policies(api, vhost):
+    api.put(f"queues/{vhost}/q")
+    api.put(f"policies/{vhost}/p", pattern="", definition={"max-length": 9})
+    api.put(f"operator-policies/{vhost}/o", pattern="", definition={"max-length": 5})
+    (queue,) = api.get(f"queues/{vhost}?disable_stats=true")
+    assert (queue["policy"], queue["operator_policy"]) == ("p", "o")
+    assert queue["effective_policy_definition"] == {"max-length": 5}

@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from leveret.broker.errors import RefusalError
 from leveret.broker.inspection.delayed import delay_queue_of
 from leveret.broker.patterns import Pattern, PatternTooSlowError
 from leveret.broker.queue.queue import Queue
-from leveret.management.errors import bad_request
+from leveret.management.errors import bad_request, unavailable
 from leveret.management.handling.call import Call
 from leveret.management.http.routing import Right, Routes
 from leveret.management.routes.operations.checks.queues import unreplicated_queues
@@ -18,7 +18,7 @@ from leveret.management.routes.operations.members import Holding, member_in_path
 from leveret.management.routes.topology.exchanges import exchange_in_path
 from leveret.management.routes.topology.queues import queue_in_path
 from leveret.management.statistics.readings import queues_in
-from leveret.management.views.replicas import replica_status
+from leveret.management.views.replicas import group_of, replica_status
 from leveret.management.views.topology import kind_and_name
 
 if TYPE_CHECKING:
@@ -66,6 +66,15 @@ class KeptQueue(Holding):
     is_replicated: bool  # Whether it has a member on another node.
 
 
+class ReplicaState(Struct):
+    """One member of a quorum queue, in Raft's words. One that is not in sync is `promotable`."""
+
+    node: str = field(name="Node Name")
+    state: Literal["leader", "follower", "noproc"] = field(name="Raft State")
+    membership: Literal["voter", "promotable"] = field(name="Membership")
+    term: int = field(name="Term")
+
+
 def _maintenance(call: Call) -> "Maintenance":
     if call.context.cluster is None:
         raise bad_request("the broker is not in a cluster")
@@ -104,10 +113,34 @@ async def _change_each(
     return sorted(outcomes, key=lambda outcome: (outcome.vhost, outcome.name))
 
 
+@routes.add("GET /api/queues/quorum/{vhost}/{name}/status", Right.MANAGEMENT)
+async def list_members(call: Call) -> list[ReplicaState]:
+    """List the members of a quorum queue. As in RabbitMQ, a classic queue gets 503."""
+    queue = queue_in_path(call)
+    if not queue.options.quorum:
+        raise unavailable("classic_queue_not_supported")
+    replicas, group = replica_status(call, queue), group_of(call, queue)
+    up = [node for node in replicas.members if node == call.node or call.shared.peers.is_up(node)]
+    leader = queue.owner_node if group is None else group.leader
+    voters = replicas.members if group is None else group.in_sync.values()
+    return [
+        ReplicaState(
+            node,
+            "noproc" if node not in up else "leader" if node == leader else "follower",
+            "voter" if node in voters else "promotable",
+            1 if group is None else group.epoch,
+        )
+        for node in replicas.members
+    ]
+
+
 @routes.add("POST /api/queues/quorum/{vhost}/{name}/replicas/add", Right.ADMINISTRATOR)
 async def add_member(call: Call, body: Member) -> None:
     """Add a replica of a quorum queue on that node. The replica then catches up."""
-    await _maintenance(call).add_replica(queue_in_path(call), body.node)
+    queue = queue_in_path(call)
+    if call.context.cluster is None and queue.options.quorum and body.node == call.node:
+        return  # It is the one member already.
+    await _maintenance(call).add_replica(queue, body.node)
 
 
 @routes.add("DELETE /api/queues/quorum/{vhost}/{name}/replicas/delete", Right.ADMINISTRATOR)
@@ -119,7 +152,10 @@ async def delete_member(call: Call, body: Member) -> None:
 @routes.add("POST /api/queues/quorum/replicas/on/{node}/grow", Right.ADMINISTRATOR)
 async def grow(call: Call, body: Growth) -> list[Outcome]:
     """Add a replica on that node to each matching quorum queue."""
-    node, maintenance = member_in_path(call), _maintenance(call)
+    node = member_in_path(call)
+    if call.context.cluster is None:
+        return []  # A single broker is a member of every queue.
+    maintenance = _maintenance(call)
 
     def is_chosen(queue: Queue) -> bool:
         members = replica_status(call, queue).members

@@ -1,6 +1,6 @@
 """Routes for queues."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Literal
 
@@ -24,9 +24,17 @@ from leveret.management.statistics.aggregation import aggregate
 from leveret.management.statistics.readings import consumer_count, lengths_of, queues_in
 from leveret.management.views.clients import consumer_views, is_listed_here
 from leveret.management.views.diagnosis import diagnosis_of
-from leveret.management.views.replicas import is_served_here, node_of, queue_state
+from leveret.management.views.replicas import is_served_here, node_of, queue_state, replica_status
 from leveret.management.views.stats import MessageStats, message_statistics
-from leveret.management.views.topology import Queue, QueueInFull, queue_type, queue_view, with_nulls
+from leveret.management.views.topology import (
+    Queue,
+    QueueInFull,
+    operator_policy_name,
+    policy_name,
+    queue_type,
+    queue_view,
+    with_nulls,
+)
 from leveret.runtime.future import Future
 
 _Fields = dict[str, Callable[[BrokerQueue], object]]
@@ -39,6 +47,9 @@ _DEFINITION: _Fields = {
     "auto_delete": lambda queue: queue.auto_delete,
     "exclusive": lambda queue: queue.exclusive_owner is not None,
     "arguments": lambda queue: from_table(queue.arguments),
+    "policy": policy_name,
+    "operator_policy": operator_policy_name,
+    "effective_policy_definition": lambda queue: queue.policy.definition if queue.policy else {},
 }
 _TOTALS: _Fields = {
     "messages": lambda queue: sum(lengths_of(queue)),
@@ -75,13 +86,24 @@ def _current(call: Call) -> int | None:
 
 
 @routes.add("GET /api/queues/{vhost}", Right.MANAGEMENT, query=_LIST_QUERY)
+@routes.add("GET /api/queues/detailed", Right.MANAGEMENT, query=_LIST_QUERY, alias_of="/api/queues")
 @routes.add("GET /api/queues", Right.MANAGEMENT, query=_LIST_QUERY)
 async def list_queues(call: Call) -> Listing[Queue]:
-    """List queues."""
-    placed: _Fields = {"node": partial(node_of, call), "state": partial(queue_state, call)}
+    """List queues, with all their statistics."""
+    return _listing(call, queues_in(call.vhosts()))
+
+
+def _listing(call: Call, queues: Iterable[BrokerQueue]) -> Listing[Queue]:
+    placed: _Fields = {
+        "node": partial(node_of, call),
+        "state": partial(queue_state, call),
+        "leader": lambda queue: replica_status(call, queue).leader,
+        "members": lambda queue: replica_status(call, queue).members,
+        "online": lambda queue: replica_status(call, queue).online,
+    }
     brief = [*_DEFINITION, *placed, *(_TOTALS if call.flag("enable_queue_totals") else ())]
     return Listing(
-        queues_in(call.vhosts()),
+        queues,
         lambda call, queue: with_nulls(call, queue_view(call, queue)),
         order=lambda queue: by_names(queue.vhost.name, queue.name),
         cheap_fields=_DEFINITION | _statistics(call) | placed | _rates(call),

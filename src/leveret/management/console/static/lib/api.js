@@ -14,7 +14,7 @@ export const revision = new Store(0);
 
 // Names that need the "~" of `names=marked`: those that start with it, "." and "..", which a
 // browser would resolve, and the fixed words of routes.
-const NEEDS_MARK = /^(~|(\.\.?|without-permissions|bulk-delete|username|quorum)$)/;
+const NEEDS_MARK = /^(~|(\.\.?|without-permissions|bulk-delete|username|quorum|detailed)$)/;
 
 /** A refusal, with the API's `code`, `field`, `parameters` and English `reason`. */
 export class ApiError extends Error {
