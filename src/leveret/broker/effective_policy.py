@@ -6,7 +6,7 @@ from leveret.broker.records import PolicyRecord
 
 # If two sources set one of these keys, the stricter value applies.
 LIMIT_KEYS = ("expires", "message-ttl", "max-length", "max-length-bytes", "delivery-limit")
-_LOWERED_KEYS = (*LIMIT_KEYS, "consumer-timeout")  # An operator policy can only lower these.
+LOWERED_KEYS = (*LIMIT_KEYS, "consumer-timeout")  # An operator policy can only lower these.
 
 
 class EffectivePolicy:
@@ -20,7 +20,7 @@ class EffectivePolicy:
         if operator_policy is not None:
             self.consumer_timeout_max_ms = operator_policy.definition.get("consumer-timeout", 0)
             for key, value in operator_policy.definition.items():
-                in_both = key in _LOWERED_KEYS and key in self.definition
+                in_both = key in LOWERED_KEYS and key in self.definition
                 self.definition[key] = stricter(self.definition[key], value) if in_both else value
 
 

@@ -75,6 +75,7 @@ def test_move_says_how_many_went_and_fails_at_a_full_queue(ctl, channel, name, q
     channel.queue_declare(name, arguments={"x-max-length": 2})
     publish(queue, b"a", b"b", b"c")
     assert ctl("move", queue, name, "--dry-run").startswith("Dry run. Nothing was moved.")
+    assert ctl.failure(69, "move", queue, "absent") == "no queue 'absent' in vhost '/'"
     once = "-q", "move", queue, name, "--count", 1, "--id", "first"
     assert ctl(*once) == ctl(*once) == f"Moved 1 message to queue '{name}'\n"
     problem = ctl.failure(69, "move", queue, name)

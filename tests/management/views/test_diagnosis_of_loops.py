@@ -39,7 +39,7 @@ def test_a_message_loops_until_it_is_acknowledged(
     for _ in range(ROUNDS):
         fail(channel)
     tag = get(channel)
-    assert findings()["message_loops"] == LOOPING
+    assert findings() == {"message_loops": LOOPING}
     api.publish(vhost, "q")
     channel.basic_ack(tag)
     channel.queue_declare("q", passive=True)
@@ -62,6 +62,18 @@ def test_one_that_loops_is_found_among_many_that_fail_once(api, vhost, findings,
         else:
             channel.basic_nack(delivery.delivery_tag)
     assert findings()["message_loops"]["message"] == "poison"
+
+
+def test_a_message_that_is_not_text_is_named_too(api, vhost, findings, open_channel):
+    api.put(f"queues/{vhost}/q")
+    api.post(f"bindings/{vhost}/e/amq.fanout/q/q")
+    channel = open_channel()
+    channel.basic_publish("amq.fanout", b"key\xff", b"\xff" + b"x" * 99)
+    for _ in range(ROUNDS):
+        nack(channel)
+    get(channel)
+    looping = findings()["message_loops"]
+    assert (looping["message"], looping["routing_key"][:3]) == ("\ufffd" + "x" * 39, "key")
 
 
 def test_only_a_user_who_may_read_the_queue_learns_which_it_is(

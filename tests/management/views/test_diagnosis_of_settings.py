@@ -91,8 +91,8 @@ def test_a_policy_key_without_effect(api, vhost, findings, arguments, key, value
 
 
 def test_an_operator_policy_overrules_a_higher_limit_and_allows_a_lower(api, vhost, findings):
-    api.put(f"queues/{vhost}/q")
-    put_policy(api, vhost, "cap", {"max-length": 5}, "operator-policies")
+    api.put(f"queues/{vhost}/q", arguments={"x-consumer-timeout": 9000})
+    put_policy(api, vhost, "cap", {"max-length": 5, "consumer-timeout": 5000}, "operator-policies")
     put_policy(api, vhost, "p", {"max-length": 9})
     names = {"policy": "p", "key": "max-length", "operator_policy": "cap"}
     assert findings() == {"policy_key_overruled": names}

@@ -28,6 +28,7 @@ from leveret.message.table import split_table
 _CONSUMERS_CHECKED = 1000
 _HUNG_CONSUMERS_NAMED = 5
 _PARKED_BYTES_WARNING = 1 << 30
+# These would mislead beside a finding that names their cause.
 _SYMPTOMS = ("consumers_busy", "not_acknowledging", "prefetch_full")
 
 
@@ -45,17 +46,13 @@ def diagnose(queue: Queue, is_progressing: Callable[[Queue | BaseSession], bool]
     if not (queue.arguments or queue.policy or queue.ready() or queue.unacked or queue.delayed()):
         return []
     flow = list(_flow_findings(queue, is_progressing))
-    holders = list(_hung_findings(queue)) if queue.unacked else []
-    if (
-        not holders
-        and queue.unacked
-        and all(found.severity == "info" or found.code == "no_consumer" for found in flow)
-    ):
-        holders = list(_unacked_findings(queue, is_progressing))
-    loops = list(_loop_findings(queue))
-    if holders or loops:  # These name the cause of what would otherwise look like mere load.
+    causes = [*_hung_findings(queue), *_loop_findings(queue)]
+    is_explained = any(found.severity != "info" and found.code != "no_consumer" for found in flow)
+    if queue.unacked and not causes and not is_explained:
+        causes += _unacked_findings(queue, is_progressing)
+    if causes:
         flow = [found for found in flow if found.code not in _SYMPTOMS]
-    findings = [*loops, *_argument_findings(queue), *flow, *holders]
+    findings = [*causes, *_argument_findings(queue), *flow]
     return sorted(findings, key=lambda found: found.severity == "info")
 
 
@@ -108,7 +105,7 @@ def _sample_of(queue: Queue) -> list[Subscription]:
 
 
 def _hung_findings(queue: Queue) -> Iterator[Finding]:
-    suspects = hung_consumers(_sample_of(queue))
+    suspects = hung_consumers(_sample_of(queue)) if queue.unacked else []
     hung = (consumer for consumer in suspects if not holds_only_scheduled_tasks(consumer))
     unnamed = []
     for consumer in islice(hung, _HUNG_CONSUMERS_NAMED):

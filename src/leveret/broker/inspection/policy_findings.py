@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from leveret.broker.definitions.policy import IGNORED_KEYS, QUEUE_KEYS, Policy
 from leveret.broker.definitions.vhost import vhost_of
-from leveret.broker.effective_policy import LIMIT_KEYS, EffectivePolicy
+from leveret.broker.effective_policy import LOWERED_KEYS, EffectivePolicy
 from leveret.broker.inspection.findings import Finding, finding
 from leveret.broker.queue.queue import Queue
 from leveret.broker.records import PolicyRecord
@@ -72,7 +72,7 @@ def _key_finding(subject: _Subject, record: PolicyRecord, key: str) -> Finding |
         return finding("policy_key_for_exchanges", **names)
     if key == "ha-mode" and not subject.can_be_mirrored:
         return finding("policy_key_for_mirrors", **names)
-    if key not in QUEUE_KEYS or (record.operator and key in (*LIMIT_KEYS, "overflow")):
+    if key not in QUEUE_KEYS or (record.operator and key in (*LOWERED_KEYS, "overflow")):
         return None  # An operator's limit is a cap, so a stricter one does not defeat it.
     needed = _NEEDED_KEYS.get(key, ())
     if needed and not any(f"x-{other}" in subject.fields for other in needed):

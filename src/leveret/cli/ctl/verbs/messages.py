@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from urllib.parse import urlencode
 
+from leveret.cli.api import ApiError
 from leveret.cli.ctl.output import Value, paragraphs
 from leveret.cli.ctl.verb import Invocation, Item, Verb
 from leveret.cli.errors import CommandError, ExitStatus
@@ -99,6 +100,8 @@ def _move(call: Invocation) -> Value:
     try:
         result = call.api.request_json("POST", path, body)
     except CommandError as error:
+        if isinstance(error, ApiError) and error.body.get("code") == "not_found":
+            raise CommandError(str(error)) from None  # It is the destination that is missing.
         if error.status != ExitStatus.TIMED_OUT:
             raise
         advice = f"the move may be going on. To wait for it, repeat this with --id {move_id}"
