@@ -341,7 +341,7 @@ class Subscription(Consumer):
 
     def _end_wait(self) -> None:
         now_ms, longest_ms = self.queue.scheduler.now_ms, self.longest_wait_ms
-        self.longest_wait_ms = max(now_ms - self.waiting_since_ms, longest_ms * 15 >> 4, i64(0))
+        self.longest_wait_ms = max(now_ms - self.waiting_since_ms, longest_ms * 15 >> 4)
         self.waiting_since_ms = now_ms
 
     def _prefetch_credit(self) -> i64:
