@@ -48,11 +48,12 @@ def diagnose(queue: Queue, is_progressing: Callable[[Queue | BaseSession], bool]
     flow = list(_flow_findings(queue, is_progressing))
     causes = [*_hung_findings(queue), *_loop_findings(queue)]
     is_explained = any(found.severity != "info" and found.code != "no_consumer" for found in flow)
+    holders = []
     if queue.unacked and not causes and not is_explained:
-        causes += _unacked_findings(queue, is_progressing)
-    if causes:
+        holders = list(_unacked_findings(queue, is_progressing))
+    if causes or holders:
         flow = [found for found in flow if found.code not in _SYMPTOMS]
-    findings = [*causes, *_argument_findings(queue), *flow]
+    findings = [*causes, *_argument_findings(queue), *flow, *holders]
     return sorted(findings, key=lambda found: found.severity == "info")
 
 
