@@ -1,5 +1,7 @@
 """What a bearer token allows, and when it ends."""
 
+import asyncio
+
 import pytest
 
 from leveret.broker.access.users import User
@@ -11,11 +13,11 @@ def bearer_of(user):
     return {"Authorization": f"Bearer {user.post('token')['token']}"}
 
 
-def test_a_token_has_its_users_present_rights_until_it_is_revoked(api, new_user):
-    user = new_user("administrator")
+def test_a_token_has_its_users_rights_until_it_is_revoked(api, new_user):
+    user = new_user("management")
     name, bearer, other = user.credentials[0], bearer_of(user), bearer_of(user)
     assert api.send("GET", "whoami", headers=bearer).json["name"] == name
-    api.put(f"users/{name}", **api.get(f"users/{name}") | {"tags": "management"})
+    api.put(f"users/{name}", **api.get(f"users/{name}"))
     assert api.send("GET", "users", headers=bearer).refusal == (401, "Not administrator user")
     assert api.status("DELETE", "token", headers=bearer) == 204
     assert api.send("GET", "whoami", headers=bearer).refusal == (401, "The token is not valid")
@@ -35,6 +37,16 @@ def test_a_new_password_or_a_new_user_of_that_name_ends_it(api, new_user, is_del
     assert api.status("GET", "whoami", headers=bearer) == 401
 
 
+def test_other_tags_end_it_for_good_unless_it_set_them(api, new_user):
+    user = new_user("administrator")
+    path, own, other = f"users/{user.credentials[0]}", bearer_of(user), bearer_of(user)
+    record = api.get(path)
+    assert api.status("PUT", path, record | {"tags": "management"}, own) == 204
+    assert api.send("GET", "users", headers=own).refusal == (401, "Not administrator user")
+    api.put(path, **record)
+    assert api.send("GET", "whoami", headers=other).refusal == (401, "The token is not valid")
+
+
 def test_a_token_cannot_prolong_itself(api):
     assert api.status("POST", "token", headers=bearer_of(api)) == 400
     assert api.status("DELETE", "token") == 400
@@ -49,9 +61,9 @@ def test_a_script_is_refused_without_a_pop_up(api, value):
 
 def test_tokens_expire_stay_on_loopback_and_are_bounded():
     tokens, ann, bob = Tokens(), *[User(UserRecord(0, name, "", "")) for name in ("ann", "bob")]
-    local, remote = tokens.issue(ann, True, 1000), tokens.issue(ann, False, 1000)
+    local, remote = [asyncio.run(tokens.issue(ann, is_local, 1000)) for is_local in (True, False)]
     assert [tokens.holder(local, True, now_ms) for now_ms in (999, 1000)] == [ann, None]
     assert [tokens.holder(token, False, 0) for token in (local, remote)] == [None, ann]
-    many = [tokens.issue(bob, True, 1000) for _ in range(PER_USER_MAX + 1)]
+    many = [asyncio.run(tokens.issue(bob, True, 1000)) for _ in range(PER_USER_MAX + 1)]
     assert [tokens.holder(token, True, 0) for token in many] == [None] + [bob] * PER_USER_MAX
     assert tokens.holder(local, True, 0) is ann

@@ -69,6 +69,8 @@ class Users:
         """The callbacks act on a user's open connections. The second is given a virtual host."""
         self.on_removing = on_removing
         self._on_permissions_changed = on_permissions_changed
+        # Called with a user's name and new record, which is None after a deletion.
+        self.on_changed: list[Callable[[str, UserRecord | None], None]] = []
         self.by_name: dict[str, User] = {}
         # By virtual host, and then by user and, for a topic permission, exchange.
         self._granted: dict[str, dict[tuple[str, str | None], AnyPermissionRecord]] = {}
@@ -108,6 +110,8 @@ class Users:
         if isinstance(record, UserRecord):
             # A request by that user may still be running, and must lose its rights.
             self.by_name.pop(record.name).record = replace(record, tags=())
+            for callback in self.on_changed:
+                callback(record.name, None)
             return
         user = self.by_name[record.user]
         if isinstance(record, PermissionRecord):
@@ -124,6 +128,8 @@ class Users:
         if not has_same_password(user.record, record):
             user.password_digest = None
         user.record = record
+        for callback in self.on_changed:
+            callback(record.name, record)
 
 
 def has_same_password(first: UserRecord, second: UserRecord) -> bool:

@@ -102,11 +102,11 @@ async def _log_in(shared: SharedState, request: web.BaseRequest, is_known: bool)
     return login.user
 
 
-def keep_session(call: Call, record: UserRecord) -> None:
-    """Keep the request's token valid when the request changes its own user's password."""
+async def keep_session(call: Call, record: UserRecord) -> None:
+    """Keep the request's token valid when the request changes its own user's password or tags."""
     token = None if call.is_relayed else bearer_token(call.request)
     if token is not None and record.name == call.user.name:
-        call.shared.tokens.extend_to(token, record.password_hash)
+        await call.shared.tokens.extend_to(token, record)
 
 
 def require_tag(user: User, right: Right) -> None:

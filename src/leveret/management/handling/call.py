@@ -80,6 +80,7 @@ class SharedState:
         self.sampler = Sampler(context, self.slicer)
         self.health = HealthMonitor(context, self.slicer)
         self.tokens = Tokens()
+        context.broker.users.on_changed.append(self.tokens.on_user_changed)
         self.moves = RecentMoves()
         self.importing = asyncio.Lock()
         self.conditional_changes = asyncio.Lock()

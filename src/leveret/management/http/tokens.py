@@ -2,9 +2,13 @@
 
 import hashlib
 import secrets
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
+import msgspec
+
 from leveret.broker.access.users import User
+from leveret.broker.records import UserRecord
 
 LIFE_MS = 12 * 3600 * 1000
 PER_USER_MAX = 32
@@ -12,52 +16,93 @@ _TOKENS_MAX = 10_000
 
 
 @dataclass(frozen=True)
-class _Grant:
+class Grant:
     """What a token allows: whose it is, from where it may be used, and until when."""
 
     user: User
-    password_hashes: tuple[str, ...]  # The token is valid while the user has one of these.
+    fingerprints: tuple[bytes, ...]  # The token is valid while its user has one of these.
     is_loopback: bool
     expires_at_ms: int
 
 
 class Tokens:
-    """The issued tokens. They are kept only in memory, so a restart revokes them all."""
+    """The issued tokens, by their digests. They are kept only in memory.
+
+    A revoked token is remembered too, so that a node that missed its end cannot bring it back.
+    """
 
     def __init__(self) -> None:
-        self._grants: dict[bytes, _Grant] = {}  # By the token's digest, the oldest first.
+        self.grants: dict[bytes, Grant] = {}  # The oldest first.
+        self.revoked: dict[bytes, None] = {}  # Likewise.
+        self._by_user: dict[str, dict[bytes, None]] = {}
+        # In a cluster, this tells the other nodes that the tokens with these digests have changed.
+        self.share: Callable[[list[bytes]], Awaitable[None]] | None = None
 
-    def issue(self, user: User, is_loopback: bool, expires_at_ms: int) -> str:
-        own = [key for key, grant in self._grants.items() if grant.user.name == user.name]
-        if len(own) >= PER_USER_MAX:
-            del self._grants[own[0]]
-        elif len(self._grants) >= _TOKENS_MAX:
-            del self._grants[next(iter(self._grants))]
+    async def issue(self, user: User, is_loopback: bool, expires_at_ms: int) -> str:
         token = secrets.token_urlsafe(32)
-        grant = _Grant(user, (user.record.password_hash,), is_loopback, expires_at_ms)
-        self._grants[_digest(token)] = grant
+        displaced = list(self._by_user.get(user.name, ()))[: 1 - PER_USER_MAX]
+        for digest in displaced:
+            self.remove(digest)
+        grant = Grant(user, (_fingerprint(user.record),), is_loopback, expires_at_ms)
+        self.add(_digest(token), grant)
+        await self._share(*displaced, _digest(token))
         return token
 
     def holder(self, token: str, is_loopback: bool, now_ms: int) -> User | None:
-        """Return a valid token's user. One who was deleted has no tags, and can do nothing."""
-        grant = self._grants.get(_digest(token))
+        """Return a valid token's user."""
+        grant = self.grants.get(_digest(token))
         if grant is None or grant.expires_at_ms <= now_ms:
             return None
         # A login that only loopback may make, such as guest's, must not be carried elsewhere.
-        if grant.is_loopback and not is_loopback:
-            return None
-        return grant.user if grant.user.record.password_hash in grant.password_hashes else None
+        return None if grant.is_loopback and not is_loopback else grant.user
 
-    def extend_to(self, token: str, password_hash: str) -> None:
-        """Keep a token valid under the password that its user is about to be given."""
-        if (grant := self._grants.get(_digest(token))) is not None:
-            hashes = grant.user.record.password_hash, password_hash
-            self._grants[_digest(token)] = replace(grant, password_hashes=hashes)
+    async def extend_to(self, token: str, record: UserRecord) -> None:
+        """Keep a token valid under the password and tags that its user is about to be given."""
+        if (grant := self.grants.get(digest := _digest(token))) is not None:
+            fingerprints = _fingerprint(grant.user.record), _fingerprint(record)
+            self.grants[digest] = replace(grant, fingerprints=fingerprints)
+            await self._share(digest)
 
-    def revoke(self, token: str) -> None:
-        self._grants.pop(_digest(token), None)
+    async def revoke(self, token: str) -> None:
+        self.remove(_digest(token))
+        await self._share(_digest(token))
+
+    def add(self, digest: bytes, grant: Grant) -> None:
+        """Keep a grant, unless its token was revoked or its user has changed since."""
+        if digest in self.revoked or _fingerprint(grant.user.record) not in grant.fingerprints:
+            return
+        self.grants[digest] = grant
+        self._by_user.setdefault(grant.user.name, {})[digest] = None
+        if len(self.grants) > _TOKENS_MAX:
+            self.remove(next(iter(self.grants)))
+
+    def remove(self, digest: bytes) -> None:
+        """Revoke a token on this node."""
+        if (grant := self.grants.pop(digest, None)) is not None:
+            del self._by_user[grant.user.name][digest]
+            if not self._by_user[grant.user.name]:
+                del self._by_user[grant.user.name]
+        self.revoked[digest] = None
+        if len(self.revoked) > _TOKENS_MAX:
+            del self.revoked[next(iter(self.revoked))]
+
+    def on_user_changed(self, name: str, record: UserRecord | None) -> None:
+        """Revoke the tokens of a user who was deleted, or has another password or other tags."""
+        for digest in list(self._by_user.get(name, ())):
+            if record is None or _fingerprint(record) not in self.grants[digest].fingerprints:
+                self.remove(digest)
+
+    async def _share(self, *digests: bytes) -> None:
+        if self.share is not None:
+            await self.share(list(digests))
+
+
+def _fingerprint(record: UserRecord) -> bytes:
+    """Hash those fields of a user whose change ends their tokens."""
+    fields = record.password_hash, sorted(set(record.tags))
+    return hashlib.sha256(msgspec.msgpack.encode(fields)).digest()
 
 
 def _digest(token: str) -> bytes:
-    """Hash a token, so that the duration of a lookup reveals nothing about it."""
+    """Hash a token, so that neither a lookup's duration nor a message between nodes reveals it."""
     return hashlib.sha256(token.encode(errors="replace")).digest()

@@ -57,6 +57,6 @@ async def import_file(call: Call, body: Upload) -> Impact | None:
         impact = await execute(call, lambda analysis: analyse_import(analysis, plan), lambda: None)
         if is_real:
             if call.user.name in plan.users:
-                keep_session(call, plan.users[call.user.name][0])
+                await keep_session(call, plan.users[call.user.name][0])
             await importing.apply_plan(shared, plan, call.user)
         return impact

@@ -24,7 +24,7 @@ async def issue_token(call: Call) -> Token:
     if bearer_token(call.request) is not None or call.user.is_local_operator:
         raise bad_request("a token is given only for a password")
     is_loopback = endpoint_of(call.context, call.request).is_loopback
-    token = call.shared.tokens.issue(call.user, is_loopback, call.now_ms() + LIFE_MS)
+    token = await call.shared.tokens.issue(call.user, is_loopback, call.now_ms() + LIFE_MS)
     return Token(token, call.broker.scheduler.wall_ms() + LIFE_MS)
 
 
@@ -34,4 +34,4 @@ async def revoke_token(call: Call) -> None:
     token = bearer_token(call.request)
     if token is None:
         raise bad_request("the request bears no token")
-    call.shared.tokens.revoke(token)
+    await call.shared.tokens.revoke(token)

@@ -184,7 +184,7 @@ async def put_user(call: Call, body: schemas.UserBody) -> Stored:
         permissions = _first_permissions(call, body) if current is None else []
         record = replace(body.record(name, current.record if current else None), **hashed)
         require_administrator_left(registry, call.user, {name: record})
-        keep_session(call, record)
+        await keep_session(call, record)
         await call.wait(changes.put_user(call.broker, record, body.password))
         async for permission in call.slicer.iterate(permissions):
             await call.wait(call.broker.put_definition(permission))

@@ -52,6 +52,7 @@ const BY_CODE = {
   invalid_pattern: () =>
     t("This is not a regular expression that the broker accepts. To match everything, write .*"),
   unknown_key: (values) => t("“{key}” is not a known key here.", values),
+  unknown_parameter: (values) => t("The broker does not know the parameter “{name}”.", values),
   needs_other: (values) => t("It needs a suitable “{other}” too.", values),
   reserved_name: () => t("Names that start with amq. are reserved."),
   must_be_durable: () => t("This queue must be durable, and cannot be auto-delete."),
