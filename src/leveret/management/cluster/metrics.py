@@ -13,6 +13,7 @@ from leveret.management.prometheus.text import family, labels
 
 _HEAD = re.compile(rb"^(# HELP .*\n# TYPE .*\n)", re.MULTILINE)
 _NAME_END = re.compile(rb"[{ ]")
+_HISTOGRAM_PART = re.compile(rb"(.*)_(?:bucket|count|sum)")
 
 
 class _NodeScrape:
@@ -42,10 +43,14 @@ class _NodeScrape:
             yield self._with_node_label(self._pieces.pop())
 
     def _with_node_label(self, run: bytes) -> bytes:
-        name = _NAME_END.split(run, 1)[0]
-        start, label = b"\n" + name, self._label
-        run = (b"\n" + run).replace(start + b"{", start + label[:-1] + b",")
-        return run.replace(start + b" ", start + label + b" ")[1:]
+        names = [_NAME_END.split(run, 1)[0]]
+        if histogram := _HISTOGRAM_PART.fullmatch(names[0]):
+            names = [histogram[1] + part for part in (b"_bucket", b"_count", b"_sum")]
+        run, label = b"\n" + run, self._label
+        for start in [b"\n" + name for name in names]:
+            run = run.replace(start + b"{", start + label[:-1] + b",")
+            run = run.replace(start + b" ", start + label + b" ")
+        return run[1:]
 
 
 async def merged(sources: dict[str, AsyncGenerator[bytes, None]]) -> AsyncGenerator[bytes, None]:

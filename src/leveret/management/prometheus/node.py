@@ -11,11 +11,9 @@ from leveret.management.statistics.readings import (
     local_queues,
     queues_in,
     read_resources,
-    sessions_of,
 )
 from leveret.management.views.node import PRODUCT
-from leveret.management.views.replicas import is_unprotected, node_of, replica_status
-from leveret.management.views.stats import by_cause
+from leveret.management.views.replicas import replica_status
 
 
 def identity(call: Call, endpoint: str) -> bytes:
@@ -34,40 +32,6 @@ def identity(call: Call, endpoint: str) -> bytes:
     return family("rabbitmq_identity_info", "Node and cluster", {node_labels: 1}) + family(
         "rabbitmq_build_info", "Versions", {build: 1}
     )
-
-
-async def node_totals(call: Call) -> bytes:
-    rows = [
-        *[(name, text, {"": value}) for name, text, value in await _node_rows(call)],
-        *[(f"global_{name}", text, {_AMQP: n}) for name, text, n in await _message_rows(call)],
-        *_login_rows(call),
-    ]
-    discarded = by_cause(call.broker.discards.by_cause)
-    return b"".join([family(f"rabbitmq_{row[0]}", row[1], row[2]) for row in rows]) + family(
-        "leveret_messages_discarded_total",
-        "Messages discarded, by cause",
-        {labels(cause=cause): count for cause, count in discarded.items()},
-    )
-
-
-async def replication_totals(call: Call) -> bytes:
-    """Count the replicated queues that this node leads, and those that it finds unavailable."""
-    cluster = call.context.cluster
-    if cluster is None:
-        return b""
-    led = unprotected = unavailable = 0
-    async for queue in call.slicer.iterate(_replicated(call)):
-        replicas, leader = replica_status(call, queue), node_of(call, queue)
-        has_leader = queue.is_local() if leader == call.node else leader in replicas.in_sync
-        led += queue.is_local()
-        unprotected += is_unprotected(call, queue)
-        unavailable += not has_leader or len(replicas.in_sync) < replicas.needed
-    rows = (
-        ("led", "Replicated queues that this node leads", led),
-        ("unprotected", "Those of them that would stop if one more replica failed", unprotected),
-        ("unavailable", "Replicated queues that serve no client of this node", unavailable),
-    )
-    return b"".join([family(f"leveret_queues_{name}", text, {"": n}) for name, text, n in rows])
 
 
 async def replica_series(call: Call) -> AsyncIterator[bytes]:
@@ -90,20 +54,16 @@ def _replicated(call: Call) -> list[Queue]:
     return [forwarding.all_queues[queue_id] for queue_id in forwarding.replicated_ids]
 
 
-_AMQP = labels(protocol="amqp091")
-
-
-async def _node_rows(call: Call) -> list[tuple[str, str, float]]:
+async def node_families(call: Call, consumers: int) -> bytes:
     broker, context, churn = call.broker, call.context, call.broker.churn
     used, memory_max = await read_resources(context), context.memory_bytes_max()
-    consumers = await call.slicer.total(
-        sessions_of(broker.clients), lambda session: len(session.subscriptions)
-    )
     disk_free_min, alarm = broker.store.limits.disk_free_bytes_min, broker.flow_control.local_alarm
     queues = await call.slicer.total(
         queues_in(broker.vhosts.values()), lambda queue: queue.is_local()
     )
-    return [
+    peers = call.shared.peers
+    unreachable = sum(not peers.is_up(name) for name in peers.names())
+    rows: list[tuple[str, str, float]] = [
         ("connections", "Open connections", len(broker.clients)),
         ("channels", "Open channels", churn.channel_created - churn.channel_closed),
         ("consumers", "Consumers", consumers),
@@ -126,39 +86,15 @@ async def _node_rows(call: Call) -> list[tuple[str, str, float]]:
         ("alarms_memory_used_watermark", "1 in a memory alarm", int(alarm == LOW_ON_MEMORY)),
         ("alarms_free_disk_space_watermark", "1 in a disk alarm", int(broker.store.space.is_low)),
         ("erlang_uptime_seconds", "Uptime", (call.now_ms() - context.started_at_ms) / 1000),
+        ("unreachable_cluster_peers_count", "Other nodes that are down", unreachable),
     ]
+    started_ms = context.started_at_ms + broker.scheduler.wall_clock.ahead_ms
+    started = family("process_start_time_seconds", "When it started", {"": started_ms / 1000})
+    families = [family(f"rabbitmq_{name}", text, {"": value}) for name, text, value in rows]
+    return b"".join([*families, started])
 
 
-async def _message_rows(call: Call) -> list[tuple[str, str, float]]:
-    clients, total = call.broker.clients, call.slicer.total
-    publishers = await total(sessions_of(clients), lambda session: session.counts.publish > 0)
-    consumers = await total(sessions_of(clients), lambda session: len(session.subscriptions))
-    counts = call.broker.counts()
-    delivered = counts.deliver + counts.deliver_no_ack + counts.get + counts.get_no_ack
-    counters: list[tuple[str, str, int]] = [
-        ("received", "Messages published", counts.publish),
-        ("received_confirm", "Messages published in confirm mode", counts.publish_confirm),
-        ("routed", "Copies routed to queues", counts.routed),
-        ("confirmed", "Publishes confirmed", counts.confirm),
-        ("unroutable_dropped", "Unroutable messages dropped", counts.drop_unroutable),
-        ("unroutable_returned", "Unroutable messages returned", counts.return_unroutable),
-        ("delivered", "Deliveries of every kind", delivered),
-        ("delivered_consume_manual_ack", "Pushed, manual ack", counts.deliver),
-        ("delivered_consume_auto_ack", "Pushed, auto-ack", counts.deliver_no_ack),
-        ("delivered_get_manual_ack", "Fetched, manual ack", counts.get),
-        ("delivered_get_auto_ack", "Fetched, auto-ack", counts.get_no_ack),
-        ("get_empty", "Gets that found nothing", counts.get_empty),
-        ("redelivered", "Redeliveries", counts.redeliver),
-        ("acknowledged", "Acknowledgements", counts.ack),
-    ]
-    return [
-        ("publishers", "Open channels that have published", publishers),
-        ("consumers", "Consumers", consumers),
-        *[(f"messages_{name}_total", text, count) for name, text, count in counters],
-    ]
-
-
-def _login_rows(call: Call) -> list[tuple[str, str, dict[str, float]]]:
+def login_families(call: Call) -> bytes:
     logins = call.shared.logins()
 
     def by_protocol(*outcomes: bool) -> dict[str, float]:
@@ -167,8 +103,9 @@ def _login_rows(call: Call) -> list[tuple[str, str, dict[str, float]]]:
             for protocol in call.shared.login_protocols()
         }
 
-    return [
+    rows = [
         ("auth_attempts_total", "Logins tried", by_protocol(True, False)),
         ("auth_attempts_succeeded_total", "Logins accepted", by_protocol(True)),
         ("auth_attempts_failed_total", "Logins refused", by_protocol(False)),
     ]
+    return b"".join([family(f"rabbitmq_{name}", text, counts) for name, text, counts in rows])

@@ -1,19 +1,24 @@
-"""The metrics of each queue, delayed exchange, channel and connection."""
+"""The metrics of each queue, exchange, channel and connection."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 from leveret.broker.broker import Broker
 from leveret.broker.definitions.vhost import VirtualHost
+from leveret.broker.inspection.oldest import oldest_age_seconds
 from leveret.broker.queue.local.parking_queue import parked_bytes, parked_bytes_max
 from leveret.broker.queue.parking import PARKED_QUEUE
 from leveret.broker.queue.queue import Queue
 from leveret.broker.routing.destinations import DELAY_QUEUE_PREFIX
+from leveret.broker.routing.exchange import Exchange
 from leveret.broker.session.client import Client
+from leveret.management.handling.call import Call
 from leveret.management.prometheus.text import labels
 from leveret.management.statistics import readings
 from leveret.management.views.clients import channel_name, connection_name
+from leveret.management.views.replicas import is_served_here
 from leveret.management.views.topology import queue_memory
 
 
@@ -23,35 +28,85 @@ class Metric:
 
     name: str
     help: str
-    measure: Callable[[Any], int]
+    measure: Callable[[Any], float | None]  # None if it is unknown.
     families: tuple[str, ...]
+    total: Callable[[list[float]], float] | None = None  # Combines the values for `/metrics`.
+    # The field of the node's `Counts` that is a counter's total. A sum would fall at a deletion.
+    node_count: str = ""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The objects that a scrape covers."""
+
+    broker: Broker
+    vhosts: list[VirtualHost]
+    queues: list[Queue]
 
 
 @dataclass(frozen=True)
 class Group:
     """A kind of object: how to find its members, how to label one, and its metrics."""
 
-    members: Callable[[Broker, list[VirtualHost]], Iterable[Any]]
+    members: Callable[[Selection], Iterable[Any]]
     labels: Callable[[Any], str]
     metrics: list[Metric]
 
 
-def _queues_here(broker: Broker, vhosts: Iterable[VirtualHost]) -> Iterable[Queue]:
-    return readings.local_queues(readings.queues_in(vhosts))
+def _served_here(queues: Iterable[Queue]) -> Iterable[Queue]:
+    return (queue for queue in queues if is_served_here(queue) and not queue.deleted)
 
 
-def _parking_queues_here(broker: Broker, vhosts: list[VirtualHost]) -> Iterable[Queue]:
-    return readings.local_queues(
-        vhost.queues[PARKED_QUEUE] for vhost in vhosts if PARKED_QUEUE in vhost.queues
+def _parking_queues(selection: Selection) -> Iterable[Queue]:
+    return _served_here(
+        vhost.queues[PARKED_QUEUE] for vhost in selection.vhosts if PARKED_QUEUE in vhost.queues
     )
 
 
-def _clients_in(broker: Broker, vhosts: list[VirtualHost]) -> list[Client]:
-    return [client for vhost in vhosts for client in broker.connections.of_vhost(vhost)]
+def _exchanges(selection: Selection) -> Iterable[tuple[VirtualHost, Exchange]]:
+    for vhost in selection.vhosts:
+        yield from [(vhost, each) for each in vhost.exchanges.values() if each.publish_in]
 
 
-def _metrics(families: str, *rows: tuple[str, str, Callable[[Any], int]]) -> list[Metric]:
-    return [Metric(*row, tuple(families.split())) for row in rows]
+def _clients(selection: Selection) -> list[Client]:
+    connections = selection.broker.connections
+    return [client for vhost in selection.vhosts for client in connections.of_vhost(vhost)]
+
+
+def _metrics(families: str, *rows: tuple[str, str, Callable[[Any], float]]) -> list[Metric]:
+    """Describe metrics of RabbitMQ's. The total of a gauge is a sum, and a counter has none."""
+    return [
+        Metric(
+            f"rabbitmq_{name}",
+            text,
+            measure,
+            tuple(families.split()),
+            None if name.endswith("_total") else sum,
+        )
+        for name, text, measure in rows
+    ]
+
+
+def _counters(families: str, *rows: tuple[str, str, str]) -> list[Metric]:
+    """Describe counters, each by its field of `Counts`."""
+    return [
+        replace(metric, node_count=field)
+        for name, text, field in rows
+        for metric in _metrics(families, (name, text, attrgetter(f"counts.{field}")))
+    ]
+
+
+def _delivery_counters(kind: str, families: str) -> list[Metric]:
+    return _counters(
+        families,
+        (f"{kind}_messages_delivered_ack_total", "Pushed, manual ack", "deliver"),
+        (f"{kind}_messages_delivered_total", "Pushed, auto-ack", "deliver_no_ack"),
+        (f"{kind}_get_ack_total", "Fetched, manual ack", "get"),
+        (f"{kind}_get_total", "Fetched, auto-ack", "get_no_ack"),
+        (f"{kind}_messages_redelivered_total", "Redeliveries", "redeliver"),
+        (f"{kind}_messages_acked_total", "Acknowledgements", "ack"),
+        (f"{kind}_get_empty_total", "Gets that found nothing", "get_empty"),
+    )
 
 
 _QUEUE_METRICS = [
@@ -85,19 +140,43 @@ _QUEUE_METRICS = [
         ),
         ("queue_deduplication_keys", "De-duplication keys remembered", readings.remembered_keys),
     ),
-    *_metrics(
-        "queue_exchange_metrics channel_queue_exchange_metrics",
-        ("queue_messages_published_total", "Messages enqueued", lambda q: q.counts.publish),
+    Metric(
+        "rabbitmq_queue_messages_published_total",
+        "Messages enqueued",
+        lambda q: q.counts.publish,
+        ("queue_exchange_metrics", "channel_queue_exchange_metrics"),
+        node_count="routed",
     ),
-    *_metrics(
-        "queue_delivery_metrics",
-        ("queue_messages_delivered_ack_total", "Pushed, manual ack", lambda q: q.counts.deliver),
-        ("queue_messages_delivered_total", "Pushed, auto-ack", lambda q: q.counts.deliver_no_ack),
-        ("queue_get_ack_total", "Fetched, manual ack", lambda q: q.counts.get),
-        ("queue_get_total", "Fetched, auto-ack", lambda q: q.counts.get_no_ack),
-        ("queue_messages_redelivered_total", "Redeliveries", lambda q: q.counts.redeliver),
-        ("queue_messages_acked_total", "Acknowledgements", lambda q: q.counts.ack),
+    *_delivery_counters("queue", "queue_delivery_metrics"),
+    Metric(
+        "rabbitmq_queue_consumer_utilisation",
+        "The share of time in which consumers could take a message at once",
+        readings.consumer_utilisation,
+        ("queue_metrics",),
+        sum,
     ),
+    Metric(
+        "rabbitmq_queue_consumer_capacity",
+        "The same as rabbitmq_queue_consumer_utilisation",
+        readings.consumer_utilisation,
+        ("queue_metrics",),
+    ),
+    Metric(
+        "leveret_queue_oldest_message_age_seconds",
+        "How long the oldest message, ready or unacknowledged, has been in its queue",
+        oldest_age_seconds,
+        ("queue_metrics",),
+        max,
+    ),
+]
+_EXCHANGE_METRICS = [
+    Metric(
+        "rabbitmq_exchange_messages_published_total",
+        "Messages published to exchanges",
+        lambda item: item[1].publish_in,
+        ("exchange_metrics",),
+        node_count="publish",
+    )
 ]
 _DELAY_QUEUE_METRICS = _metrics(
     "exchange_metrics",
@@ -112,14 +191,24 @@ _PARKING_METRICS = _metrics(
     ("parked_bytes", "Bodies and headers of parked messages", parked_bytes),
     ("parked_bytes_limit", "Where parking queues begin to drop messages", parked_bytes_max),
 )
-_CHANNEL_METRICS = _metrics(
-    "channel_metrics",
-    ("channel_consumers", "Consumers on channels", lambda s: len(s.subscriptions)),
-    ("channel_messages_unacked", "Deliveries not settled", lambda s: s.unacked.count),
-    ("channel_messages_unconfirmed", "Publishes not yet confirmed", lambda s: s.unconfirmed),
-    ("channel_prefetch", "Prefetch limit shared by a channel", lambda s: s.shared_prefetch),
-    ("consumer_prefetch", "Prefetch limit for each consumer", lambda s: s.prefetch),
-)
+_CHANNEL_METRICS = [
+    *_metrics(
+        "channel_metrics",
+        ("channel_consumers", "Consumers on channels", lambda s: len(s.subscriptions)),
+        ("channel_messages_unacked", "Deliveries not settled", lambda s: s.unacked.count),
+        ("channel_messages_unconfirmed", "Publishes not yet confirmed", lambda s: s.unconfirmed),
+        ("channel_prefetch", "Prefetch limit shared by a channel", lambda s: s.shared_prefetch),
+        ("consumer_prefetch", "Prefetch limit for each consumer", lambda s: s.prefetch),
+    ),
+    *_counters(
+        "channel_exchange_metrics",
+        ("channel_messages_published_total", "Messages published", "publish"),
+        ("channel_messages_confirmed_total", "Publishes confirmed", "confirm"),
+        ("channel_messages_unroutable_returned_total", "Unroutable, returned", "return_unroutable"),
+        ("channel_messages_unroutable_dropped_total", "Unroutable, dropped", "drop_unroutable"),
+    ),
+    *_delivery_counters("channel", "channel_queue_metrics"),
+]
 _CONNECTION_METRICS = [
     *_metrics(
         "connection_coarse_metrics",
@@ -132,20 +221,39 @@ _CONNECTION_METRICS = [
     ),
 ]
 
-GROUPS = (
-    Group(_queues_here, lambda q: labels(vhost=q.vhost.name, queue=q.name), _QUEUE_METRICS),
-    Group(_parking_queues_here, lambda q: labels(vhost=q.vhost.name), _PARKING_METRICS),
-    Group(
-        lambda broker, vhosts: readings.local_queues(readings.delay_queues_in(vhosts)),
-        lambda delay_queue: labels(
-            vhost=delay_queue.vhost.name, exchange=delay_queue.name.removeprefix(DELAY_QUEUE_PREFIX)
+
+def groups(call: Call) -> list[Group]:
+    head_timestamp = Metric(
+        "rabbitmq_queue_head_message_timestamp",
+        "The property timestamp of the first message",
+        call.sampler.head_timestamps.of,
+        ("queue_metrics",),
+    )
+    return [
+        Group(
+            lambda selection: _served_here(selection.queues),
+            lambda queue: labels(vhost=queue.vhost.name, queue=queue.name),
+            [*_QUEUE_METRICS, head_timestamp],
         ),
-        _DELAY_QUEUE_METRICS,
-    ),
-    Group(
-        lambda broker, vhosts: readings.sessions_of(_clients_in(broker, vhosts)),
-        lambda session: labels(channel=channel_name(session)),
-        _CHANNEL_METRICS,
-    ),
-    Group(_clients_in, lambda c: labels(channel=connection_name(c)), _CONNECTION_METRICS),
-)
+        Group(_parking_queues, lambda queue: labels(vhost=queue.vhost.name), _PARKING_METRICS),
+        Group(
+            lambda selection: _served_here(readings.delay_queues_in(selection.vhosts)),
+            lambda queue: labels(
+                vhost=queue.vhost.name, exchange=queue.name.removeprefix(DELAY_QUEUE_PREFIX)
+            ),
+            _DELAY_QUEUE_METRICS,
+        ),
+        Group(
+            _exchanges,
+            lambda item: labels(vhost=item[0].name, exchange=item[1].name),
+            _EXCHANGE_METRICS,
+        ),
+        Group(
+            lambda selection: readings.sessions_of(_clients(selection)),
+            lambda session: labels(channel=channel_name(session)),
+            _CHANNEL_METRICS,
+        ),
+        Group(
+            _clients, lambda client: labels(channel=connection_name(client)), _CONNECTION_METRICS
+        ),
+    ]

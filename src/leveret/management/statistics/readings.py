@@ -47,6 +47,12 @@ def consumer_count(queue: Queue) -> int:
     return len(queue.consumers.all) if queue.is_local() else 0
 
 
+def consumer_utilisation(queue: Queue) -> float:
+    """Return the share of time in which consumers could take a message at once, or 0 with none."""
+    utilisation = queue.consumers.utilisation if queue.is_local() else None
+    return 0.0 if utilisation is None else round(utilisation.at(queue.scheduler.now_ms), 4)
+
+
 def sessions_of(clients: Iterable[Client]) -> Iterator[Session]:
     for client in list(clients):
         yield from sessions_of_client(client)

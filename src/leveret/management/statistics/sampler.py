@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 
 from leveret.broker.counts import COUNT_NAMES
+from leveret.broker.inspection.oldest import HeadTimestamps
 from leveret.management.context import Context
 from leveret.management.statistics import readings
 from leveret.management.statistics.history import SAMPLE_MS, History
@@ -19,6 +20,7 @@ class Sampler:
         self._scheduler = context.broker.scheduler
         self._slicer = slicer
         self._activity: object = None
+        self.head_timestamps = HeadTimestamps(context.broker)
         started = context.started_at_ms
         self.messages = History(len(COUNT_NAMES), started, readings.with_deliver_get)
         self.lengths = History(2, started, readings.with_sum, only_rises=False)

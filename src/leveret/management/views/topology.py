@@ -13,6 +13,7 @@ from leveret.broker.binding import Destination
 from leveret.broker.counts import Counts
 from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.inspection.findings import Finding
+from leveret.broker.inspection.oldest import oldest_age_seconds
 from leveret.broker.queue.queue import Queue as BrokerQueue
 from leveret.broker.routing.exchange import Exchange as BrokerExchange
 from leveret.management.handling.call import Call
@@ -21,6 +22,7 @@ from leveret.management.statistics.history import Details
 from leveret.management.statistics.readings import (
     behind_groups,
     consumer_count,
+    consumer_utilisation,
     delayed_in,
     groups_held,
     lengths_of,
@@ -35,7 +37,13 @@ from leveret.management.views.clients import (
     is_listed_here,
 )
 from leveret.management.views.diagnosis import diagnosis_of
-from leveret.management.views.replicas import is_countable, node_of, queue_state, replica_status
+from leveret.management.views.replicas import (
+    is_countable,
+    is_served_here,
+    node_of,
+    queue_state,
+    replica_status,
+)
 from leveret.message.table import join_table, split_table
 
 
@@ -103,6 +111,8 @@ class Queue(stats.Lengths, kw_only=True):
     diagnosis: list[Finding]
     consumer_utilisation: float = 0.0
     consumer_capacity: float = 0.0
+    oldest_message_age_seconds: float | None = None
+    head_message_timestamp: int | None = None
     internal: bool = False
     internal_owner: bool = False
     messages_persistent: int = 0
@@ -200,7 +210,7 @@ def queue_view(call: Call, queue: BrokerQueue) -> Queue:
     is_local = queue.is_local()
     unacked_bytes = queue.unacked_bytes if is_local else 0
     counts = (queue.counts if is_local else Counts()).values()
-    replicas = replica_status(call, queue)
+    replicas, utilisation = replica_status(call, queue), consumer_utilisation(queue)
     mirrors = (
         []
         if queue.options.quorum
@@ -251,6 +261,10 @@ def queue_view(call: Call, queue: BrokerQueue) -> Queue:
         message_stats=stats.MessageStats(*stats.message_statistics(call, [queue], counts)),
         discards=stats.by_cause(queue.discarded_by_cause()),
         diagnosis=diagnosis_of(call, queue),
+        consumer_utilisation=utilisation,
+        consumer_capacity=utilisation,
+        oldest_message_age_seconds=oldest_age_seconds(queue) if is_served_here(queue) else None,
+        head_message_timestamp=call.sampler.head_timestamps.of(queue) if is_local else None,
     )
 
 

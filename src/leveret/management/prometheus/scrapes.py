@@ -1,0 +1,117 @@
+"""Puts together the three kinds of scrape: aggregated, per-object and detailed.
+
+Every node writes the same families in the same order, even empty ones, so that they can be merged.
+"""
+
+import contextlib
+from collections.abc import AsyncGenerator
+
+from leveret.broker.counts import Counts
+from leveret.management.handling.call import Call
+from leveret.management.http.routing import Stream
+from leveret.management.prometheus import messages, node, text
+from leveret.management.prometheus.conditions import condition_families
+from leveret.management.prometheus.objects import Group, Metric, Selection, groups
+from leveret.management.prometheus.queue_status import STATUSES
+from leveret.management.statistics.readings import queues_in
+
+_Chunks = AsyncGenerator[bytes, None]
+
+
+def aggregated(call: Call) -> Stream[str]:
+    """Return the totals, which name no queue, virtual host or user."""
+    return _scrape(call, "aggregated", _aggregated(call))
+
+
+def per_object(call: Call) -> Stream[str]:
+    return _scrape(call, "per-object", _per_object(call))
+
+
+def detailed(call: Call, selection: Selection, families: list[str]) -> Stream[str]:
+    return _scrape(call, "detailed", _objects(call, selection, families))
+
+
+def _scrape(call: Call, endpoint: str, local: _Chunks) -> Stream[str]:
+    async def chunks() -> _Chunks:
+        if not call.is_relayed:
+            yield node.identity(call, endpoint)
+        stream = call.peers.metric_chunks(call, local)
+        async with contextlib.aclosing(stream):
+            async for chunk in stream:
+                yield chunk
+
+    return Stream(chunks())
+
+
+def _everything(call: Call) -> Selection:
+    vhosts = list(call.broker.vhosts.values())
+    return Selection(call.broker, vhosts, list(queues_in(vhosts)))
+
+
+async def _node_totals(call: Call) -> bytes:
+    traffic = await messages.traffic_by_protocol(call)
+    return (
+        await node.node_families(call, sum(each.consumers for each in traffic.values()))
+        + messages.traffic_families(traffic)
+        + node.login_families(call)
+        + messages.removal_families(call)
+        + await condition_families(call.shared)
+    )
+
+
+async def _aggregated(call: Call) -> _Chunks:
+    yield await _node_totals(call)
+    selection, counts = _everything(call), call.broker.counts()
+    for group in groups(call):
+        for metric in group.metrics:
+            if metric.total is not None or metric.node_count:
+                total = await _total(call, group, metric, selection, counts)
+                yield text.family(metric.name, metric.help, {"": total})
+    for status in STATUSES:
+        if status.all_labels:
+            yield await status.total(call, selection.queues)
+
+
+async def _total(
+    call: Call, group: Group, metric: Metric, selection: Selection, counts: Counts
+) -> float | None:
+    if metric.total is None:
+        return int(getattr(counts, metric.node_count))
+    total: float | None = None
+    has_unknown = False
+    async for batch in call.slicer.batches(group.members(selection)):
+        values = [value for value in map(metric.measure, batch) if value is not None]
+        total = metric.total([total or 0, *values])
+        has_unknown = has_unknown or len(values) < len(batch)
+    return total or (None if has_unknown else 0)
+
+
+async def _per_object(call: Call) -> _Chunks:
+    yield await _node_totals(call)
+    async for chunk in node.replica_series(call):
+        yield chunk
+    async for chunk in _objects(call, _everything(call), None):
+        yield chunk
+
+
+async def _objects(call: Call, selection: Selection, families: list[str] | None) -> _Chunks:
+    """Yield the series of each object: all of them, or those of some families as `*_detailed_*`."""
+
+    def name_if_wanted(name: str, selected_by: tuple[str, ...]) -> str | None:
+        if families is None:
+            return name
+        return name.replace("_", "_detailed_", 1) if set(selected_by) & set(families) else None
+
+    for group in groups(call):
+        for metric in group.metrics:
+            if name := name_if_wanted(metric.name, metric.families):
+                yield text.family(name, metric.help, {})
+                async for batch in call.slicer.batches(group.members(selection)):
+                    samples = {group.labels(item): metric.measure(item) for item in batch}
+                    yield text.lines(name, samples)
+    for status in STATUSES:
+        if name := name_if_wanted(status.name, status.families):
+            yield text.family(name, status.help, {})
+            async for queue in call.slicer.iterate(selection.queues):
+                if series := status.series(call, name, queue):
+                    yield series
