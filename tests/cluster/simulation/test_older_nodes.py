@@ -3,6 +3,8 @@
 import pytest
 from pika import spec
 
+from leveret.broker.errors import RefusalError
+from leveret.broker.records import PolicyRecord
 from tests.cluster.simulation.clients.connection import ClosedError, Connection
 from tests.cluster.simulation.test_found_failures import Script, play
 
@@ -37,7 +39,7 @@ def test_an_unused_delayed_exchange_is_deleted_by_asking_its_owner_for_a_count()
 
 
 def test_a_quorum_queue_stores_nothing_new_while_an_older_node_may_lead_it():
-    """b2f73c3 serves only the main subqueue, and would misread a count of failures."""
+    """b2f73c3 serves only the main subqueue, misreads failures, and stops at a new policy key."""
 
     class OlderMember(Script):
         async def run(self):
@@ -56,6 +58,9 @@ def test_a_quorum_queue_stores_nothing_new_while_an_older_node_may_lead_it():
                         client.publish("", "q", spec.BasicProperties(priority=priority), b"body")
                     await client.call(spec.Tx.Commit())
 
+                policy = PolicyRecord(0, "/", "p", True, "q", "queues", 0, {"consumer-timeout": 1})
+                with pytest.raises(RefusalError, match="until every member"):
+                    broker.put_definition(policy)
                 await publish(1, 9)
                 client.send(
                     spec.Basic.Reject((await client.call(spec.Basic.Get(0, "q"))).delivery_tag)

@@ -44,7 +44,7 @@ class ConsumerTimeout(Feature):
                 await self._nodes[3].set_policy(queue.name, policy, is_operator=True)
                 if hung.deliveries:
                     due = max(world.clock.now, hung.deliveries[0].at + _TIMEOUT_SECONDS)
-                    self._due_by = due + _TIMEOUT_SECONDS / 2
+                    self._due_by = due + 0.33  # The healthy consumer may have to reconnect.
                 await asyncio.sleep(2 * _TIMEOUT_SECONDS)
 
     def check(self, queue):

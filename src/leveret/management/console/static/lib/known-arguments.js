@@ -197,6 +197,7 @@ export const QUEUE_ARGUMENTS = [
         "duration",
         t("Consumer timeout"),
         t("A channel is closed when a delivery stays unacknowledged this long."),
+        { isLimit: true },
       ),
     ],
   ],
