@@ -89,7 +89,7 @@ FEATURED = (
     QueueKind("once-briefly", target="dead", cache_ttl=500, **_KEYS),
     QueueKind("unique", target="dead", **_KEYS),
     QueueKind("unique-retrying", max_priority=3, **_KEYS, **_QUICK_RETRIES),
-    QueueKind("unique-quorum", queue_type="quorum", **_KEYS),
+    QueueKind("unique-quorum", target="dead", queue_type="quorum", **_KEYS),
     QueueKind("unique-volatile", durable=False, **_KEYS, **_GROUPS, **_RETRIES),
     QueueKind(
         "everything",

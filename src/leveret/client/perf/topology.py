@@ -58,7 +58,7 @@ class Topology:
     def queue_arguments(self) -> bytes:
         workload = self._workload
         arguments: dict[str, object] = {"x-queue-type": "quorum"} if workload.quorum else {}
-        if workload.priority:
+        if workload.priority and not workload.quorum:  # A quorum queue has priorities anyway.
             arguments["x-max-priority"] = workload.priority
         return encode_table(arguments | workload.queue_arguments)
 

@@ -77,7 +77,6 @@ class Workload:
             "a headers exchange routes by the header queue, so --header cannot set it": (
                 self.exchange_type == "headers" and "queue" in self.headers
             ),
-            "a quorum queue cannot be declared with --priority": self.quorum and self.priority,
             f"--size times --channels can be at most {_PREBUILT_BYTES_MAX:,}": (
                 self.size * self.channels > _PREBUILT_BYTES_MAX
             ),
