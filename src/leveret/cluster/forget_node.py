@@ -3,6 +3,8 @@
 from functools import partial
 
 from leveret.broker.errors import not_found, precondition_failed
+from leveret.broker.events.actor import Actor
+from leveret.broker.events.event import Event
 from leveret.broker.queue.queue import Queue
 from leveret.broker.routing.exchange import delayed_exchange_of
 from leveret.cluster.definitions.batches import Proposal
@@ -27,7 +29,7 @@ def has_stale_replica(cluster: ClusterNode, queue: Queue, node: str) -> bool:
     return group is not None and not others.isdisjoint(group.nodes)
 
 
-async def forget_node(cluster: ClusterNode, node: str) -> None:
+async def forget_node(cluster: ClusterNode, node: str, actor: Actor) -> None:
     """Remove a stopped node from the cluster, and delete the queues that existed only on it.
 
     A delayed exchange that existed only on the node stays, but loses its messages. The leaders of
@@ -39,12 +41,18 @@ async def forget_node(cluster: ClusterNode, node: str) -> None:
         raise not_found(f"no node '{node}' in the cluster")
     if node == members.local_name or members.peers[node].is_live:
         raise precondition_failed(f"node '{node}' is running; stop it first")
-    for queue in queues_only_on(cluster, node):
+    lost = queues_only_on(cluster, node)
+    details: dict[str, object] = {"queues_only_on_it": len(lost)}
+    registry.broker.events.emit(Event("node.forgotten", actor, name=node, details=details))
+    cascade = actor.because(f"its node '{node}' was forgotten")
+    for queue in lost:
         exchange = delayed_exchange_of(queue)
         if has_stale_replica(cluster, queue, node):
             continue
         if exchange is None:
-            await propose(partial(_plan_deletion, cluster, queue, node))
+            queue.deleted_by = cascade
+            if not await propose(partial(_plan_deletion, cluster, queue, node)):
+                queue.deleted_by = None
         elif queue.id in cluster.replication.groups:
             await cluster.maintenance.force_promote(queue, members.local_name)
         else:

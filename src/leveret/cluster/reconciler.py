@@ -31,7 +31,6 @@ from leveret.cluster.definitions.local_records import (
     Definition,
     KeyedDefinition,
     all_definitions,
-    queues_and_delay_queues,
 )
 from leveret.cluster.definitions.registry import ClusterRegistry
 from leveret.cluster.errors import ClusterError
@@ -172,7 +171,7 @@ class Reconciler:
         """Refuse to rejoin after being forgotten, if that would delete messages."""
         name, at_risk = self._members.local_name, 0
         for vhost in self._broker.vhosts.values():
-            for queue in queues_and_delay_queues(vhost):
+            for queue in vhost.queues_and_delay_queues():
                 if queue.is_local() and self._was_taken_away(queue):
                     at_risk += _messages_in(queue)
         if at_risk:

@@ -13,6 +13,7 @@ from leveret.management.context import Context
 from leveret.management.definitions_file.importing import import_at_start
 from leveret.management.errors import ApiError, ForwardError, Problem, from_refusal
 from leveret.management.handling import access
+from leveret.management.handling.actors import actor_of
 from leveret.management.handling.call import Call, RequestInfo, SharedState
 from leveret.management.handling.conditions import conditions_met, etag_header
 from leveret.management.handling.listing import Listing, list_chunks, select_fields
@@ -52,8 +53,10 @@ class Service:
         self._relay: Relay | None = None
         self._relay_server: RelayServer | None = None
         if context.cluster is not None:  # A single node never imports the cluster's code.
+            from leveret.management.audit import copies
             from leveret.management.cluster import relay, server
 
+            copies.exchange_copies(context.audit, context.cluster.members)
             self.shared.peers = self._relay = relay.Relay(self.shared, context.cluster)
             self._relay_server = server.RelayServer(
                 self.shared,
@@ -126,7 +129,8 @@ class Service:
             user = await access.identify(shared, request, route)
         query, reason = list(request.query.items()), request.headers.get("X-Reason")
         relayed_path = route.alias_of or (without_marks(raw_path) if has_marks else raw_path)
-        info = RequestInfo(relayed_path, query, reason, request)
+        actor = actor_of(self._context, request, user)
+        info = RequestInfo(relayed_path, query, reason, actor, request)
         call = Call(shared, info, route, path, user)
         access.require_right(call)
         require_known_parameters(route, call.query)

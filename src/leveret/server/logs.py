@@ -4,6 +4,8 @@ import json
 import logging
 from datetime import UTC, datetime
 
+import msgspec
+
 from leveret.server.settings import Settings
 
 
@@ -11,12 +13,14 @@ class JsonFormatter(logging.Formatter):
     """Formats a log record as one line of JSON."""
 
     def format(self, record: logging.LogRecord) -> str:
-        line = {
+        line: dict[str, object] = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "logger": record.name,
             "message": record.getMessage(),
         }
+        if isinstance(event := getattr(record, "event", None), msgspec.Struct):
+            line["event"] = msgspec.json.decode(msgspec.json.encode(event))
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
         return json.dumps(line)

@@ -43,11 +43,11 @@ def emit_queue_deleted(queue: Queue) -> None:
     vhost, actor, is_local = queue.vhost, queue.deleted_by, queue.is_local()
     if queue.is_deletion_emitted or queue.delayed_exchange is not None:
         return
+    queue.is_deletion_emitted = True  # Also if by another node: once dropped, it seems local.
     if vhost.is_being_deleted():
         actor = _cascade_actor(vhost, queue)
     if actor is None and not is_local:
         return
-    queue.is_deletion_emitted = True
     details: dict[str, object] = {"durable": queue.durable, "bindings": len(queue.inbound_bindings)}
     local, messages = local_queue(queue), None
     if local is not None and queue.down_reason is None:

@@ -65,11 +65,4 @@ def decode_actor(table: bytes) -> Actor:
 
 
 def connection_actor(user: str, endpoint: Endpoint) -> Actor:
-    return Actor(user, endpoint.protocol, endpoint.peer(), given_name(endpoint))
-
-
-def given_name(endpoint: Endpoint) -> str:
-    """Return the `connection_name` that the application gave, or an MQTT client's id."""
-    properties = split_table(endpoint.client_properties)
-    name = value_in(properties, "connection_name") or value_in(properties, "client_id")
-    return str(name or "")
+    return Actor(user, endpoint.protocol, endpoint.peer(), endpoint.given_name())

@@ -12,7 +12,7 @@ from leveret.runtime.future import Future
 OPERATOR: Final = "operator"  # An administrator's act, or a node's start or stop.
 LOSS: Final = "loss"  # A client or the broker has discarded messages of a durable queue.
 CHANGE: Final = "change"  # Any other change by a client or the broker.
-TEMPORARY: Final = "temporary"  # That of an exclusive, auto-delete or server-named queue.
+TEMPORARY: Final = "temporary"  # That of a queue that is not meant to last.
 CONNECTION: Final = "connection"
 LOGIN: Final = "login"  # A failed login.
 

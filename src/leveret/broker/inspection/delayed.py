@@ -3,10 +3,12 @@
 from leveret.broker.access.permissions import READ
 from leveret.broker.discards import CANCELLED
 from leveret.broker.errors import access_refused, precondition_failed
+from leveret.broker.events.actor import BROKER, Actor
 from leveret.broker.queue.features.delays import Delays
 from leveret.broker.queue.leadership import barrier
 from leveret.broker.queue.local.local_queue import feature_of
 from leveret.broker.queue.queue import Queue
+from leveret.broker.queue.queue_events import emit_for_queue
 from leveret.broker.routing.exchange import DELAYED_EXCHANGE_TYPE, Exchange
 from leveret.broker.session.client import Client
 from leveret.message.lookup import text_property
@@ -44,9 +46,12 @@ class Cancellation:
     this node has stopped leading the queue, which sets `was_interrupted`.
     """
 
-    def __init__(self, queue: Queue, message_id: str, count_max: int | None = None) -> None:
+    def __init__(
+        self, queue: Queue, message_id: str, count_max: int | None = None, actor: Actor = BROKER
+    ) -> None:
         queue.require_undamaged()
         self._queue, self._context = queue, queue.vhost.context
+        self._message_id, self._actor = message_id, actor
         self._encoded_id = short_string(message_id)
         self._delays = feature_of(queue, Delays)  # A change of leader replaces this object.
         self._count_max = count_max
@@ -59,6 +64,9 @@ class Cancellation:
         delays = self._delays
         for subqueue in [] if delays is None else delays.subqueues:
             await take_matching(subqueue, self._encoded_id, self._matches, self._discard)
+        if self.cancelled:
+            details: dict[str, object] = {"message_id": self._message_id}
+            emit_for_queue("messages.cancelled", self._actor, self._queue, self.cancelled, details)
         self.was_interrupted = delays is not None and feature_of(self._queue, Delays) is not delays
         committed = barrier(self._queue.backlog)
         await committed.wait()

@@ -7,12 +7,13 @@ from leveret.broker.queue.queue import Queue
 
 def queue_category(queue: Queue, messages: int | None = 0) -> str:
     """Return the category of an event that removes so many messages. None stands for unknown."""
-    if queue.stored and messages != 0:
-        return LOSS
     is_server_named = queue.name.startswith("amq.")
-    if queue.exclusive_owner is not None or queue.auto_delete or is_server_named:
-        return TEMPORARY
-    return CHANGE
+    is_temporary = queue.exclusive_owner is not None or queue.auto_delete or is_server_named
+    if messages == 0:
+        return CHANGE if queue.stored and not is_temporary else TEMPORARY
+    if queue.stored:
+        return LOSS
+    return TEMPORARY if is_temporary else CHANGE
 
 
 def emit_for_queue(

@@ -8,6 +8,7 @@ from typing import Any
 from leveret.cli.ctl.output import FORMATTERS
 from leveret.cli.ctl.verb import Listing, Verb
 from leveret.cli.ctl.verbs import (
+    audit,
     checks,
     cluster,
     connections,
@@ -42,6 +43,7 @@ GROUPS = {
     "Permissions": permissions.VERBS,
     "Policies and parameters": policies.VERBS,
     "Definitions": definitions.VERBS,
+    "Audit log": audit.VERBS,
 }
 VERBS = {verb.name: verb for verbs in GROUPS.values() for verb in verbs}
 _ALIASES = {"diagnosis": "diagnose", "node_health_check": "check_running"}

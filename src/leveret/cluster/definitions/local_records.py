@@ -50,12 +50,6 @@ def resolve_binding(vhost: VirtualHost, record: BindingRecord) -> Binding | None
     return Binding(record.id, source, destination, record.key, record.arguments)
 
 
-def queues_and_delay_queues(vhost: VirtualHost) -> list[Queue]:
-    """Return a virtual host's queues, and those of its delayed exchanges."""
-    delay_queues = [exchange.delay_queue for exchange in vhost.exchanges.values()]
-    return [*vhost.queues.values(), *filter(None, delay_queues)]
-
-
 def admin_records_in(vhost: VirtualHost, users: list[User]) -> list[AdminRecord]:
     """Return a virtual host's record, its policies, and these users' permissions in it."""
     records: list[AdminRecord] = [policy.record for policy in vhost.policies.by_name.values()]

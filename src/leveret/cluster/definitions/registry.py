@@ -13,11 +13,12 @@ from leveret.broker.definitions.registry import DefinitionRegistry
 from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.queue.options import QueueOptions
 from leveret.broker.queue.queue import Queue
-from leveret.broker.records import AdminRecord, PolicyRecord, QueueRecord, UserRecord
+from leveret.broker.records import AdminRecord, PolicyRecord, QueueRecord, UserRecord, VhostRecord
 from leveret.broker.routing.exchange import Exchange, source_of
 from leveret.cluster.definitions import keys
 from leveret.cluster.definitions.applier import Applier
 from leveret.cluster.definitions.barrier import ChangeBarrier
+from leveret.cluster.definitions.deleters import Deleters
 from leveret.cluster.definitions.exchange_deletions import ExchangeDeletions
 from leveret.cluster.definitions.local_records import is_transient_queue, vhost_named
 from leveret.cluster.definitions.placement import LeaderLocator
@@ -92,6 +93,7 @@ class ClusterRegistry(DefinitionRegistry):
             queue_deletions=self._queue_deletions,
             queues_by_id=self.queues_by_id,
         )
+        self._deleters = Deleters(members, broker.vhosts, forwarding.local_queues)
         self._admin_lock = ChangeLock()  # A permission may be set right after its user.
         members.handle("queue.link", BindingChange, self._on_peer_binding, after_metadata=True)
 
@@ -111,11 +113,17 @@ class ClusterRegistry(DefinitionRegistry):
 
     def delete(self, record: AdminRecord) -> Future:
         plan = partial(self.plans.delete_admin_record, record)
-        return self._start(self._propose_in_order(plan, repeat=isinstance(record, UserRecord)))
+        vhost = self.broker.vhosts.get(record.name) if isinstance(record, VhostRecord) else None
+        repeat = isinstance(record, UserRecord)
+        return self._start(self._propose_in_order(plan, repeat=repeat, deleted_vhost=vhost))
 
-    async def _propose_in_order(self, plan: Plan, *, repeat: bool) -> None:
+    async def _propose_in_order(
+        self, plan: Plan, *, repeat: bool, deleted_vhost: VirtualHost | None = None
+    ) -> None:
         """Propose after earlier changes. With `repeat`, go on until the plan has nothing left."""
         async with self._admin_lock.held():
+            if deleted_vhost is not None:
+                await self._deleters.tell_peers(deleted_vhost)
             while await self.proposer.propose(plan) and repeat:
                 pass
         await self.applier.wait_for_removals()
@@ -131,6 +139,8 @@ class ClusterRegistry(DefinitionRegistry):
         return self.transient_queues.announce(queue)
 
     def delete_queue(self, queue: Queue, *, seal: bool) -> Future:
+        if not queue.is_local():
+            self._deleters.hand_to_owner(queue)
         return self._queue_deletions.delete(queue, seal=seal)
 
     def delete_unused_queue(self, queue: Queue) -> Future | None:

@@ -33,7 +33,6 @@ from leveret.cluster.definitions.local_records import (
     admin_records_in,
     is_transient_queue,
     queue_record,
-    queues_and_delay_queues,
 )
 from leveret.cluster.definitions.registry import ClusterRegistry
 from leveret.cluster.metadata.operations import MetadataEntry, Put
@@ -106,7 +105,7 @@ class OrphanedQueues:
                 if queue and _key_of(queue) == key and self._must_keep(queue, include_replicas):
                     found[queue] = None
             elif isinstance(record, VhostRecord) and record.name in self._broker.vhosts:
-                queues = queues_and_delay_queues(self._broker.vhosts[record.name])
+                queues = self._broker.vhosts[record.name].queues_and_delay_queues()
                 found |= {
                     queue: None for queue in queues if self._must_keep(queue, include_replicas)
                 }

@@ -22,7 +22,7 @@ from leveret.broker.records import (
 )
 from leveret.cluster.definitions import keys
 from leveret.cluster.definitions.batches import Proposal
-from leveret.cluster.definitions.local_records import encoded_definitions, queues_and_delay_queues
+from leveret.cluster.definitions.local_records import encoded_definitions
 from leveret.cluster.membership.records import NODE_PREFIX
 from leveret.cluster.metadata.mirror import MetadataMirror
 from leveret.cluster.metadata.operations import Delete, MetadataEntry, Put, Unchanged, revision_of
@@ -53,7 +53,7 @@ def keys_on_disk(broker: Broker) -> KnownKeys:
     """Return a starting node's keys, as far as its data directory has them."""
     values, node_keys = encoded_definitions(broker), broker.node_record.members
     for vhost in broker.vhosts.values():
-        for queue in queues_and_delay_queues(vhost):
+        for queue in vhost.queues_and_delay_queues():
             if queue.id in broker.replica_records or replication_policy_of(queue) is not None:
                 group = assumed_group(queue, cluster_size=len(node_keys))
                 values[keys.group_key(vhost.name, queue.id)] = msgspec.json.encode(group)

@@ -67,7 +67,7 @@ class AuditLog:
             self._on_write_error(error)
         self._broker.events.listeners.append(self._on_event)
         if not self._broker.store.stopped_cleanly:
-            reason = "its last run did not stop cleanly; transient queues and messages are gone"
+            reason = "it did not stop cleanly, or starts from a backup; transient queues are gone"
             self._on_node_event("node.crashed", BROKER.because(reason))
         self._on_node_event("node.started", BROKER)
 

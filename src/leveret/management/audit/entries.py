@@ -9,10 +9,11 @@ from msgspec import Struct
 
 from leveret.broker.events.event import Event
 from leveret.management.redaction import without_passwords
-from leveret.message.table import decode_table, to_bytes
+from leveret.message.table import decode_table
 
 _TEXT_LENGTH_MAX = 1024
 _DETAIL_BYTES_MAX = 4096
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _PLAIN_WORD = re.compile(r"[\w./:@+-]+", re.ASCII)
 
 
@@ -45,9 +46,8 @@ def id_prefix(timestamp: int) -> str:
 
 def entry_of(event: Event, entry_id: str, timestamp: int, node: str) -> AuditEntry:
     actor = event.actor
-    texts = event.vhost, event.name, actor.user, actor.via, actor.address, actor.client
-    vhost, name, user, via, address, client = map(printable, texts)
-    reason = without_passwords(printable(actor.reason)) if "://" in actor.reason else actor.reason
+    names = event.vhost, event.name, actor.user, actor.via, actor.address
+    vhost, name, user, via, address = map(printable, names)
     return AuditEntry(
         entry_id,
         timestamp,
@@ -58,8 +58,8 @@ def entry_of(event: Event, entry_id: str, timestamp: int, node: str) -> AuditEnt
         user,
         via,
         address,
-        without_passwords(client) if "://" in client else client,
-        printable(reason),
+        _free_text(actor.client),
+        _free_text(actor.reason),
         event.messages,
         {key: _detail(value) for key, value in event.details.items() if value != b""},
     )
@@ -89,7 +89,11 @@ def log_line(entry: AuditEntry) -> str:
 def printable(text: str) -> str:
     """Cut a text short, and escape its bytes that are not UTF-8."""
     text = text[:_TEXT_LENGTH_MAX]
-    return text if text.isascii() else to_bytes(text).decode(errors="backslashreplace")
+    return text if text.isascii() else _SURROGATE.sub(lambda at: f"\\x{ord(at[0]) % 256:02x}", text)
+
+
+def _free_text(text: str) -> str:
+    return printable(without_passwords(text) if "://" in text else text)
 
 
 def _quoted(value: object) -> str:
@@ -117,4 +121,4 @@ def _as_json(value: object) -> object:
         return [_as_json(inner) for inner in value]
     if value is None or isinstance(value, int | float):
         return value
-    return printable(without_passwords(str(value)))
+    return _free_text(str(value))

@@ -156,6 +156,7 @@ class Relay(PeerNodes):
             [(to_bytes(name), to_bytes(value)) for name, value in query],
             None if info.reason is None else to_bytes(info.reason),
             wire.Requester.of(call.user, call.broker.users),
+            actor=call.actor.encode(),
             **fields,
         )
 

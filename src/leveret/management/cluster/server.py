@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from functools import partial
 
 from leveret.broker.errors import RefusalError
+from leveret.broker.events.actor import Actor, decode_actor
 from leveret.broker.inspection.contents import QueueContents, contents_of
 from leveret.cluster.membership.peer import Peer
 from leveret.cluster.node import ClusterNode
@@ -70,7 +71,10 @@ class RelayServer:
         query = [(to_text(name), to_text(value)) for name, value in request.query]
         reason = None if request.reason is None else to_text(request.reason)
         user = request.requester.user_in(self._users)
-        call = Call(self._shared, RequestInfo(request.path, query, reason), route, path, user)
+        actor = decode_actor(request.actor) if request.actor else Actor(user.name, "HTTP")
+        call = Call(
+            self._shared, RequestInfo(request.path, query, reason, actor), route, path, user
+        )
         access.require_right(call)
         body = [from_json(request.body, route.body_type())] if request.body else []
         answer = await self._handle(call, body)

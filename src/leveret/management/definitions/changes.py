@@ -11,6 +11,7 @@ from leveret.broker.broker import Broker
 from leveret.broker.definitions.parameters import require_valid_parameter
 from leveret.broker.definitions.policy import Policy
 from leveret.broker.errors import precondition_failed, require_name
+from leveret.broker.events.actor import Actor
 from leveret.broker.records import (
     UNLIMITED,
     ParameterRecord,
@@ -46,13 +47,13 @@ class VhostLimits:
 Parameter = ParameterRecord | PolicyRecord | VhostLimits
 
 
-def put_vhost(broker: Broker, record: VhostRecord, creator: User) -> Future:
+def put_vhost(broker: Broker, record: VhostRecord, creator: User, actor: Actor) -> Future:
     """Create or change a virtual host. The creator of a new one gets full permissions in it."""
     is_new = record.name not in broker.vhosts
-    committed = broker.put_definition(record)
+    committed = broker.put_definition(record, actor)
     if is_new and broker.users.is_listed(creator):
         full = PermissionRecord(0, creator.name, record.name, ".*", ".*", ".*")
-        committed = committed.join(broker.put_definition(full))
+        committed = committed.join(broker.put_definition(full, actor))
     return committed
 
 
@@ -67,8 +68,8 @@ async def hash_password(context: Context, password: str | None) -> dict[str, str
     return {"password_hash": new_hash.result(), "hashing_algorithm": algorithm}
 
 
-def put_user(broker: Broker, record: UserRecord, password: str | None) -> Future:
-    committed = broker.put_definition(record)
+def put_user(broker: Broker, record: UserRecord, password: str | None, actor: Actor) -> Future:
+    committed = broker.put_definition(record, actor)
     user = broker.users.by_name.get(record.name)
     if password and user is not None and has_same_password(user.record, record):
         broker.logins.cache_password(user, password.encode())
@@ -94,13 +95,15 @@ def read_parameter(vhost: str, component: str, name: str, value: object) -> Para
     return record
 
 
-def put_parameter(broker: Broker, parameter: Parameter) -> Future:
+def put_parameter(broker: Broker, parameter: Parameter, actor: Actor) -> Future:
     if isinstance(parameter, VhostLimits):
-        return broker.put_definition(parameter.applied_to(broker.vhosts[parameter.vhost].record))
+        return broker.put_definition(
+            parameter.applied_to(broker.vhosts[parameter.vhost].record), actor
+        )
     if parameter.vhost:
         broker.vhosts[parameter.vhost].require_open()
     if isinstance(parameter, PolicyRecord):
-        return broker.put_definition(parameter)
+        return broker.put_definition(parameter, actor)
     if parameter.component and parameter.component not in broker.parameters.components:
         # The value is not logged, since it may hold passwords.
         _log.warning(
@@ -109,7 +112,7 @@ def put_parameter(broker: Broker, parameter: Parameter) -> Future:
             parameter.name,
             parameter.vhost,
         )
-    return broker.put_definition(parameter)
+    return broker.put_definition(parameter, actor)
 
 
 def value_of(record: ParameterRecord) -> object:

@@ -65,9 +65,19 @@ async def identify(shared: SharedState, request: web.BaseRequest, route: Route) 
         is_loopback = endpoint_of(context, request).is_loopback
         user = shared.tokens.holder(token, is_loopback, context.broker.scheduler.now_ms)
     if user is None:
+        if token:
+            _report_refusal(context, request, "", "a client whose token is not valid")
         raise _challenge(request, "Login failed" if token is None else "The token is not valid")
+    if not user.has_tag(*Right.MANAGEMENT.value):
+        _report_refusal(context, request, user.name, f"{user.name!r}, who has no management tag")
     require_tag(user, Right.MANAGEMENT)
     return user
+
+
+def _report_refusal(context: Context, request: web.BaseRequest, name: str, who: str) -> None:
+    endpoint = endpoint_of(context, request)
+    endpoint.protocol = "HTTP"
+    context.broker.logins.report_refusal(name, endpoint, who)
 
 
 def bearer_token(request: web.BaseRequest) -> str | None:

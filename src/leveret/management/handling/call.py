@@ -13,6 +13,8 @@ from aiohttp import web
 from leveret.broker.access.logins import protocol_label
 from leveret.broker.access.users import ADMINISTRATOR, MONITORING, User
 from leveret.broker.definitions.vhost import VirtualHost
+from leveret.broker.events.actor import Actor
+from leveret.broker.events.event import CHANGE, Event
 from leveret.broker.faults import call_guarded, stop_if_fatal
 from leveret.broker.session.client import Client
 from leveret.broker.session.subscription import Subscription
@@ -151,6 +153,7 @@ class RequestInfo:
     raw_path: str
     query: list[tuple[str, str]]
     reason: str | None  # The header `X-Reason`.
+    actor: Actor
     request: web.BaseRequest | None = None  # None if another node has relayed it.
 
 
@@ -172,6 +175,7 @@ class Call:
         self.query = dict(reversed(info.query))  # A repeated name keeps its first value.
         self.path = path  # The values of the route's `{variables}`.
         self.user = user
+        self.actor = info.actor
         self.body: object = None  # Set once the body has been read.
         self.is_relayed = info.request is None
         is_node_scoped = self.is_relayed or self.query.get("scope") == "node"
@@ -245,7 +249,14 @@ class Call:
 
     def client(self) -> Client:
         """Return a client in the path's virtual host, with the rights of the user's connections."""
-        return Client(self.vhost(), self.user)
+        return Client(self.vhost(), self.user, self.actor)
+
+    def record(
+        self, action: str, name: str = "", *, messages: int | None = None, **details: object
+    ) -> None:
+        """Emit an event for an act that the broker's core does not see. Pass no secret."""
+        vhost = self.path.get("vhost", "")
+        self.broker.events.emit(Event(action, self.actor, vhost, name, CHANGE, details, messages))
 
     async def wait(self, pending: Future | None) -> None:
         if pending is not None and (not pending.done or pending.error is not None):

@@ -14,6 +14,7 @@ from leveret.management.routes.administration import (
 from leveret.management.routes.messaging import delayed, inspection, messages, moves
 from leveret.management.routes.openapi import describe
 from leveret.management.routes.operations import (
+    audit,
     checks,
     features,
     logins,
@@ -28,7 +29,7 @@ from leveret.management.routes.topology import bindings, clients, exchanges, map
 _MODULES = (
     node, checks, vhosts, users, parameters, exchanges, queues, bindings, messages, clients,
     inspection, delayed, definitions, backup, metrics, plugins, maps, tokens, members, replicas,
-    moves, features, logins,
+    moves, features, logins, audit,
 )  # fmt: skip
 
 ROUTES = Routes(route for module in _MODULES for route in module.routes)

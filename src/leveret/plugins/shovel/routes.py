@@ -97,6 +97,7 @@ def add_routes(registry: Registry, shovels: ShovelService) -> None:
         call.forward_if_remote(node_of(call, record))
         if call.broker.pause_reason is None:
             shovels.restart(record)
+            call.record("shovel.restarted", record.name)
 
     async def delete_shovel(call: Call) -> None:
         """Delete a shovel's parameter, unless the shovel is `internal`."""
@@ -104,7 +105,7 @@ def add_routes(registry: Registry, shovels: ShovelService) -> None:
         value = value_of(record)
         if isinstance(value, dict) and value.get("internal") is True:
             raise bad_request("the shovel is protected, as it is internal; delete its parameter")
-        await call.wait(call.broker.delete_definition(record))
+        await call.wait(call.broker.delete_definition(record, call.actor))
 
     add = partial(registry.add_route, query=())
     add("GET /api/shovels", list_shovels, "policymaker_or_monitoring")

@@ -9,6 +9,7 @@ from functools import partial
 
 from leveret.broker.access.users import User
 from leveret.broker.errors import RefusalError, precondition_failed
+from leveret.broker.events.actor import BROKER
 from leveret.broker.records import ParameterRecord
 from leveret.management.impact.analysis import ImpactAnalysis
 from leveret.management.impact.components import Dependency
@@ -247,7 +248,8 @@ class ShovelService:
 
         vhost, name = worker.record.vhost, worker.record.name
         if self.workers.get((vhost, name)) is worker:
-            deleted = self._broker.delete_definition(worker.record)
+            actor = BROKER.because("the shovel has finished")
+            deleted = self._broker.delete_definition(worker.record, actor)
             deleted.then(retry_on_error)
 
     def _held_bytes_max(self) -> int:

@@ -10,6 +10,7 @@ from platformdirs import user_state_dir
 from leveret.broker.access import passwords
 from leveret.broker.limits import BrokerLimits
 from leveret.broker.options import DEFAULT_VHOST, BrokerOptions
+from leveret.management.audit.retention import Retention
 from leveret.message.message import TTL_MS_MAX
 from leveret.storage.limits import MIB, StorageLimits
 
@@ -75,6 +76,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     definitions: str = ""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["text", "json"] = "text"
+    audit_bytes_max: _Amount = Retention().bytes_max
+    audit_days_max: Annotated[int, Meta(ge=0, le=36_500)] = Retention().days
     body_bytes_max: Annotated[int, Meta(ge=0, le=512 * MIB)] = BrokerLimits().body_bytes_max
     message_memory_bytes: Annotated[int, Meta(ge=MIB, le=1 << 40)] = (
         StorageLimits().message_memory_bytes
@@ -143,6 +146,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             return Path(self.data_dir).expanduser()
         except RuntimeError:
             raise SettingError(f"cannot find the home directory in {self.data_dir!r}") from None
+
+    def audit_retention(self) -> Retention:
+        return Retention(self.audit_bytes_max, self.audit_days_max)
 
     def storage_limits(self) -> StorageLimits:
         return StorageLimits(

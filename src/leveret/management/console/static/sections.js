@@ -1,6 +1,7 @@
 // Every section: its place in the navigation, who may see it, and the page for each address.
 import { t } from "./lib/i18n.js";
 import { html } from "./lib/ui.js";
+import { Audit } from "./pages/audit.js";
 import { Bindings } from "./pages/bindings.js";
 import { Channel, Channels } from "./pages/channels.js";
 import { Connection, Connections } from "./pages/connections.js";
@@ -72,6 +73,7 @@ export const SECTIONS = [
       }),
       section("plugins", t("Plugins"), tabbed(Plugins), { needs: (user) => user.monitors }),
       section("definitions", t("Definitions"), tabbed(Definitions), { needs: administers }),
+      section("audit", t("Audit log"), tabbed(Audit), { needs: administers }),
     ],
   ],
 ];

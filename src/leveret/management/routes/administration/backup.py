@@ -19,6 +19,7 @@ routes = Routes()
 @routes.add("GET /api/backup", Right.ADMINISTRATOR, media_type="application/x-tar")
 async def back_up(call: Call) -> Stream[bytes]:
     """Download a snapshot of the data directory. It ends with an empty file named `complete`."""
+    call.record("backup.requested", call.node)
     return Stream(_archive(call), {"Content-Disposition": 'attachment; filename="leveret.tar"'})
 
 

@@ -29,12 +29,14 @@ def _download(call: Call) -> dict[str, str]:
 @routes.add("GET /api/definitions", Right.ADMINISTRATOR, query=("download",))
 async def export_all(call: Call) -> Stream[Export]:
     """Export all definitions, including password hashes."""
+    call.record("definitions.exported")
     return Stream(export_chunks(call, None), _download(call))
 
 
 @routes.add("GET /api/definitions/{vhost}", Right.ADMINISTRATOR, query=("download",))
 async def export_vhost(call: Call) -> Stream[VhostExport]:
     """Export one virtual host's queues, exchanges, bindings, policies and parameters."""
+    call.record("definitions.exported")
     return Stream(export_chunks(call, call.vhost()), _download(call))
 
 
@@ -58,5 +60,5 @@ async def import_file(call: Call, body: Upload) -> Impact | None:
         if is_real:
             if call.user.name in plan.users:
                 await keep_session(call, plan.users[call.user.name][0])
-            await importing.apply_plan(shared, plan, call.user)
+            await importing.apply_plan(shared, plan, call.user, call.actor)
         return impact

@@ -80,7 +80,7 @@ async def _put(call: Call, parameter: changes.Parameter) -> Impact | None:
 
     def put() -> Future:
         call.vhost()  # It may have gone during the analysis.
-        return changes.put_parameter(call.broker, parameter)
+        return changes.put_parameter(call.broker, parameter, call.actor)
 
     return await execute(call, analyse, put)
 
@@ -99,7 +99,7 @@ async def _delete_policy(call: Call, *, operator: bool) -> Impact | None:
     return await execute(
         call,
         lambda analysis: analyse_policies(analysis, call.vhost(), to_delete=to_delete()),
-        lambda: call.broker.delete_definition(to_delete()),
+        lambda: call.broker.delete_definition(to_delete(), call.actor),
     )
 
 
@@ -194,7 +194,7 @@ async def delete_parameter(call: Call) -> Impact | None:
 
     def delete() -> Future:
         # It may have gone during the analysis.
-        return broker.delete_definition(found(broker.parameters.get(*key)))
+        return broker.delete_definition(found(broker.parameters.get(*key)), call.actor)
 
     return await execute(call, lambda analysis: analyse_parameter(analysis, key, None), delete)
 
@@ -221,7 +221,7 @@ async def put_global_parameter(call: Call, body: ParameterBody) -> Stored:
     is_new = ("", "", call.path["name"]) not in call.broker.parameters.by_key
     parameter = changes.read_parameter("", "", call.path["name"], body.value)
     _require_unmasked(body.value)
-    await call.wait(changes.put_parameter(call.broker, parameter))
+    await call.wait(changes.put_parameter(call.broker, parameter, call.actor))
     return Stored(is_new)
 
 
@@ -229,4 +229,4 @@ async def put_global_parameter(call: Call, body: ParameterBody) -> Stored:
 async def delete_global_parameter(call: Call) -> None:
     """Delete a global parameter."""
     record = found(call.broker.parameters.get("", "", call.path["name"]))
-    await call.wait(call.broker.delete_definition(record))
+    await call.wait(call.broker.delete_definition(record, call.actor))

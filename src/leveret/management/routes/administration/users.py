@@ -185,9 +185,9 @@ async def put_user(call: Call, body: schemas.UserBody) -> Stored:
         record = replace(body.record(name, current.record if current else None), **hashed)
         require_administrator_left(registry, call.user, {name: record})
         await keep_session(call, record)
-        await call.wait(changes.put_user(call.broker, record, body.password))
+        await call.wait(changes.put_user(call.broker, record, body.password, call.actor))
         async for permission in call.slicer.iterate(permissions):
-            await call.wait(call.broker.put_definition(permission))
+            await call.wait(call.broker.put_definition(permission, call.actor))
     return Stored(current is None)
 
 
@@ -214,7 +214,7 @@ async def delete_user(call: Call) -> Impact | None:
         return await execute(
             call,
             lambda analysis: analyse_user_removal(analysis, user),
-            lambda: call.broker.delete_definition(_user(call).record),
+            lambda: call.broker.delete_definition(_user(call).record, call.actor),
         )
 
 
@@ -229,7 +229,9 @@ async def delete_users(call: Call, body: UserNames) -> None:
         deleted = Future(done=True)
         async for name in call.slicer.iterate(names):
             if name in registry.by_name:
-                deleted = deleted.join(call.broker.delete_definition(registry.by_name[name].record))
+                deleted = deleted.join(
+                    call.broker.delete_definition(registry.by_name[name].record, call.actor)
+                )
         await call.wait(deleted)
 
 
@@ -248,14 +250,14 @@ async def list_user_limits(call: Call) -> Listing[UserLimits]:
 async def put_user_limits(call: Call, body: UserLimitsBody) -> None:
     """Set several limits: all of them, or none if one is refused."""
     fields = schemas.limit_fields(schemas.USER_LIMITS, to_builtins(body))
-    await call.wait(call.broker.put_definition(replace(_user(call).record, **fields)))
+    await call.wait(call.broker.put_definition(replace(_user(call).record, **fields), call.actor))
 
 
 @routes.add("PUT /api/user-limits/{user}/{name}", Right.ADMINISTRATOR)
 async def put_user_limit(call: Call, body: LimitBody) -> None:
     """Set `max-connections` or `max-channels`."""
     fields = schemas.limit_fields(schemas.USER_LIMITS, {call.path["name"]: body.value})
-    await call.wait(call.broker.put_definition(replace(_user(call).record, **fields)))
+    await call.wait(call.broker.put_definition(replace(_user(call).record, **fields), call.actor))
 
 
 @routes.add("DELETE /api/user-limits/{user}/{name}", Right.ADMINISTRATOR)
@@ -286,7 +288,7 @@ async def put_permission(call: Call, body: schemas.PermissionBody) -> Stored:
     user, vhost = _grantee(call)
     is_new = vhost not in user.permissions
     record = PermissionRecord(0, user.name, vhost, body.configure, body.write, body.read)
-    await call.wait(call.broker.put_definition(record))
+    await call.wait(call.broker.put_definition(record, call.actor))
     return Stored(is_new)
 
 
@@ -299,7 +301,9 @@ async def delete_permission(call: Call) -> Impact | None:
     return await execute(
         call,
         lambda analysis: analyse_user_removal(analysis, _user(call), vhost),
-        lambda: call.broker.delete_definition(found(_user(call).permissions.get(vhost)).record),
+        lambda: call.broker.delete_definition(
+            found(_user(call).permissions.get(vhost)).record, call.actor
+        ),
     )
 
 
@@ -327,7 +331,7 @@ async def put_topic_permission(call: Call, body: schemas.TopicPermissionBody) ->
     exchange = require_short("an exchange name", body.exchange, "exchange")
     is_new = (vhost, exchange) not in user.topic_permissions
     record = TopicPermissionRecord(0, user.name, vhost, exchange, body.write, body.read)
-    await call.wait(call.broker.put_definition(record))
+    await call.wait(call.broker.put_definition(record, call.actor))
     return Stored(is_new)
 
 
@@ -338,5 +342,5 @@ async def delete_topic_permissions(call: Call) -> None:
     deleted = Future(done=True)
     for view in await get_topic_permissions(call):
         record = _user(call).topic_permissions[view.vhost, view.exchange].record
-        deleted = deleted.join(call.broker.delete_definition(record))
+        deleted = deleted.join(call.broker.delete_definition(record, call.actor))
     await call.wait(deleted)

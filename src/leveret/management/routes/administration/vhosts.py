@@ -79,7 +79,7 @@ async def put_vhost(call: Call, body: schemas.VhostBody | None) -> Stored:
         raise bad_request("Leveret has no tracing")
     current = call.broker.vhosts.get(call.path["vhost"])
     record = body.applied_to(current.record if current else VhostRecord(0, call.path["vhost"]))
-    await call.wait(changes.put_vhost(call.broker, record, call.user))
+    await call.wait(changes.put_vhost(call.broker, record, call.user, call.actor))
     return Stored(current is None)
 
 
@@ -97,7 +97,7 @@ async def delete_vhost(call: Call) -> Impact | None:
     return await execute(
         call,
         lambda analysis: analyse_vhost_removal(analysis, vhost),
-        lambda: call.broker.delete_definition(vhost.record),
+        lambda: call.broker.delete_definition(vhost.record, call.actor),
     )
 
 
@@ -105,14 +105,14 @@ async def delete_vhost(call: Call) -> Impact | None:
 async def protect_vhost(call: Call) -> None:
     """Protect a virtual host from deletion."""
     record = replace(call.vhost().record, protected_from_deletion=True)
-    await call.wait(call.broker.put_definition(record))
+    await call.wait(call.broker.put_definition(record, call.actor))
 
 
 @routes.add("DELETE /api/vhosts/{vhost}/deletion/protection", Right.ADMINISTRATOR)
 async def unprotect_vhost(call: Call) -> None:
     """Lift a virtual host's protection from deletion."""
     record = replace(call.vhost().record, protected_from_deletion=False)
-    await call.wait(call.broker.put_definition(record))
+    await call.wait(call.broker.put_definition(record, call.actor))
 
 
 @routes.add("POST /api/vhosts/{vhost}/start/{node}", Right.ADMINISTRATOR)
@@ -141,14 +141,14 @@ async def list_vhost_limits(call: Call) -> Listing[VhostLimits]:
 async def put_vhost_limits(call: Call, body: VhostLimitsBody) -> None:
     """Set several limits: all of them, or none if one is refused."""
     fields = schemas.limit_fields(schemas.VHOST_LIMITS, to_builtins(body))
-    await call.wait(call.broker.put_definition(replace(call.vhost().record, **fields)))
+    await call.wait(call.broker.put_definition(replace(call.vhost().record, **fields), call.actor))
 
 
 @routes.add("PUT /api/vhost-limits/{vhost}/{name}", Right.ADMINISTRATOR)
 async def put_vhost_limit(call: Call, body: LimitBody) -> None:
     """Set `max-connections` or `max-queues`."""
     fields = schemas.limit_fields(schemas.VHOST_LIMITS, {call.path["name"]: body.value})
-    await call.wait(call.broker.put_definition(replace(call.vhost().record, **fields)))
+    await call.wait(call.broker.put_definition(replace(call.vhost().record, **fields), call.actor))
 
 
 @routes.add("DELETE /api/vhost-limits/{vhost}/{name}", Right.ADMINISTRATOR)

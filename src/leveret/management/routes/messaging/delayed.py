@@ -68,7 +68,7 @@ async def _cancel(call: Call, queue_of: Callable[[Call], Queue]) -> Impact | Non
     queue, scans = queue_of(call), list[Cancellation]()
 
     def scan(count_max: int | None) -> Future:
-        scans.append(Cancellation(queue, message_id, count_max))
+        scans.append(Cancellation(queue, message_id, count_max, call.actor))
         return scans[-1].done
 
     async def analyse(analysis: ImpactAnalysis) -> None:

@@ -156,6 +156,7 @@ async def _gotten_chunks(call: Call, body: GetRequest) -> AsyncGenerator[bytes, 
     async with open_session(call) as session:
         queue_operations.readable_queue(session.client, name)
         yield b"["
+        taken = 0
         async for index in call.slicer.iterate(range(count)):
             try:
                 delivery = await session.get(name, auto_ack=False)
@@ -165,7 +166,7 @@ async def _gotten_chunks(call: Call, body: GetRequest) -> AsyncGenerator[bytes, 
                 break  # Those that were sent must still be settled.
             if delivery is None:
                 break
-            message = delivery.message
+            message, taken = delivery.message, index + 1
             size = message.size()
             head = _GottenHead(*head_of(message, size), delivery.redelivered, delivery.remaining)
             pieces = partial(pieces_of, call, message.body)
@@ -177,5 +178,7 @@ async def _gotten_chunks(call: Call, body: GetRequest) -> AsyncGenerator[bytes, 
         outcome = _OUTCOMES[body.ackmode]
         if outcome != subscription.REQUEUE:
             yield Flush()
+            if taken:
+                call.record("messages.taken", name, messages=taken, ackmode=body.ackmode)
         await session.settle_all(outcome)
     yield b"]"

@@ -52,3 +52,4 @@ async def reset_login_attempts(call: Call) -> None:
     call.forward_if_remote(call.path["node"])
     call.shared.logins_at_reset = call.shared.logins()
     call.broker.logins.by_source.clear()
+    call.record("logins.reset", call.node)

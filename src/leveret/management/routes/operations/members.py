@@ -56,4 +56,4 @@ async def forget_node(call: Call) -> None:
         raise bad_request(f"node '{node}' is not in a cluster")
     from leveret.cluster import forget_node
 
-    await forget_node.forget_node(cluster, node)
+    await forget_node.forget_node(cluster, node, call.actor)

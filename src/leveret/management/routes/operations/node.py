@@ -86,7 +86,7 @@ async def get_cluster_name(call: Call) -> ClusterName:
 async def put_cluster_name(call: Call, body: ClusterName) -> None:
     """Set the cluster's name, which clients and dashboards are told."""
     parameter = changes.read_parameter("", "", CLUSTER_NAME, body.name)
-    await call.wait(changes.put_parameter(call.broker, parameter))
+    await call.wait(changes.put_parameter(call.broker, parameter, call.actor))
 
 
 @routes.add("GET /api/nodes", Right.MONITORING)
@@ -134,6 +134,7 @@ async def reset_samples(call: Call) -> None:
     else:
         await call.gather(type(None))
     call.sampler.forget_samples()
+    call.record("samples.reset", call.node)
 
 
 @routes.add("GET /api/federation-links/{vhost}", Right.MONITORING)

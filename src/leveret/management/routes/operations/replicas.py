@@ -141,12 +141,14 @@ async def add_member(call: Call, body: Member) -> None:
     if call.context.cluster is None and queue.options.quorum and body.node == call.node:
         return  # It is the one member already.
     await _maintenance(call).add_replica(queue, body.node)
+    call.record("replica.added", queue.name, on_node=body.node)
 
 
 @routes.add("DELETE /api/queues/quorum/{vhost}/{name}/replicas/delete", Right.ADMINISTRATOR)
 async def delete_member(call: Call, body: Member) -> None:
     """Remove a quorum queue's replica on that node."""
     await _maintenance(call).remove_replica(queue_in_path(call), body.node)
+    call.record("replica.removed", call.path["name"], on_node=body.node)
 
 
 @routes.add("POST /api/queues/quorum/replicas/on/{node}/grow", Right.ADMINISTRATOR)
@@ -163,9 +165,9 @@ async def grow(call: Call, body: Growth) -> list[Outcome]:
         return queue.options.quorum and is_lacking
 
     matching = await _replicated(call, body.vhost_pattern, body.queue_pattern)
-    return await _change_each(
-        call, list(filter(is_chosen, matching)), maintenance.add_replica, node
-    )
+    chosen = list(filter(is_chosen, matching))
+    call.record("replicas.grown", node, queues=len(chosen))
+    return await _change_each(call, chosen, maintenance.add_replica, node)
 
 
 @routes.add("DELETE /api/queues/quorum/replicas/on/{node}/shrink", Right.ADMINISTRATOR)
@@ -174,6 +176,7 @@ async def shrink(call: Call) -> list[Outcome]:
     node, maintenance = member_in_path(call), _maintenance(call)
     quorum = [queue for queue in await _replicated(call) if queue.options.quorum]
     chosen = [queue for queue in quorum if node in replica_status(call, queue).members]
+    call.record("replicas.shrunk", node, queues=len(chosen))
     return await _change_each(call, chosen, maintenance.remove_replica, node)
 
 
@@ -192,6 +195,7 @@ async def promote_in_exchange(call: Call, body: Promotion) -> None:
 async def _promote(call: Call, queue: Queue, body: Promotion) -> None:
     maintenance = _maintenance(call)
     await (maintenance.force_promote if body.force else maintenance.hand_over)(queue, body.node)
+    call.record("replica.promoted", call.path["name"], on_node=body.node, force=body.force)
 
 
 @routes.add(
@@ -208,7 +212,7 @@ async def rebalance_queues(call: Call) -> None:
     if kind != "all":
         queues = [queue for queue in queues if queue.options.quorum == (kind == "quorum")]
     if queues:
-        await _maintenance(call).rebalance(queues)
+        call.record("leaders.rebalanced", moved=await _maintenance(call).rebalance(queues))
 
 
 @routes.add("POST /api/nodes/{node}/drain", Right.ADMINISTRATOR)
@@ -218,6 +222,7 @@ async def drain(call: Call) -> list[KeptQueue]:
     List the queues that will go down with it: unreplicated ones, and those no replica can take.
     """
     call.forward_if_remote(member_in_path(call))
+    call.record("node.drained", call.node)
     cluster = call.context.cluster
     kept = [] if cluster is None else await cluster.maintenance.drain(_DRAIN_SECONDS)
     is_replicated = dict.fromkeys(kept, True) | dict.fromkeys(
@@ -235,3 +240,4 @@ async def revive(call: Call) -> None:
     call.forward_if_remote(member_in_path(call))
     if call.context.cluster is not None:
         _maintenance(call).revive()
+    call.record("node.revived", call.node)

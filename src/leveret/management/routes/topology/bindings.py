@@ -59,7 +59,7 @@ def _order(binding: BindingRef) -> str:
 
 
 def _require_may_unbind(call: Call, binding: BindingRef) -> None:
-    client, end = Client(binding.vhost, call.user), binding.destination()
+    client, end = Client(binding.vhost, call.user, call.actor), binding.destination()
     exchange_operations.require_may_bind(
         client, binding.source(), end.name, binding.key(), to_queue=isinstance(end, Queue)
     )

@@ -94,6 +94,8 @@ async def close_connections(call: Call) -> None:
     async for client in call.slicer.iterate(await _clients(call)):
         _require_own_unless(call, call.user.has_tag(ADMINISTRATOR), client.user.name)
         closings.append(_close(call, client))
+    if closings:
+        call.record("connection.terminated", call.path["user"], connections=len(closings))
     for closed in closings:
         await call.wait(closed)
     await call.gather(type(None))
@@ -104,10 +106,15 @@ async def close_connection(call: Call) -> Impact | None:
     """Close a connection, citing `X-Reason`. Only administrators may close another user's."""
     client = await _named(call, call.path["name"])
     _require_own_unless(call, call.user.has_tag(ADMINISTRATOR), client.user.name)
+
+    def close() -> Future:
+        call.record("connection.terminated", client.user.name, connection=call.path["name"])
+        return _close(call, client)
+
     return await execute(
         call,
         lambda analysis: analyse_departure(analysis, [usage_of([client])], disconnects=True),
-        lambda: _close(call, client),
+        close,
     )
 
 

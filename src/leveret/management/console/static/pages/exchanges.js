@@ -29,6 +29,7 @@ import { DelayedMessages } from "../parts/message-list.js";
 import { NoPermission, NotReadable, OutOfReach } from "../parts/obstacles.js";
 import { rateColumn, VHOST_COLUMN } from "../parts/table.js";
 import { Values } from "../parts/values.js";
+import { WhoDeleted } from "./audit.js";
 import { BindingList } from "./bindings.js";
 
 const features = (exchange) =>
@@ -128,6 +129,7 @@ export function Exchange({ vhost, name, tab }) {
     <${Page} title=${exchangeLabel(exchange?.name ?? name)} actions=${actions}
       parent=${[href(["exchanges"], { vhost }), t("Exchanges in “{vhost}”", { vhost })]}
       summary=${exchange && html`<${Badge}>${exchange.type}<//>${features(exchange)}`}>
+      <${WhoDeleted} ...${{ answer, vhost, name }} />
       <${Loaded} answer=${{ ...answer, data: exchange }}>${() => html`
         <${NoPermission} vhost=${vhost} />
         ${

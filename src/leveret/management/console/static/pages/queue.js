@@ -21,6 +21,7 @@ import { DelayedMessages, ReadyMessages } from "../parts/message-list.js";
 import { NoPermission, NotReadable, OutOfReach } from "../parts/obstacles.js";
 import { SendBack } from "../parts/send-back.js";
 import { Values } from "../parts/values.js";
+import { WhoDeleted } from "./audit.js";
 import { BindingList } from "./bindings.js";
 import { ConsumerTable, OtherHolders } from "./consumers.js";
 import { DiscardCounts } from "./discards.js";
@@ -158,6 +159,7 @@ export function Queue({ vhost, name, tab }) {
         html`<${QueueStatus} queue=${queue} /><${QueueFeatures} queue=${queue} />
         <${Remark} findings=${queue.diagnosis} />`
       }>
+      <${WhoDeleted} ...${{ answer, vhost, name }} />
       <${Loaded} answer=${{ ...answer, data: may }}>${() => html`
         <${NoPermission} vhost=${vhost} />
         <${Findings} findings=${queue.diagnosis} actionOf=${actionOf} />

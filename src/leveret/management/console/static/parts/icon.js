@@ -18,6 +18,7 @@ const PATHS = {
   shovels: "M3 5v14h6V5zM9 12h12M17 8l4 4-4 4",
   plugins: "M4 4h7v7H4zM4 14h7v7H4zM14 14h7v7h-7zM17.5 4v7M14 7.5h7",
   definitions: "M6 3h8l5 5v13H6zM14 3v5h5M9 13h7M9 17h7",
+  audit: "M4 4v5h5M4 9a8.5 8.5 0 1 1-.3 5M12 8v4l3 2",
   add: "M12 5v14M5 12h14",
   close: "M6 6l12 12M18 6L6 18",
   menu: "M4 6h16M4 12h16M4 18h16",
