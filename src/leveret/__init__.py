@@ -6,7 +6,7 @@ the previous release by its commit, b2f73c3. Its data must open, and its nodes m
 """
 
 __version__ = "0.1.0"
-RABBITMQ_LEVEL = "3.13.0"  # The version that clients are told. Some refuse a lower one.
+RABBITMQ_LEVEL = "4.3.0"  # The version that clients are told. Some refuse a lower one.
 
 
 def __getattr__(name: str) -> object:

@@ -16,6 +16,7 @@ from leveret.broker.definitions.registry import DefinitionRegistry
 from leveret.broker.definitions.restore import restore_record
 from leveret.broker.definitions.topology_events import emit_queue_deleted
 from leveret.broker.definitions.vhost import VirtualHost
+from leveret.broker.errors import precondition_failed
 from leveret.broker.events.actor import BROKER, Actor
 from leveret.broker.limits import BrokerLimits
 from leveret.broker.options import BrokerOptions
@@ -42,6 +43,7 @@ from leveret.broker.session.client import Client
 from leveret.broker.session.connections import Connections
 from leveret.broker.session.timeout_review import TimeoutReview
 from leveret.broker.session.transaction import CommitCoordinator
+from leveret.broker.stamper import OFF, Stamper
 from leveret.broker.stored_clock import StoredClock
 from leveret.message.table import to_bytes
 from leveret.runtime.future import Future, wait_all
@@ -67,6 +69,13 @@ class Broker(BrokerContext):
         self.node_record = NodeRecord(0)
         self.replica_records: dict[int, list[ReplicaRecord]] = {}  # By the id of their queue.
         self.exchange_types.update(BUILT_IN_EXCHANGE_TYPES)
+        if (options.timestamp_header, options.routing_node_header) != (OFF, OFF):
+            self.stamper = Stamper(
+                scheduler,
+                options.node_name,
+                time_mode=options.timestamp_header,
+                node_mode=options.routing_node_header,
+            )
         self._clock = StoredClock(scheduler, self.record_store)
         self.dispatcher = Dispatcher(scheduler, store.memory, self.unacked_budget)
         self.unacked_budget_waitlist = Waitlist()
@@ -83,7 +92,9 @@ class Broker(BrokerContext):
             self.users,
             self.events,
             guest_loopback_only=options.guest_loopback_only,
-            anonymous_login=options.anonymous_login,
+            anonymous_credentials=(options.anonymous_user, to_bytes(options.anonymous_password))
+            if options.anonymous_login
+            else None,
             certificate_protocols=options.certificate_protocols,
         )
         self.parameters = Parameters(default_cluster_name=options.node_name)
@@ -125,6 +136,8 @@ class Broker(BrokerContext):
         The record's id is ignored.
         """
         self.admin_records.require_valid(record)
+        if isinstance(record, VhostRecord) and record.name not in self.vhosts:
+            self.require_room_for("vhost", record.name)
         events = admin_events.put_events(self.admin_records.current(record), record, actor)
         change = self.registry.put(record)
         self.events.emit_after(self.registry.in_effect(change), events)
@@ -145,6 +158,29 @@ class Broker(BrokerContext):
         self.events.emit_after(decided, events)
         return deletion
 
+    def new_vhost_record(self, name: str, description: str = "") -> VhostRecord:
+        """Return the record of a virtual host that has the node's defaults."""
+        return VhostRecord(0, name, description, default_queue_type=self.options.default_queue_type)
+
+    def require_room_for(self, kind: str, name: str, pending: int = 0) -> None:
+        limit = self._reached_cluster_limit(kind, pending)
+        if limit is not None:
+            raise precondition_failed(
+                f"cannot declare {kind} '{name}': {kind} limit in cluster ({limit}) is reached"
+            ).because("limit_reached", kind=kind, limit=limit)
+
+    def reached_limits(self) -> list[str]:
+        """Return the names of the settings whose limit allows no more of what it counts."""
+        reached = {
+            f"{kind}s_max": self._reached_cluster_limit(kind, 0)
+            for kind in ("vhost", "queue", "exchange")
+        }
+        for protocol in ("amqp", "mqtt", "stomp"):
+            limit = self.connections.reached_limit(protocol, self.limits)
+            reached[f"{protocol}_connections_max"] = limit
+        reached["channels_max"] = self.connections.reached_channel_limit(self.limits)
+        return [name for name, limit in reached.items() if limit is not None]
+
     def counts(self) -> Counts:
         """Return the totals of all sessions so far, including those of deleted virtual hosts."""
         closed = Counts()
@@ -161,6 +197,19 @@ class Broker(BrokerContext):
     def on_alarm_changed(self) -> None:
         for client in self.clients:
             client.call_protocol(client.on_alarm)
+
+    def _reached_cluster_limit(self, kind: str, pending: int) -> int | None:
+        limits, vhosts = self.limits, self.vhosts.values()
+        if kind == "vhost" and limits.vhosts_max is not None:
+            limit, count = limits.vhosts_max, len(self.vhosts)
+        elif kind == "queue" and limits.cluster_queues_max is not None:
+            limit, count = limits.cluster_queues_max, sum([len(each.queues) for each in vhosts])
+        elif kind == "exchange" and limits.cluster_exchanges_max is not None:
+            limit = limits.cluster_exchanges_max
+            count = sum([len(each.exchanges) for each in vhosts])
+        else:
+            return None
+        return limit if count + pending >= limit else None
 
     def _make_vhost(self, record: VhostRecord) -> VirtualHost:
         return VirtualHost(
@@ -195,7 +244,7 @@ class Broker(BrokerContext):
         options = self.options
         name, vhost = options.default_user, options.default_vhost
         if vhost not in self.vhosts:
-            self._seed_record(VhostRecord(0, vhost, "Default virtual host"))
+            self._seed_record(self.new_vhost_record(vhost, "Default virtual host"))
         if name is not None and not self.users.by_name:
             # A slow hash would only slow the start: guest's password is no secret.
             is_public = name == GUEST and options.default_password == GUEST

@@ -14,6 +14,7 @@ from leveret.broker.flow_control import FlowControl
 from leveret.broker.limits import BrokerLimits, Budget
 from leveret.broker.plugin_state import PluginState
 from leveret.broker.record_store import RecordStore
+from leveret.broker.stamper import Stamper
 from leveret.runtime.rate_limited_log import RateLimitedLog
 from leveret.runtime.scheduler import Scheduler
 from leveret.storage.store import Store
@@ -36,6 +37,7 @@ class BrokerContext:
         self.stopping = False
         self.pause_reason: str | None = None  # Why a cluster node refuses clients for now.
         self.exchange_types: ExchangeTypes = {}  # Plugins add theirs before the broker starts.
+        self.stamper: Stamper | None = None
         self.record_store = RecordStore(store)
         self.plugin_state = PluginState(self.record_store)
         self.flow_control = FlowControl(store, self.on_alarm_changed)
@@ -69,6 +71,12 @@ class BrokerContext:
 
     def on_consumer_timeouts_changed(self) -> None:
         """React to a change of the timeout of any consumer."""
+
+    def require_room_for(self, kind: str, name: str, pending: int = 0) -> None:
+        """Refuse a new "vhost", "queue" or "exchange" beyond the limit for the whole cluster.
+
+        `pending` others are about to be created too.
+        """
 
     def on_alarm_changed(self) -> None:
         """React to the start or the end of a memory or disk alarm."""

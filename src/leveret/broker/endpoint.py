@@ -1,7 +1,7 @@
 """The facts about a client's connection that operators see, and that logins depend on."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from leveret.message.table import decode_value, split_table
 
@@ -18,6 +18,22 @@ class TlsInfo:
     serial_number: str = ""  # In hexadecimal.
 
 
+@dataclass(frozen=True)
+class CertificateField:
+    """The part of a client's certificate that holds a name."""
+
+    source: str  # "distinguished_name", "common_name" or "subject_alternative_name".
+    san_type: str = "dns"
+    san_index: int = 0  # Among the alternative names of that type.
+
+    def read(self, endpoint: "Endpoint") -> str | None:
+        """Return the name, or None if the client has shown no certificate that has it."""
+        is_alternative = self.source == "subject_alternative_name"
+        names = endpoint.certificate_names.get(self.san_type if is_alternative else self.source, [])
+        index = self.san_index if is_alternative else 0
+        return (names[index] or None) if index < len(names) else None
+
+
 @dataclass(slots=True)
 class Endpoint:
     """A client's connection. The socket fills in the first fields, and its protocol the rest."""
@@ -29,6 +45,8 @@ class Endpoint:
     is_loopback: bool
     tls: TlsInfo | None = None
     certificate_name: str | None = None  # The user that a verified certificate stands for.
+    # All the names in that certificate, by their source or their type of alternative name.
+    certificate_names: dict[str, list[str]] = field(default_factory=dict)
     received_bytes: int = 0
     sent_bytes: int = 0
     abort: Callable[[], None] | None = None  # Closes the socket at once, without its protocol.
@@ -40,6 +58,10 @@ class Endpoint:
     channels_max: int = 0
     heartbeat_seconds: int = 0
     connected_at_ms: int = 0
+
+    def protocol_name(self) -> str:
+        """Return the protocol without its version, such as "mqtt"."""
+        return self.protocol.partition(" ")[0].lower()
 
     def peer(self) -> str:
         return _address(self.peer_host, self.peer_port)

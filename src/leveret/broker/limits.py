@@ -19,6 +19,16 @@ class BrokerLimits:
     queues_max: int = 1 << 20
     exchanges_max: int = 1 << 20
     bindings_max: int = 1 << 22
+    # An operator may set these. The first three count across a cluster, the others on one node.
+    vhosts_max: int | None = None
+    cluster_queues_max: int | None = None
+    cluster_exchanges_max: int | None = None
+    amqp_connections_max: int | None = None
+    mqtt_connections_max: int | None = None
+    stomp_connections_max: int | None = None
+    channels_max: int | None = None  # This limit and the next two are for AMQP only.
+    connection_channels_max: int = 2047
+    channel_consumers_max: int | None = None
     unacked_max: int = 1 << 20
     unacked_share: int = 100
     transaction_operations_max: int = 100_000

@@ -4,13 +4,14 @@ import platform
 from dataclasses import dataclass, field
 
 from leveret.broker.access.passwords import ARGON2
+from leveret.broker.stamper import OFF
 
 DEFAULT_VHOST = "/"
 
 
 @dataclass(frozen=True)
 class BrokerOptions:
-    """A node's name, its first user and virtual host, and the rules for logging in."""
+    """A node's name, its first user and virtual host, the rules for logging in, and defaults."""
 
     node_name: str = field(default_factory=lambda: f"leveret@{platform.node().partition('.')[0]}")
     # These three seed a new data directory, and are not looked at again.
@@ -18,9 +19,15 @@ class BrokerOptions:
     default_password: str = field(default="guest", repr=False)
     default_vhost: str = DEFAULT_VHOST
     guest_loopback_only: bool = True
-    anonymous_login: bool = True  # Whether a client that names no user is taken for guest.
+    anonymous_login: bool = True  # Whether a client that names no user is taken for the next two.
+    anonymous_user: str = "guest"
+    anonymous_password: str = field(default="guest", repr=False)
     # The protocols over which a client certificate can log in. None means all of them.
     certificate_protocols: frozenset[str] | None = None
     hashing_algorithm: str = ARGON2  # For new passwords.
     node_tags: dict[str, str] = field(default_factory=dict)  # Labels that the overview shows.
     cluster_tags: dict[str, str] = field(default_factory=dict)
+    default_queue_type: str = "classic"  # For a new virtual host that names none.
+    heartbeat_seconds: int = 60  # What an AMQP client is offered.
+    timestamp_header: str = OFF
+    routing_node_header: str = OFF

@@ -12,7 +12,7 @@ from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.faults import call_guarded
 from leveret.broker.inspection.browse import BYTES_MAX, Browse, BrowsedMessage
 from leveret.broker.queue.queue import Queue
-from leveret.broker.records import PermissionRecord, VhostRecord
+from leveret.broker.records import PermissionRecord
 from leveret.embedding.broker import Broker
 from leveret.embedding.clock import advance, wait_until_idle
 from leveret.plugin import Message
@@ -179,7 +179,7 @@ class BrokerControl:
     def _open_vhost(self, node: Node) -> None:
         broker, user = node.broker, self._instance.settings.default_user
         if self.vhost not in broker.vhosts:
-            broker.put_definition(VhostRecord(0, self.vhost))
+            broker.put_definition(broker.new_vhost_record(self.vhost))
             if user in broker.users.by_name:
                 broker.put_definition(PermissionRecord(0, user, self.vhost, ".*", ".*", ".*"))
 

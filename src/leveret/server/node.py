@@ -93,7 +93,7 @@ async def run_node(settings: Settings, node_options: NodeOptions) -> AsyncIterat
         alarm.check()
         descriptors_max = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         listeners = Listeners(
-            descriptors_max, broker.connection_log, settings.tls_login_from, certificates
+            descriptors_max, broker.connection_log, settings.tls_login_field(), certificates
         )
         sockets = Sockets(host, broker, listeners.describe)
         host_names = frozenset(map(str.lower, settings.http_host_names))

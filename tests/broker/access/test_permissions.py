@@ -44,9 +44,9 @@ def only(needs):
     return patterns
 
 
-def refused(operator, channel, user, kind, name):
+def refused(operator, channel, user, right, kind, name):
     subject = f"{kind} '{name}' in vhost '{operator.vhost}'"
-    return closes_channel(channel, 403, f"access to {subject} refused for user '{user}'")
+    return closes_channel(channel, 403, f"{right} access to {subject} refused for user '{user}'")
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def test_an_operation_needs_exactly_its_rights(operator, owner, operation):
     for missing in needs:
         operator.permit(user, **only([need for need in needs if need != missing]))
         channel = operator.channel(user)
-        with refused(operator, channel, user, *missing.split()[1:]):
+        with refused(operator, channel, user, *missing.split()):
             act(channel)
     operator.permit(user, **only(needs))
     channel = operator.channel(user)
@@ -91,7 +91,7 @@ def test_a_pattern_may_look_ahead(operator, owner):
     user = operator.add_user(write=r"^(?!amq\.).*")
     channel = operator.channel(user)
     publish(channel, "", b"", exchange="x")
-    with refused(operator, channel, user, "exchange", "amq.topic"):
+    with refused(operator, channel, user, "write", "exchange", "amq.topic"):
         publish(channel, "", b"", exchange="amq.topic")
 
 
@@ -124,7 +124,7 @@ def test_withdrawing_write_stops_a_publisher_that_repeats_its_route(operator, ow
     channel = operator.channel(user)
     publish(channel, "q", b"first", b"second")
     operator.permit(user, ".*", "", ".*")
-    with refused(operator, channel, user, "exchange", "amq.default"):
+    with refused(operator, channel, user, "write", "exchange", "amq.default"):
         publish(channel, "q", b"third")
     assert drain(owner, "q") == [b"first", b"second"]
 
@@ -159,7 +159,8 @@ def test_topic_permissions_limit_keys_copies_and_bindings(operator, owner):
     ]:
         channel = operator.channel(user)
         exchange = f"exchange 'amq.topic' in vhost '{operator.vhost}'"
-        detail = f"access to topic '{key}' in {exchange} refused for user '{user}'"
+        right = "read" if key == "#" else "write"
+        detail = f"{right} access to topic '{key}' in {exchange} refused for user '{user}'"
         with closes_channel(channel, 403, detail):
             act(channel)
 

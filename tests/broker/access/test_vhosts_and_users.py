@@ -89,7 +89,7 @@ def test_a_channel_limit_counts_all_of_a_users_connections(operator):
     user = operator.add_user()
     operator.put(f"user-limits/{user}/max-channels", {"value": 1})
     operator.channel(user)
-    with pytest.raises(ConnectionClosedByBroker, match=r"user limit of \(1\)"):
+    with pytest.raises(ConnectionClosedByBroker, match=r"user limit of 1"):
         operator.channel(user)
 
 
@@ -135,7 +135,8 @@ def test_users_rights_and_policies_outlive_a_restart_and_no_secret_is_kept(tmp_p
             publish(channel, "own", b"old", b"new")
             assert drain(channel, "own") == [b"new"]
             subject = f"queue 'other' in vhost '{operator.vhost}'"
-            with closes_channel(channel, 403, f"access to {subject} refused for user '{user}'"):
+            detail = f"configure access to {subject} refused for user '{user}'"
+            with closes_channel(channel, 403, detail):
                 channel.queue_declare("other")
     assert f"Refused the login of '{user}'" in broker.log()
     written = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())

@@ -4,7 +4,6 @@ import pytest
 
 from tests.support.messaging import (
     closes_channel,
-    closes_connection,
     exchange_exists,
     is_routed,
     publish,
@@ -61,8 +60,8 @@ def test_the_amq_prefix_is_reserved(channel):
         channel.exchange_declare("amq.mine")
 
 
-def test_an_unknown_type_closes_the_connection(channel, name):
-    with closes_connection(channel, 503, "unknown exchange type 'bogus'"):
+def test_an_unknown_type_closes_the_channel(channel, name):
+    with closes_channel(channel, 406, "unknown exchange type 'bogus'"):
         channel.exchange_declare(name, "bogus")
 
 

@@ -168,7 +168,7 @@ def test_the_next_in_line_takes_over_when_the_active_consumer_cancels(channel, n
 
 @pytest.mark.leveret_only
 def test_the_next_in_line_takes_over_once_the_cancelled_consumer_has_acked(channel, new_queue):
-    # RabbitMQ 3.10 never hands over in this case.
+    # RabbitMQ hands over at the cancel, so later messages overtake those that are held.
     queue = new_queue(SINGLE_ACTIVE)
     channel.basic_qos(prefetch_count=1)
     active, standby = Inbox(channel, queue), Inbox(channel, queue)

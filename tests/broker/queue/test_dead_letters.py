@@ -55,7 +55,6 @@ def test_a_rejected_message_tells_how_it_died(channel, new_exchange, mortal, gra
         1,
     )
     assert (dead_letter.method.exchange, dead_letter.method.routing_key) == ("", graveyard)
-    assert not dead_letter.redelivered
     assert summary(dead_letter, "first") == [mortal, "rejected", exchange]
     [death] = dead_letter.headers["x-death"]
     assert abs(death.pop("time") - datetime.now(UTC)) < timedelta(hours=1)
@@ -139,9 +138,17 @@ def test_a_dead_letter_key_replaces_all_the_keys(channel, mortal, graveyard, que
     publish(channel, mortal, b"dead", headers={"CC": [queue]})
     reject_next(channel, mortal)
     dead_letter = get(channel, graveyard)
-    assert "CC" not in dead_letter.headers
     assert dead_letter.headers["x-death"][0]["routing-keys"] == [mortal, queue]
     assert drain(channel, queue) == [b"dead"]  # Only the original copy.
+
+
+@pytest.mark.leveret_only
+def test_a_dead_letter_is_not_redelivered_and_drops_the_replaced_cc(channel, mortal, graveyard):
+    publish(channel, mortal, b"dead", headers={"CC": ["other"]})
+    reject_next(channel, mortal)
+    dead_letter = get(channel, graveyard)
+    assert not dead_letter.redelivered
+    assert "CC" not in dead_letter.headers
 
 
 def test_the_copy_in_another_queue_is_untouched(channel, mortal, graveyard, queue):
@@ -206,6 +213,7 @@ def test_a_repeated_death_moves_to_the_front(channel, new_exchange, new_queue, q
     assert history(get(channel, queue)) == [(first, "rejected", 2), (second, "rejected", 1)]
 
 
+@pytest.mark.leveret_only
 def test_a_republished_message_continues_its_count(channel, mortal, graveyard):
     headers = None
     for _ in range(3):

@@ -60,7 +60,7 @@ def test_a_quorum_queue_must_be_durable_and_shared(channel, name, flags, fault):
 
 def test_a_redeclare_must_repeat_the_type(channel, new_quorum_queue):
     queue = new_quorum_queue()
-    difference = "received none but current is the value 'quorum' of type 'longstr'"
+    difference = "received 'classic' but current is 'quorum'"
     detail = f"inequivalent arg 'x-queue-type' for {the_queue(queue)}: {difference}"
     with closes_channel(channel, 406, detail):
         channel.queue_declare(queue, durable=True)

@@ -62,7 +62,7 @@ TOPIC_KEYS = ["", "a", "b", "a*", "ab", "a.b", "a.", ".", "a..b", "a.b.c", "a.x.
         ("a..b", ["a..b"]),
         ("a.#.b", ["a.b", "a..b", "a.x.y.b"]),
         ("#.b.#", ["b", "a.b", "a..b", "a.b.c", "a.x.y.b"]),
-        ("#.a.#.*.#.b.#", ["a..b", "a.x.y.b"]),
+        pytest.param("#.a.#.*.#.b.#", ["a..b", "a.x.y.b"], marks=pytest.mark.leveret_only),
     ],
 )
 def test_a_topic_pattern_matches_by_words(channel, new_exchange, bound_queue, pattern, matched):

@@ -56,6 +56,13 @@ def test_a_reply_to_a_consumer_that_has_gone_is_dropped(channel, queue):
     assert later.wait_for_bodies(1) == [b"in time"]
 
 
+def test_a_reply_address_cannot_be_bound(connection, channel, queue):
+    Inbox(channel, REPLY_TO, auto_ack=True)
+    address, other = ask(channel, channel, queue), connection.channel()
+    with closes_channel(other, 403, "cannot bind or unbind to a volatile (direct reply-to) queue"):
+        other.queue_bind(address, "amq.direct", "k")
+
+
 def test_the_reply_consumer_cannot_acknowledge(channel):
     with closes_channel(channel, 406, "reply consumer cannot acknowledge"):
         Inbox(channel, REPLY_TO)

@@ -130,6 +130,7 @@ def test_a_publish_to_an_absent_exchange_fails_before_the_commit(tx, name):
         publish(tx, "k", b"lost", exchange=name)
 
 
+@pytest.mark.leveret_only
 def test_a_commit_survives_the_deletion_of_one_of_its_queues(channel, tx, new_queue):
     deleted, kept = new_queue(), new_queue()
     publish(tx, deleted, b"lost")

@@ -25,6 +25,8 @@ pytestmark = pytest.mark.leveret_only
 OPEN_GUEST = "loopback_users.guest = false\n"
 TLS = "listeners.ssl.1 = 5671\nssl_options.certfile = /c.pem\n"
 VERIFIED = TLS + "ssl_options.verify = verify_peer\nssl_options.cacertfile = /ca.pem\n"
+CLIENT_ID_FROM_SAN = "mqtt.ssl_cert_client_id_from = subject_alternative_name\n"
+ANN = "anonymous_login_user = ann\n"
 
 
 def demanding(prefix):
@@ -95,7 +97,7 @@ def serve(tmp_path, translate):
         VERIFIED + "ssl_options.crl_check = peer",
         VERIFIED + "ssl_options.depth = 0",
         VERIFIED + "trust_store.directory = /trusted",
-        VERIFIED + "mqtt.listeners.ssl.1 = 8883\nmqtt.ssl_cert_client_id_from = distinguished_name",
+        VERIFIED + CLIENT_ID_FROM_SAN + "mqtt.ssl_cert_login_san_type = other_name",
         VERIFIED + "web_mqtt.ssl.port = 1\nmqtt.ssl_cert_login = true",
         TLS + demanding("management.ssl"),
         VERIFIED + demanding("web_stomp.ssl"),
@@ -137,11 +139,19 @@ def test_the_command_prints_no_settings_after_a_refusal(tmp_path):
         (VERIFIED, "tls_login_protocols", ["none"]),
         (VERIFIED + "mqtt.ssl_cert_login = true", "tls_login_protocols", ["mqtt"]),
         (
-            VERIFIED
-            + "stomp.ssl_cert_login = true\nssl_cert_login_from = subject_alternative_name",
+            VERIFIED + "stomp.ssl_cert_login = true\nssl_cert_login_san_type = other_name",
             "tls_login_protocols",
             ["none"],
         ),
+        (VERIFIED + "ssl_cert_login_san_type = uri", "tls_login_san_type", "uri"),
+        (
+            VERIFIED + CLIENT_ID_FROM_SAN + "mqtt.ssl_cert_login_san_index = 1",
+            "plugin",
+            {"mqtt": {"client_id_from": "subject_alternative_name", "client_id_san_index": 1}},
+        ),
+        (ANN + "auth_mechanisms.1 = PLAIN", "anonymous_login", False),
+        (ANN + "mqtt.allow_anonymous = false", "anonymous_login", False),
+        (ANN + "anonymous_login_pass = encrypted:hush", "anonymous_login", False),
         (
             VERIFIED + "ssl_options.fail_if_no_peer_cert = true\n" + demanding("web_stomp.ssl"),
             "web_stomps_port",

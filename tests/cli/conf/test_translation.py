@@ -49,6 +49,7 @@ def test_the_command_prints_settings_and_names_what_it_left_out():
         "guest_loopback_only": False,
         "password_hashing": "sha512",
         "definitions": "/etc/rabbitmq/definitions.json",
+        "heartbeat_seconds": 30,
         "log_level": "warning",
         "log_format": "json",
         "body_bytes_max": 16 << 20,
@@ -60,9 +61,59 @@ def test_the_command_prints_settings_and_names_what_it_left_out():
         "ssl_options.versions.1:",
         "default_user:",
         "default_pass:",
-        "heartbeat:",
         "cluster_partition_handling:",
         "log.file.level:",
+    ]
+
+
+def test_the_keys_of_rabbitmq_4_are_carried_over(translate):
+    text = """
+        max_connections = 500
+        mqtt.max_connections = infinity
+        stomp.max_connections = 20
+        channel_max_per_node = 900
+        max_channels_per_connection = 0
+        consumer_max_per_channel = 8
+        consumer_timeout = 60000
+        vhost_max = 3
+        cluster_queue_limit = 1000
+        cluster_exchange_limit = 200
+        default_queue_type = quorum
+        message_interceptors.incoming.set_header_timestamp.overwrite = true
+        message_interceptors.incoming.set_header_routing_node.overwrite = false
+        mqtt.message_interceptors.incoming.set_client_id_annotation.enabled = true
+        mqtt.disconnect_on_unauthorized = false
+        anonymous_login_user = device
+        anonymous_login_pass = public
+        cluster_tags.region = eu west
+        node_tags.rack = 7
+        deprecated_features.permit.global_qos = true
+        deprecated_features.permit.transient_nonexcl_queues = false
+        mqtt.durable_queue_type = quorum
+    """
+    settings, left_out = translate(text)
+    assert settings == {
+        "amqp_connections_max": 500,
+        "stomp_connections_max": 20,
+        "channels_max": 900,
+        "connection_channels_max": 65535,
+        "channel_consumers_max": 8,
+        "consumer_timeout": 60000,
+        "vhosts_max": 3,
+        "queues_max": 1000,
+        "exchanges_max": 200,
+        "default_queue_type": "quorum",
+        "timestamp_header": "overwrite",
+        "routing_node_header": "if_absent",
+        "anonymous_login_user": "device",
+        "anonymous_login_pass": "public",
+        "cluster_tags": {"region": "eu west"},
+        "node_tags": {"rack": "7"},
+        "plugin": {"mqtt": {"client_id_header": True, "disconnect_on_unauthorized": False}},
+    }
+    assert left_out == [
+        "deprecated_features.permit.transient_nonexcl_queues",
+        "mqtt.durable_queue_type",
     ]
 
 
@@ -76,7 +127,14 @@ def test_a_later_file_wins_and_a_missing_one_is_an_error(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "count"),
-    [("7", 7), ("50MB", 50 * 10**6), ("50M", 50 << 20), ("2GiB", 2 << 30), ("1.5 gb", 15 * 10**8)],
+    [
+        ("7", 7),
+        ("50MB", 50 * 10**6),
+        ("50M", 50 * 10**6),
+        ("50Mi", 50 << 20),
+        ("2GiB", 2 << 30),
+        ("1.5 gb", 15 * 10**8),
+    ],
 )
 def test_sizes_use_rabbitmqs_units(translate, text, count):
     assert translate(f"disk_free_limit.absolute = {text}") == ({"disk_free_bytes_min": count}, [])

@@ -49,12 +49,12 @@ def test_an_export_names_what_rabbitmq_may_refuse(ctl):
     queues = {
         "a": {"x-delivery-limit": 3},
         "b": quorum | {"x-max-priority": 2, "x-overflow": "reject-publish-dlx"},
-        "c": {"x-queue-mode": "sleepy"},
+        "c": {"x-queue-mode": "sleepy", "x-queue-version": 1},
         "fine": {"x-queue-mode": "lazy", "x-max-priority": 2},
         "fine too": quorum,
     }
     policies = {
-        "p": {"park": False},
+        "p": {"ha-mode": "all", "park": False},
         "q": {"delayed-retry-min": 5, "message-groups": True},
         "fine": {"delivery-limit": 3, "queue-version": 2},
     }
@@ -75,9 +75,9 @@ def test_an_export_names_what_rabbitmq_may_refuse(ctl):
         for entry, settings in [
             ('classic queue "a"', "x-delivery-limit"),
             ('quorum queue "b"', "x-max-priority, x-overflow"),
-            ('classic queue "c"', "x-queue-mode"),
+            ('classic queue "c"', "x-queue-mode, x-queue-version"),
             ('exchange "later"', "its type, x-delayed-message"),
-            ('policy "p"', "park"),
+            ('policy "p"', "ha-mode, park"),
             ('policy "q"', "delayed-retry-min, message-groups"),
             ('operator policy "o"', "queue-version"),
         ]

@@ -270,6 +270,24 @@ def test_dead_letters_cross_nodes_in_order_and_are_parked_if_they_cannot(channel
         assert get(second, PARKED, auto_ack=True).headers["x-parked-reason"] == reason
 
 
+def test_local_random_stays_on_its_node_and_modulus_hash_agrees_on_all(channels):
+    first, second, third = channels
+    local, hashed, queues = fresh(), fresh(), [durable(first), durable(second)]
+    for exchange, kind in ((local, "x-local-random"), (hashed, "x-modulus-hash")):
+        first.exchange_declare(exchange, kind)
+        for queue in queues:
+            first.queue_bind(queue, exchange, "")
+
+    publish(first, "", *[b"first"] * 20, exchange=local)
+    publish(second, "", *[b"second"] * 20, exchange=local)
+    assert not is_routed(third, "", local)
+    assert [drain(third, queue) for queue in queues] == [[b"first"] * 20, [b"second"] * 20]
+
+    for channel in channels:
+        publish(channel, "one key", b"", exchange=hashed)
+    assert sorted(depth(third, queue) for queue in queues) == [0, 3]
+
+
 def test_an_alarm_on_one_node_blocks_publishers_on_all(cluster, on, channels):
     owner, publisher = channels[0], on(cluster.nodes[1], confirms=False)
     queue, notices = durable(owner), []

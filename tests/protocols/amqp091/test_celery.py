@@ -60,6 +60,7 @@ def test_the_worker_answers_a_ping(inspect, worker_queue):
     assert wait_until(inspect.ping) == {f"{worker_queue}@test": {"ok": "pong"}}
 
 
+@pytest.mark.leveret_only
 def test_fifty_held_eta_tasks_do_not_block_a_new_one(app, inspect):
     for _ in range(50):
         app.send_task("add", (0, 0), countdown=3600)

@@ -48,7 +48,7 @@ def login_refused(mechanism):
 def test_start_offers_the_version_mechanisms_and_locale(raw_socket):
     start = raw_socket.greet()
     assert (start.version_major, start.version_minor) == (0, 9)
-    assert set(start.mechanisms.split()) == {b"AMQPLAIN", b"PLAIN"}
+    assert set(start.mechanisms.split()) == {b"AMQPLAIN", b"ANONYMOUS", b"PLAIN"}
     assert start.locales == b"en_US"
 
 
@@ -62,7 +62,7 @@ def test_start_describes_the_server_and_its_capabilities(raw_socket):
 @pytest.mark.leveret_only
 def test_the_version_is_the_rabbitmq_level_that_leveret_serves(raw_socket):
     properties = raw_socket.greet().server_properties
-    assert (properties["product"], properties["version"]) == ("Leveret", "3.13.0")
+    assert (properties["product"], properties["version"]) == ("Leveret", "4.3.0")
     assert properties["product_version"]
 
 
@@ -71,10 +71,22 @@ def test_tune_proposes_the_default_limits(raw_socket):
     assert (tune.channel_max, tune.frame_max, tune.heartbeat) == (2047, 131072, 60)
 
 
-@pytest.mark.parametrize("greeting", [b"AMQP\x00\x00\x09\x09", b"GET / HTTP/1.1\r\n\r\n"])
+@pytest.mark.parametrize(
+    "greeting",
+    [
+        b"AMQP\x00\x00\x09\x09",
+        pytest.param(b"GET / HTTP/1.1\r\n\r\n", marks=pytest.mark.leveret_only),
+    ],
+)
 def test_an_unknown_protocol_is_told_the_one_spoken_here(raw_socket, greeting):
     raw_socket.send(greeting)
     assert raw_socket.read_until_hang_up() == PROTOCOL_HEADER
+
+
+def test_anonymous_logs_in_from_loopback(raw_socket):
+    raw_socket.greet()
+    raw_socket.send_login("ANONYMOUS", "any trace")
+    assert isinstance(raw_socket.read_method(), spec.Connection.Tune)
 
 
 def test_amqplain_logs_in(raw_socket):

@@ -63,8 +63,8 @@ def test_a_frame_that_cannot_be_read_is_a_frame_error(wire, data):
 
 
 def test_the_frame_max_that_the_client_chose_is_enforced(raw_socket):
-    wire = raw_socket.handshake(frame_max=4096).open_channel()
-    wire.publish("nowhere", bytes(5000))
+    wire = raw_socket.handshake(frame_max=8192).open_channel()
+    wire.publish("nowhere", bytes(9000))
     assert wire.read_close().code == 501
 
 

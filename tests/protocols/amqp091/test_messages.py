@@ -87,6 +87,7 @@ def test_a_body_of_any_size_arrives_whole(channel, new_queue, size, durable):
     assert (pulled == body, pushed == body) == (True, True)  # Spares pytest a huge diff.
 
 
+@pytest.mark.leveret_only
 def test_the_largest_body_arrives_whole(wire, queue):
     body = noise(MIB) * 128
     wire.publish_in_frames(queue, body)
@@ -95,6 +96,7 @@ def test_the_largest_body_arrives_whole(wire, queue):
     assert arrived_whole
 
 
+@pytest.mark.leveret_only
 def test_one_byte_more_is_refused(wire, channel, queue):
     wire.publish_in_frames(queue, bytes(BODY_BYTES_MAX + 1))
     detail = "message size 134217729 is larger than configured max size 134217728"
@@ -120,11 +122,12 @@ def test_an_empty_body_has_no_body_frame_and_gains_no_property(wire, queue):
     assert isinstance(wire.call(1, spec.Basic.Qos()), spec.Basic.QosOk)
 
 
-def test_a_body_is_cut_to_the_consumers_frame_max(raw_socket, channel, queue):
+@pytest.mark.parametrize("frame_max", [pytest.param(4096, marks=pytest.mark.leveret_only), 8192])
+def test_a_body_is_cut_to_the_consumers_frame_max(raw_socket, channel, queue, frame_max):
     body = noise(10_000)
     publish(channel, queue, body)
-    _properties, chunks = fetch(raw_socket.handshake(frame_max=4096).open_channel(), queue)
-    assert max(map(len, chunks)) <= 4096 - FRAME_OVERHEAD
+    _properties, chunks = fetch(raw_socket.handshake(frame_max=frame_max).open_channel(), queue)
+    assert max(map(len, chunks)) <= frame_max - FRAME_OVERHEAD
     assert b"".join(chunks) == body
 
 

@@ -154,6 +154,17 @@ def test_a_queue_imported_from_rabbitmq_becomes_the_session(mqtt, amqp):
     assert mqtt().publish("a/b") == 0x10
 
 
+def test_an_imported_subscription_keeps_its_options(mqtt, amqp):
+    name, options = "mqtt-subscription-sqos1", {"id": 3, "no-local": True, "qos": 1}
+    amqp.queue_declare(name, durable=True)
+    amqp.queue_bind(name, "amq.topic", "a", {"x-mqtt-subscription-opts": options})
+    client = mqtt("s", persistent=True)
+    client.publish("a", b"own")
+    mqtt().publish("a", b"other")
+    message = client.receive()
+    assert (message.payload, message.properties) == (b"other", {"SubscriptionIdentifier": [3]})
+
+
 def test_a_session_does_not_expire_while_its_node_refuses_clients(node):
     client = node.connect("s", persistent=True, SessionExpiryInterval=10)
     client.subscribe("t")

@@ -37,7 +37,9 @@ class Authority:
         self._ca.configure_trust(context)
         if common_name:
             (issuer or self)._ca.issue_cert(
-                "client.test",
+                f"{common_name}.test",
+                "till@shop.test",
+                "second.test",
                 common_name=common_name,
                 organization_name="Shop, Ltd",
                 organization_unit_name="Orders",
@@ -83,7 +85,11 @@ def test_messages_of_every_size_pass_over_tls(tmp_path, authority):
 
 @pytest.mark.parametrize(
     ("source", "user"),
-    [("common_name", "till"), ("distinguished_name", r"CN=till,OU=Orders,O=Shop\, Ltd")],
+    [
+        ("common_name", "till"),
+        ("subject_alternative_name", "till.test"),
+        ("distinguished_name", r"CN=till,OU=Orders,O=Shop\, Ltd"),
+    ],
 )
 def test_a_client_certificate_logs_in_as_its_user(tmp_path, authority, source, user):
     with (

@@ -68,13 +68,13 @@ class Logins:
         events: Events,
         *,
         guest_loopback_only: bool,
-        anonymous_login: bool,
+        anonymous_credentials: tuple[str, bytes] | None,
         certificate_protocols: frozenset[str] | None,
     ) -> None:
         self._scheduler = scheduler
         self._users = users
         self._guest_loopback_only = guest_loopback_only
-        self._anonymous_login = anonymous_login
+        self._anonymous_credentials = anonymous_credentials
         self._certificate_protocols = certificate_protocols
         self._key = os.urandom(32)
         self._events = events
@@ -104,16 +104,17 @@ class Logins:
     def with_certificate(self, endpoint: Endpoint) -> Login:
         login = Login(endpoint.certificate_name or "", b"", endpoint, self._scheduler.now_ms)
         protocols = self._certificate_protocols
-        if protocols is None or endpoint.protocol.partition(" ")[0].lower() in protocols:
+        if protocols is None or endpoint.protocol_name() in protocols:
             self._decide(login, self._users.by_name.get(login.name), is_valid=True)
         else:
             self._refuse(login, f"a certificate over {endpoint.protocol}, by tls_login_protocols,")
         return login
 
     def anonymous(self, password: bytes, endpoint: Endpoint) -> Login:
-        """Log in a client that names no user as guest, unless `anonymous_login` is off."""
-        if self._anonymous_login:
-            return self.with_password(GUEST, password or GUEST.encode(), endpoint)
+        """Log in a client that names no user as the anonymous user, if there is one."""
+        if self._anonymous_credentials is not None:
+            name, configured_password = self._anonymous_credentials
+            return self.with_password(name, password or configured_password, endpoint)
         login = Login("", b"", endpoint, self._scheduler.now_ms)
         self._refuse(login, "a client that names no user")
         return login

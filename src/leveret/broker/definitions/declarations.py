@@ -14,6 +14,8 @@ from leveret.message.table import encode_value, join_table, split_table
 
 RESERVED_PREFIX: Final = "amq."
 
+_NO_TYPE: Final = (encode_value(""), encode_value("undefined"))  # RabbitMQ reads these as absent.
+
 
 @final
 class QueueDeclaration:
@@ -47,11 +49,14 @@ class QueueDeclaration:
 
         A classic queue that is older than the default can still be redeclared as it was.
         """
+        arguments, fields = self.arguments, split_table(self.arguments)
+        if fields.get("x-queue-type", b"") in _NO_TYPE:
+            del fields["x-queue-type"]
+            arguments = join_table(fields)
         if default_type != "quorum" or not self.is_stored() or self.auto_delete:
-            return self.arguments
-        fields = split_table(self.arguments)
+            return arguments
         if "x-queue-type" in fields or (existing is not None and not existing.options.quorum):
-            return self.arguments
+            return arguments
         return join_table(fields | {"x-queue-type": encode_value("quorum")})
 
     def require_valid_flags(self, subject: str, options: QueueOptions) -> None:

@@ -8,12 +8,14 @@ from mypy_extensions import i64
 
 from leveret.broker.arguments import Arguments, require_same, require_same_arguments
 from leveret.broker.binding import Binding, BindingSource, ExchangeTypes, Matcher
-from leveret.broker.errors import RefusalError, ReplyCode, describe, precondition_failed
+from leveret.broker.errors import describe, precondition_failed
 from leveret.broker.queue.queue import Queue
 from leveret.broker.records import BindingRecord, ExchangeRecord
 from leveret.broker.routing.direct import DirectMatcher
 from leveret.broker.routing.fanout import FanoutMatcher
 from leveret.broker.routing.headers import HeadersMatcher
+from leveret.broker.routing.local_random import LocalRandomMatcher
+from leveret.broker.routing.modulus_hash import ModulusHashMatcher
 from leveret.broker.routing.topic import TopicMatcher
 from leveret.message.table import split_table
 
@@ -26,6 +28,8 @@ BUILT_IN_EXCHANGE_TYPES: Final[ExchangeTypes] = {
     "fanout": lambda arguments: FanoutMatcher(),
     "topic": lambda arguments: TopicMatcher(),
     "headers": lambda arguments: HeadersMatcher(),
+    "x-local-random": lambda arguments: LocalRandomMatcher(),
+    "x-modulus-hash": lambda arguments: ModulusHashMatcher(),
 }
 
 
@@ -40,7 +44,7 @@ def make_matcher(types: ExchangeTypes, record: ExchangeRecord) -> Matcher:
             refusal = arguments.invalid(DELAYED_TYPE_ARGUMENT, problem)
             raise refusal.because("not_a_choice", choices=", ".join(types))
     if name not in types:
-        refusal = RefusalError(ReplyCode.COMMAND_INVALID, f"unknown exchange type '{name}'")
+        refusal = precondition_failed(f"unknown exchange type '{name}'")
         choices = ", ".join([*types, DELAYED_EXCHANGE_TYPE])
         raise refusal.because("not_a_choice", choices=choices).at("type")
     return types[name](arguments)

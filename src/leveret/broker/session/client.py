@@ -105,7 +105,9 @@ class Client(QueueOwner):
             name = "amq.default"
         if not self.user.has_permission(right, self.vhost.name, name):
             subject = describe(kind, name, self.vhost.name)
-            refusal = access_refused(f"access to {subject} refused for user '{self.user.name}'")
+            refusal = access_refused(
+                f"{right} access to {subject} refused for user '{self.user.name}'"
+            )
             raise refusal.because("access_refused", right=right, kind=kind, name=name)
 
     def topic_permission(self, exchange: Exchange) -> TopicPermission | None:
@@ -124,7 +126,7 @@ class Client(QueueOwner):
         permission = self.topic_permission(exchange)
         if permission is not None and not permission.allows(right, key):
             raise access_refused(
-                f"access to topic '{key}' in {exchange.description} refused for user"
+                f"{right} access to topic '{key}' in {exchange.description} refused for user"
                 f" '{self.user.name}'"
             ).because("access_refused", right=right, kind="topic", name=key)
 

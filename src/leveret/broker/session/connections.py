@@ -1,5 +1,6 @@
 """The clients that are connections, and the limits on their number."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import final
@@ -10,6 +11,7 @@ from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.endpoint import Endpoint
 from leveret.broker.errors import RefusalError, ReplyCode
 from leveret.broker.events.event import CONNECTION, Event, Events
+from leveret.broker.limits import BrokerLimits
 from leveret.broker.session.client import Client
 from leveret.runtime.future import Future, wait_all
 from leveret.runtime.scheduler import Scheduler
@@ -25,6 +27,8 @@ class Connections:
         self._churn = churn
         self.all: dict[Client, None] = {}
         self._by_vhost_or_user: dict[VirtualHost | User, dict[Client, None]] = {}
+        self._by_protocol: Counter[str] = Counter()
+        self.amqp_channel_count = 0
         # How many connections other nodes have, by "vhost" or "user" and its name.
         self.peer_counts: dict[tuple[str, str], int] = {}
         self.on_changed: list[Callable[[Client], None]] = []  # Called when one opens or closes.
@@ -41,6 +45,19 @@ class Connections:
     def user_count_in_cluster(self, user: User) -> int:
         return len(self.of_user(user)) + self.peer_counts.get(("user", user.name), 0)
 
+    def reached_limit(self, protocol: str, limits: BrokerLimits) -> int | None:
+        """Return the node's limit on the connections of a protocol, if that is reached."""
+        limit = {
+            "amqp": limits.amqp_connections_max,
+            "mqtt": limits.mqtt_connections_max,
+            "stomp": limits.stomp_connections_max,
+        }.get(protocol)
+        return limit if limit is not None and self._by_protocol[protocol] >= limit else None
+
+    def reached_channel_limit(self, limits: BrokerLimits) -> int | None:
+        limit = limits.channels_max
+        return limit if limit is not None and self.amqp_channel_count >= limit else None
+
     def add(
         self,
         client: Client,
@@ -51,8 +68,14 @@ class Connections:
     ) -> None:
         """List a client as a connection until it closes, if the limits allow one more."""
         self._require_below_limits(client.vhost, client.user)
+        protocol = endpoint.protocol_name()
+        limit = self.reached_limit(protocol, client.vhost.context.limits)
+        if limit is not None:
+            detail = f"connection refused: node connection limit ({limit}) is reached"
+            raise RefusalError(ReplyCode.NOT_ALLOWED, detail)
+        self._by_protocol[protocol] += 1
         endpoint.connected_at_ms = self._scheduler.wall_ms()
-        client.attach(endpoint, on_alarm, on_shut_down, partial(self._remove, client))
+        client.attach(endpoint, on_alarm, on_shut_down, partial(self._remove, client, protocol))
         self.all[client] = None
         self._by_vhost_or_user.setdefault(client.vhost, {})[client] = None
         self._by_vhost_or_user.setdefault(client.user, {})[client] = None
@@ -85,11 +108,12 @@ class Connections:
         if 0 <= user.record.connections_max <= self.user_count_in_cluster(user):
             raise RefusalError(
                 ReplyCode.NOT_ALLOWED,
-                f"Connection refused for user '{user.name}':"
+                f"connection refused for user '{user.name}':"
                 f" user connection limit ({user.record.connections_max}) is reached",
             )
 
-    def _remove(self, client: Client) -> None:
+    def _remove(self, client: Client, protocol: str) -> None:
+        self._by_protocol[protocol] -= 1
         del self.all[client]
         keys: list[VirtualHost | User] = [client.vhost, client.user]
         for key in keys:

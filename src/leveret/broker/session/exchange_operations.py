@@ -16,6 +16,7 @@ from leveret.broker.definitions.declarations import (
 from leveret.broker.errors import access_refused, describe, precondition_failed
 from leveret.broker.routing.exchange import ALTERNATE_EXCHANGE_ARGUMENT
 from leveret.broker.session.client import Client
+from leveret.message.message import DIRECT_REPLY_TO
 from leveret.runtime.future import Future, do_nothing
 
 
@@ -107,6 +108,8 @@ def require_may_bind(
     require_not_default_exchange(source)
     if not to_queue:
         require_not_default_exchange(destination)
+    elif destination.startswith(DIRECT_REPLY_TO + "."):
+        raise access_refused("cannot bind or unbind to a volatile (direct reply-to) queue")
     client.require_permission(WRITE, "queue" if to_queue else "exchange", destination)
     client.require_permission(READ, "exchange", source)
     exchange = client.vhost.exchanges.get(source)

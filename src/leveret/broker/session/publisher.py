@@ -57,6 +57,7 @@ class Publisher:
         protocol = "" if client.endpoint is None else client.endpoint.protocol
         self.protocol_counts = self._vhost.context.protocol_counts[protocol]
         self._send_return = send_return
+        self._stamper = client.vhost.context.stamper
         self.options = PublishOptions()
         self.outcome = PublishOutcome()
         self._reply_queue: Queue | None = None
@@ -74,6 +75,8 @@ class Publisher:
 
         This may rewrite the message's properties, such as its BCC header or its reply-to.
         """
+        if self._stamper is not None:
+            self._stamper.stamp(message)
         queues = self._find_queues(message)
         if message.scan_flags & HAS_NON_STRING_KEY:
             require_valid_keys(message, queues)

@@ -34,7 +34,7 @@ class Session(BaseSession):
             raise RefusalError(
                 ReplyCode.NOT_ALLOWED,
                 f"number of channels opened for user '{user.name}' has reached the maximum allowed"
-                f" user limit of ({user.record.channels_max})",
+                f" user limit of {user.record.channels_max}",
             )
         super().__init__(client, sink, number)
         self.unconfirmed: i64 = 0  # How many publishes await their confirm.

@@ -134,7 +134,7 @@ def _take_literally(draft: Draft, key: str) -> str | None:
     if text is not None and unquoted(text) != text:
         draft.notes.append(f"The double quotes are part of {key}, as in RabbitMQ.")
     elif text is not None and draft.conf.entries[key].was_quoted:
-        draft.notes.append(f"The quotes around {key} are dropped; RabbitMQ 3.10 kept them.")
+        draft.notes.append(f"The quotes around {key} are dropped; RabbitMQ 3 kept them.")
     return text
 
 
@@ -159,19 +159,33 @@ def _translate_loopback_users(draft: Draft) -> None:
 
 
 def _translate_anonymous_logins(draft: Draft) -> None:
-    """Turn anonymous logins off unless they are as guest, the only kind that Leveret has."""
+    """Turn anonymous logins off unless every protocol has them, as the same user."""
     conf = draft.conf
-    keys = conf.matching(
-        "anonymous_login_*", "mqtt.default_user", "mqtt.default_pass",
-        "stomp.default_user", "stomp.default_pass",
-    )  # fmt: skip
+    shared = conf.matching("anonymous_login_user", "anonymous_login_pass")
+    own = conf.matching("mqtt.default_[up]*", "stomp.default_[up]*")  # Those of one protocol.
     # The values are compared as written, since a password may be encrypted.
-    values = {conf.entries[key].value for key in keys}
+    values = {conf.entries[key].value for key in shared + own}
+    mechanisms = {conf.peek(key, unquoted): key for key in conf.matching("auth_mechanisms.*")}
+    is_off = conf.take("mqtt.allow_anonymous", boolean) is False or "none" in values
     if values <= {"guest", "none"}:
-        conf.used.update(keys)
-    draft.reasons |= dict.fromkeys(keys, "an anonymous client can only be guest, so none gets in")
-    if conf.take("mqtt.allow_anonymous", boolean) is False or values - {"guest"}:
+        conf.used.update(shared + own)
+    elif (
+        is_off
+        or own
+        or (mechanisms and "ANONYMOUS" not in mechanisms)
+        or any(map(_TAGGED.match, values))
+    ):
+        is_off = True
+        reason = "anonymous logins are off: all protocols would share one user and plain password"
+        draft.reasons |= dict.fromkeys(shared + own, reason)
+    else:
+        for key in ("anonymous_login_user", "anonymous_login_pass"):
+            draft.set(key, _take_literally(draft, key) or "guest", key)
+        draft.notes.append("Anyone may log in as anonymous_login_user, as in RabbitMQ.")
+    if is_off:
         draft.settings["anonymous_login"] = False
+    elif "ANONYMOUS" in mechanisms:
+        conf.used.add(mechanisms["ANONYMOUS"])
 
 
 def _translate_topic_exchanges(draft: Draft) -> None:

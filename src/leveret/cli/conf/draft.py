@@ -6,7 +6,7 @@ from leveret.cli.conf.reader import RabbitConf
 from leveret.cli.errors import CommandError
 from leveret.server.settings import Settings
 
-Value = str | int | bool | list[str]
+Value = str | int | bool | list[str] | dict[str, str]
 
 
 class Draft:
@@ -15,7 +15,7 @@ class Draft:
     def __init__(self, conf: RabbitConf) -> None:
         self.conf = conf
         self.settings: dict[str, Value] = {}
-        self.mqtt: dict[str, int] = {}  # The table [plugin.mqtt].
+        self.mqtt: dict[str, Value] = {}  # The table [plugin.mqtt].
         self.notes: list[str] = []
         # Why a key is left out, where the default reason is wrong.
         self.reasons: dict[str, str] = {}

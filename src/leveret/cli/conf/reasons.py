@@ -15,7 +15,7 @@ _REASONS = {
     "management.ssl.*file management.listener.ssl_opts.*file": (
         "AMQP and HTTP share one certificate, and HTTP asks clients for none"
     ),
-    "auth_mechanisms.*": "PLAIN and AMQPLAIN are offered, and EXTERNAL for a verified certificate",
+    "auth_mechanisms.*": "it is offered only with anonymous_login, or for a verified certificate",
     "*.ssl_cert_login": "no listener verifies client certificates",
     "auth_*": "users come only from the broker's own database",
     "default_users.*": "add them to a definitions file, or with leveretctl",
@@ -26,20 +26,27 @@ _REASONS = {
     "password_hashing_module": "new passwords are hashed with argon2, sha256 or sha512",
     "vm_memory_high_watermark.relative": "the alarm is at 60% unless memory_alarm_bytes is set",
     "disk_free_limit.relative": "set disk_free_bytes_min, in bytes",
-    "heartbeat frame_max initial_frame_max channel_max": "it is fixed at RabbitMQ's default",
-    "consumer_timeout": "there is none unless a policy sets consumer-timeout",
-    "connection_max": "set max-connections with 'leveretctl set_vhost_limits'",
+    "frame_max initial_frame_max": "a client may choose any frame size from 4096 to 131072",
+    "default_queue_type queue_types.stream.enabled": "Leveret has no streams",
+    "deprecated_features.* *_types.*.enabled": "what Leveret has cannot be turned off",
+    "default_policies.* default_limits.*": "add them to each virtual host with leveretctl",
+    "credential_validator.*": "any password is accepted",
+    "consumer_disconnected_timeout": "deliveries are requeued when the link to their node is lost",
+    "web_*.max_connections": "mqtt_connections_max and stomp_connections_max count WebSocket too",
+    "mqtt.max_packet_size_* stomp.max_frame_size*": "body_bytes_max limits every protocol",
+    "mqtt.durable_queue_type": "a session's queues have no replicas",
     "definitions.*": "local definitions are imported at every start, changed or not",
     "log.*": "there is one log, on standard error, with one level and one format",
-    "cluster_* net_ticktime distribution.* mirroring_* raft.* queue_*_locator": (
-        "it concerns RabbitMQ's clustering"
-    ),
+    "cluster_* net_ticktime distribution.* mirroring_* raft.* queue_*_locator "
+    "metadata_store.* quorum_queue.* aten.*": ("it concerns RabbitMQ's clustering"),
     "mqtt.listeners.* stomp.listeners.*": "each protocol has one plain and one TLS listener",
     "web_*.ssl.*": "all protocols share the TLS settings",
     "web_*.ip": "WebSocket ports use bind",
     "mqtt.* stomp.* web_*": "Leveret's MQTT and STOMP have no such setting",
     "shovel.*": "shovels are set as parameters",
-    "stream.* amqp1_0.* federation.*": "it is for a RabbitMQ plugin",
+    "stream.* amqp1_0.* federation.* session_max_* link_max_* message_interceptors.outgoing.*": (
+        "it is for streams, AMQP 1.0 or federation"
+    ),
     "prometheus.*": "metrics are at /metrics on the HTTP port",
     "vm_memory_* tcp_listen_options* num_acceptors.* collect_statistics* mnesia_* background_gc_* "
     "sysmon_handler.* queue_index_* classic_queue.* erlang.* hipe_compile delegate_count": (

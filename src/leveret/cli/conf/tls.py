@@ -3,7 +3,7 @@
 from leveret.cli.conf.draft import Draft
 from leveret.cli.conf.listeners import TLS_PORTS
 from leveret.cli.conf.reader import RabbitConf
-from leveret.cli.conf.values import boolean, one_of, unquoted
+from leveret.cli.conf.values import boolean, one_of, unquoted, whole_number
 from leveret.cli.errors import CommandError
 
 _VERIFY = one_of("verify_peer", "verify_none")
@@ -21,6 +21,7 @@ def translate_tls(draft: Draft) -> None:
     if conf.take("ssl_options.verify", _VERIFY) == "verify_peer":
         _translate_client_certificates(draft)
         _translate_certificate_logins(draft)
+        _translate_client_ids(draft)
     _require_same_client_checks(draft)
 
 
@@ -72,16 +73,33 @@ def _translate_certificate_logins(draft: Draft) -> None:
     protocols += [
         name for name in ("mqtt", "stomp") if conf.take(f"{name}.ssl_cert_login", boolean)
     ]
-    key = "ssl_cert_login_from"
-    if conf.peek(key, unquoted) in (None, "distinguished_name", "common_name"):
-        draft.set("tls_login_from", conf.take(key, unquoted), key)
-    else:
-        draft.leave_out(key, "only a subject or common name can log in, so no certificate will")
+    if conf.peek("ssl_cert_login_san_type", unquoted) == "other_name":
+        draft.leave_out("ssl_cert_login_*", "an other_name cannot log in, so no certificate will")
         protocols = []
+    else:
+        for suffix in ("from", "san_type"):
+            key = f"ssl_cert_login_{suffix}"
+            draft.set(f"tls_login_{suffix}", conf.take(key, unquoted), key)
+        key = "ssl_cert_login_san_index"
+        draft.set("tls_login_san_index", conf.take(key, whole_number), key)
     draft.settings["tls_login_protocols"] = protocols or ["none"]
-    key = conf.first("mqtt.ssl_cert_client_id_from")
-    if key and draft.has("mqtts_port", "web_mqtts_port"):
+
+
+def _translate_client_ids(draft: Draft) -> None:
+    """Tie the id of an MQTT client to its certificate."""
+    conf, sources = draft.conf, one_of("distinguished_name", "subject_alternative_name")
+    source = conf.take("mqtt.ssl_cert_client_id_from", sources)
+    if source is None:
+        return
+    draft.mqtt["client_id_from"] = source
+    key = "mqtt.ssl_cert_login_san_type"
+    san_type = conf.take(key, one_of("dns", "ip", "email", "uri", "other_name"))
+    if san_type == "other_name":
         raise conf.refusal(key, "a device could connect with another's client id")
+    if san_type is not None:
+        draft.mqtt["client_id_san_type"] = san_type
+    if (index := conf.take("mqtt.ssl_cert_login_san_index", whole_number)) is not None:
+        draft.mqtt["client_id_san_index"] = index
 
 
 def _require_same_client_checks(draft: Draft) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from leveret.cli.conf.access import translate_access
+from leveret.cli.conf.clients import translate_clients
 from leveret.cli.conf.draft import Draft
 from leveret.cli.conf.listeners import translate_listeners
 from leveret.cli.conf.other_files import require_no_overrides
@@ -45,6 +46,7 @@ class Translation:
         translate_tls(draft)
         translate_access(draft)
         for translate in (
+            translate_clients,
             _translate_hashing,
             _translate_logs,
             _translate_sizes,
@@ -75,10 +77,13 @@ class Translation:
 
 
 def _toml_table(values: Mapping[str, object]) -> str:
-    lines = [
-        f"{name} = {json.dumps(value, ensure_ascii=False)}\n" for name, value in values.items()
-    ]
+    lines = [f"{name} = {_toml_value(value)}\n" for name, value in values.items()]
     return "".join(lines).replace("\x7f", "\\u007f")  # TOML forbids this raw, unlike JSON.
+
+
+def _toml_value(value: object) -> str:
+    separators = (", ", " = ")  # With these, a JSON object is an inline table.
+    return json.dumps(value, ensure_ascii=False, separators=separators)
 
 
 def _translate_hashing(draft: Draft) -> None:
@@ -135,3 +140,7 @@ def _translate_cluster(draft: Draft) -> None:
     draft.set("cluster_bind", draft.conf.take(key, unquoted), key)
     key = "distribution.listener.port_range.min"
     draft.set("cluster_port", draft.conf.take(key, port), key)
+    for name in ("cluster_tags", "node_tags"):
+        if keys := draft.conf.matching(f"{name}.*"):
+            tags = {key.partition(".")[2]: draft.conf.take(key, unquoted) or "" for key in keys}
+            draft.set(name, tags, keys[0])

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from decimal import Decimal
 
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgtp])(i?)(b?)|b)?", re.IGNORECASE | re.ASCII)
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgtp])(i?)b?|b)?", re.IGNORECASE | re.ASCII)
 
 
 def unquoted(text: str) -> str:
@@ -32,12 +32,12 @@ def one_of(*choices: str) -> Callable[[str], str]:
 
 
 def size(text: str) -> int:
-    """Parse a size. As in RabbitMQ, 1MB is 1000², while 1MiB, 1Mi and 1M are 1024²."""
+    """Parse a size. As in RabbitMQ, 1MB and 1M are 1000², while 1MiB and 1Mi are 1024²."""
     match = _SIZE.fullmatch(unquoted(text))
     if match is None or ("." in match[1] and not match[2]):
         raise ValueError("must be a size such as 50000000, 50MB or 2GiB")
-    number, prefix, binary, byte = match.groups()
-    base = 1000 if byte and not binary else 1024
+    number, prefix, binary = match.groups()
+    base = 1024 if binary else 1000
     return int(Decimal(number) * base ** ("kmgtp".index(prefix.lower()) + 1 if prefix else 0))
 
 
@@ -57,6 +57,11 @@ def whole_number(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,20}", unquoted(text)):
         raise ValueError("must be a whole number, or infinity")
     return int(unquoted(text))
+
+
+def limit(text: str) -> int | None:
+    """Parse a number, or return None for "infinity"."""
+    return None if unquoted(text) == "infinity" else whole_number(text)
 
 
 def count(most: int, convert: Callable[[str], int] = whole_number) -> Callable[[str], int]:

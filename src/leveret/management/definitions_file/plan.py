@@ -11,7 +11,7 @@ from leveret.broker.access import passwords
 from leveret.broker.access.permissions import Permission, TopicPermission
 from leveret.broker.access.users import ADMINISTRATOR, User, require_valid_user
 from leveret.broker.arguments import Arguments
-from leveret.broker.binding import Binding
+from leveret.broker.binding import Binding, Destination
 from leveret.broker.broker import Broker
 from leveret.broker.definitions.admin_records import require_valid_vhost
 from leveret.broker.definitions.declarations import RESERVED_PREFIX, QueueDeclaration
@@ -85,6 +85,7 @@ class Plan:
         self._broker = broker
         self._only_vhost = only_vhost
         self._implied_hashing = passwords.SHA256
+        self._new_counts: Counter[str] = Counter()  # By kind, for all virtual hosts together.
         self._new_queues: Counter[str] = Counter()
         self._limited_by_file: set[str] = set()
         self.vhosts: dict[str, VhostRecord] = {}
@@ -163,7 +164,10 @@ class Plan:
         return name
 
     def _add_vhost(self, entry: entries.VhostEntry) -> None:
-        record = self._vhost_if_any(entry.name) or VhostRecord(0, entry.name)
+        record = self._vhost_if_any(entry.name)
+        if record is None:
+            self._count_in_cluster("vhost", entry.name)
+            record = self._broker.new_vhost_record(entry.name)
         try:
             limits = schemas.limit_fields(schemas.VHOST_LIMITS, entry.given_limits())
         except RefusalError as refusal:  # RabbitMQ writes limits here, but never reads them.
@@ -253,6 +257,7 @@ class Plan:
         if not self._has_queue(vhost.name, name):
             self.queues[vhost.name, name] = queue
             self._count_against_limit(vhost)
+            self._count_in_cluster("queue", name)
         elif (vhost.name, name) not in self.queues:
             current = self._broker.vhosts[vhost.name].queues[name]
             is_same = is_allowed(lambda: declaration.require_equivalent(current, table))
@@ -262,6 +267,13 @@ class Plan:
         self.existing[f"{kind}s"] += 1
         if not is_same and len(self.omissions) < LISTED_MAX:
             self.omissions.append(note("kept_as_is", kind=kind, name=name))
+
+    def _count_in_cluster(self, kind: str, name: str) -> None:
+        """Refuse a new vhost, queue or exchange beyond the limit in the broker's settings."""
+        self._broker.require_room_for(kind, name, self._new_counts[kind])
+        self._new_counts[kind] += 1
+        if kind == "vhost":
+            self._new_counts["exchange"] += len(BUILT_IN_EXCHANGES)
 
     def _count_against_limit(self, vhost: VhostRecord) -> None:
         """Refuse a queue beyond `max-queues`, unless the file itself sets that limit.
@@ -295,6 +307,7 @@ class Plan:
         scratch = self._scratch_exchange(vhost, name, exchange)
         if self._exchange(vhost, name) is None:
             self.exchanges[vhost, name] = exchange
+            self._count_in_cluster("exchange", name)
         elif (vhost, name) not in self.exchanges:
             current = self._broker.vhosts[vhost].exchanges[name]
             self._note_existing(
@@ -322,7 +335,8 @@ class Plan:
         source = self._exchange(vhost, entry.source)
         assert source is not None
         scratch = self._scratch_exchange(vhost, entry.source, source)
-        binding = Binding(0, scratch, scratch, key, table)
+        destination = Destination(0, entry.destination, True) if to_queue else scratch
+        binding = Binding(0, scratch, destination, key, table)
         scratch.matcher.add(binding)
         scratch.matcher.remove(binding)
         self.bindings.append(

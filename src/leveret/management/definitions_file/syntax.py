@@ -1,7 +1,7 @@
 """Turns a definitions file into strict JSON.
 
-RabbitMQ 3.10 also reads comments, trailing commas, single quotes, raw control characters in a
-string, and a backslash that escapes nothing, as in "^amq\\.gen".
+Files that were written for RabbitMQ 3.10 may have comments, trailing commas, single quotes, raw
+control characters in a string, and a backslash that escapes nothing, as in "^amq\\.gen".
 """
 
 import json

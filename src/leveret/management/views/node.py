@@ -117,6 +117,7 @@ class Overview(Versions, kw_only=True):
     cluster_name: str
     cluster_tags: Table = {}
     node_tags: dict[str, str] = {}
+    default_queue_type: str
     is_op_policy_updating_enabled: bool = True
     require_definition_json_extension: bool = False
     node: str
@@ -206,6 +207,7 @@ async def overview(call: Call) -> Overview:
         cluster_name=broker.parameters.cluster_name(),
         cluster_tags=cluster_tags(broker),
         node_tags=broker.options.node_tags,
+        default_queue_type=broker.options.default_queue_type,
         node=call.node,
         statistics_db_node=call.node,
         sample_retention_policies={

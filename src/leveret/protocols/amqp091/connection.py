@@ -69,6 +69,7 @@ class Connection(ChannelConnection):
 
     def remove_channel(self, channel: Channel) -> None:
         del self.channels[channel.number]
+        self.broker.connections.amqp_channel_count -= 1
         self._last_channel = None
 
     # Input
@@ -234,7 +235,16 @@ class Connection(ChannelConnection):
             )
             self.fail(RefusalError(ReplyCode.NOT_ALLOWED, detail))
             return
+        connections = self.broker.connections
+        limit = connections.reached_channel_limit(self.broker.limits)
+        if limit is not None:
+            raise RefusalError(
+                ReplyCode.NOT_ALLOWED,
+                f"number of channels opened on node '{self.broker.node_name}' has reached the"
+                f" maximum allowed limit of {limit}",
+            )
         self.channels[number] = Channel(self, client, number)
+        connections.amqp_channel_count += 1
         self.output.send(methods.CHANNEL_OPEN_OK.frame(number, b""))
 
     def send_blocked(self, alarm: str | None) -> None:
@@ -264,6 +274,7 @@ class Connection(ChannelConnection):
     def release(self) -> None:
         for channel in [*self.channels.values(), *self.waiting]:
             channel.end()
+        self.broker.connections.amqp_channel_count -= len(self.channels)
         self.channels, self.waiting, self._last_channel, self.held_bytes = {}, {}, None, 0
 
     def _on_close(self) -> None:

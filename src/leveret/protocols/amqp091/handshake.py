@@ -21,8 +21,6 @@ from leveret.protocols.common.output_buffer import OutputBuffer
 FRAME_BYTES_MIN: Final = 4096
 FRAME_BYTES_MAX: Final = 131_072
 HANDSHAKE_FRAME_BYTES_MAX: Final = 16_384
-CHANNELS_MAX: Final = 2047
-HEARTBEAT_SECONDS: Final = 60
 
 _CAPABILITIES: Final = (
     "publisher_confirms",
@@ -82,12 +80,15 @@ class Handshake:
         self.expected: Method | None = None  # None until the protocol header has come.
         self.login: Login | None = None  # Set while a login is being checked.
         self._user: User | None = None
+        self._channels_max: i64 = broker.limits.connection_channels_max
 
     def start(self) -> None:
         """Send `connection.start`."""
         self.expected = methods.CONNECTION_START_OK
         name = encode_table({"cluster_name": self._broker.parameters.cluster_name()})
         mechanisms = b"AMQPLAIN PLAIN"
+        if self._broker.options.anonymous_login:
+            mechanisms += b" ANONYMOUS"
         if self._endpoint.certificate_name is not None:
             mechanisms += b" EXTERNAL"
         properties = _SERVER_PROPERTIES + name
@@ -118,8 +119,9 @@ class Handshake:
                 " For details see the broker logfile."
             )
         self.expected = methods.CONNECTION_TUNE_OK
+        heartbeat_seconds = self._broker.options.heartbeat_seconds
         self._output.send(
-            methods.CONNECTION_TUNE.frame(0, CHANNELS_MAX, FRAME_BYTES_MAX, HEARTBEAT_SECONDS)
+            methods.CONNECTION_TUNE.frame(0, self._channels_max, FRAME_BYTES_MAX, heartbeat_seconds)
         )
 
     def _begin_login(self, payload: bytes) -> None:
@@ -130,13 +132,17 @@ class Handshake:
         endpoint.client_properties, endpoint.mechanism = properties, mechanism
         if mechanism == "EXTERNAL" and endpoint.certificate_name is not None:
             self.login = logins.with_certificate(endpoint)
+        elif mechanism == "ANONYMOUS":
+            self.login = logins.anonymous(b"", endpoint)
         else:
             name, password = _credentials(mechanism, response)
             self.login = logins.with_password(name, password, endpoint)
 
     def _tune(self, channels_max: i64, frame_bytes_max: i64, heartbeat_seconds: i64) -> None:
-        if not 1 <= channels_max <= CHANNELS_MAX:
-            raise DisconnectError(f"channel_max is {channels_max}, not from 1 to {CHANNELS_MAX}")
+        if not 1 <= channels_max <= self._channels_max:
+            raise DisconnectError(
+                f"channel_max is {channels_max}, not from 1 to {self._channels_max}"
+            )
         if not FRAME_BYTES_MIN <= frame_bytes_max <= FRAME_BYTES_MAX:
             raise DisconnectError(
                 f"frame_max is {frame_bytes_max}, not from {FRAME_BYTES_MIN} to {FRAME_BYTES_MAX}"

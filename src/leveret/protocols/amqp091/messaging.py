@@ -47,6 +47,10 @@ async def _consume(
     no_wait: bool,
     arguments: bytes,
 ) -> Reply | None:
+    limit = channel.connection.broker.limits.channel_consumers_max
+    if limit is not None and len(channel.session.subscriptions) >= limit:
+        detail = f"reached maximum ({limit}) of consumers per channel"
+        raise RefusalError(ReplyCode.NOT_ALLOWED, detail)
     subscription = await channel.session.subscribe(
         channel.queue_name(name), tag, auto_ack=no_ack, exclusive=exclusive, arguments=arguments
     )

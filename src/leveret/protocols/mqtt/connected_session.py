@@ -10,6 +10,7 @@ from leveret.protocols.common.serial_connection import SerialConnection
 from leveret.protocols.mqtt.codec import codes
 from leveret.protocols.mqtt.codec.codes import V31, protocol_error
 from leveret.protocols.mqtt.codec.fields import VARINT_MAX, PacketReader, packet, with_varint_length
+from leveret.protocols.mqtt.codec.mapping import with_client_id
 from leveret.protocols.mqtt.codec.properties import (
     ASSIGNED_CLIENT_ID,
     IN_DISCONNECT,
@@ -84,6 +85,9 @@ class ConnectedSession:
         # The queues are local, so nothing waits from here on, and no delivery precedes CONNACK.
         await self._subscriptions.open()
         if handshake.will is not None:
+            if state.options.client_id_header:
+                message = handshake.will.message
+                message.properties = with_client_id(message.properties, session.client_id)
             state.wills.require_room_for(handshake.will)
         session.on_connected(self._expiry_seconds)
         earlier_will = state.wills.delayed.get(session.client_id)

@@ -118,6 +118,11 @@ class MqttConnection(SerialConnection):
     def finish_login(self, login: Login) -> None:
         if login.user is None:
             raise MqttError(codes.BAD_CREDENTIALS, "the login was refused; see the broker's log")
+        field = self._mqtt_state.options.client_id_field
+        certified_id = None if field is None else field.read(self.link.endpoint)
+        if certified_id is not None and certified_id != self._handshake.client_id:
+            detail = f"the client id must be {certified_id!r}, as in the client's certificate"
+            raise MqttError(codes.CLIENT_ID_NOT_VALID, detail)
         self.run_request(self._open_session(login.user))
 
     def refuse(self, refusal: RefusalError) -> None:

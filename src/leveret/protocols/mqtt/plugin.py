@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from leveret.broker.broker import Broker
+from leveret.broker.endpoint import CertificateField
 from leveret.plugin import Connection, Link, Registry, Runtime
 
 _Bytes = Annotated[int, Meta(ge=0, le=1 << 40)]
@@ -19,6 +20,18 @@ class Settings(Struct, forbid_unknown_fields=True):
     session_bytes_max: _Bytes = 256 << 20
     # The highest value means that a session never expires, as in MQTT 5.
     session_expiry_seconds_max: Annotated[int, Meta(ge=1, le=0xFFFFFFFF)] = 0xFFFFFFFF
+    disconnect_on_unauthorized: bool = True
+    client_id_header: bool = False
+    client_id_from: Literal["distinguished_name", "subject_alternative_name"] | None = None
+    client_id_san_type: Literal["dns", "ip", "email", "uri"] = "dns"
+    client_id_san_index: Annotated[int, Meta(ge=0)] = 0
+
+    def client_id_field(self) -> CertificateField | None:
+        if self.client_id_from is None:
+            return None
+        return CertificateField(
+            self.client_id_from, self.client_id_san_type, self.client_id_san_index
+        )
 
 
 def setup(registry: Registry) -> None:
@@ -26,6 +39,7 @@ def setup(registry: Registry) -> None:
     if not registry.ports:
         return
     from leveret.protocols.mqtt.connection import MqttConnection
+    from leveret.protocols.mqtt.state.options import MqttOptions
     from leveret.protocols.mqtt.state.vhosts import MqttState
 
     open_connection: Callable[[Link], Connection]
@@ -37,6 +51,11 @@ def setup(registry: Registry) -> None:
             retained_bytes=settings.retained_bytes_max,
             session_bytes=settings.session_bytes_max,
             expiry_seconds_max=settings.session_expiry_seconds_max,
+            options=MqttOptions(
+                client_id_field=settings.client_id_field(),
+                client_id_header=settings.client_id_header,
+                disconnect_on_unauthorized=settings.disconnect_on_unauthorized,
+            ),
         )
         open_connection = partial(MqttConnection, state)
         if runtime.peers is not None:

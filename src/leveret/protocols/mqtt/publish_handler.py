@@ -27,7 +27,7 @@ from leveret.protocols.mqtt.codec.codes import (
     reason_for,
 )
 from leveret.protocols.mqtt.codec.fields import PacketReader, write_ack
-from leveret.protocols.mqtt.codec.mapping import to_amqp
+from leveret.protocols.mqtt.codec.mapping import to_amqp, with_client_id
 from leveret.protocols.mqtt.codec.properties import IN_PUBLISH, TOPIC_ALIAS, Properties
 from leveret.protocols.mqtt.codec.topics import address_of, key_of, topic_too_long
 from leveret.protocols.mqtt.handshake import Handshake
@@ -59,6 +59,8 @@ class PublishHandler:
     ) -> None:
         self._connection, self._broker = connection, connection.broker
         self._output = connection.output
+        self._options = state.options
+        self._discards = state.context.vhost.discards
         self._retained = state.retained
         self._coordinator = state.context.coordinator
         self._journal = state.context.journal
@@ -158,6 +160,8 @@ class PublishHandler:
         if not self._alias or self._alias > ALIASES_MAX:
             raise MqttError(codes.TOPIC_ALIAS_INVALID, f"a topic alias is from 1 to {ALIASES_MAX}")
         self._properties = to_amqp(flags, properties)
+        if self._options.client_id_header:
+            self._properties = with_client_id(self._properties, self._session.client_id)
         self._flags, self._mqtt_properties = flags, encoded
         self._connection.work += 8 + (len(encoded) >> 3)
 
@@ -194,10 +198,15 @@ class PublishHandler:
                 if not self._publish(message, qos) and self._handshake.is_v5:
                     reason = codes.NO_MATCHING_SUBSCRIBERS
             except RefusalError as refusal:
-                if not qos or not self._handshake.is_v5:  # Closing is then the only way to refuse.
+                if qos and self._handshake.is_v5:
+                    self._send_refusal(ack_type, refusal)
+                    return
+                # Closing is the only way to tell this client.
+                is_unauthorized = reason_for(refusal) == codes.NOT_AUTHORIZED
+                if self._options.disconnect_on_unauthorized or not is_unauthorized:
                     raise
-                self._send_refusal(ack_type, refusal)
-                return
+                self._log_refusal(refusal)
+                self._discards.count(REFUSED)
         if qos:
             write_ack(self._output.begin(), ack_type, packet_id, reason)
 
@@ -256,11 +265,14 @@ class PublishHandler:
                     queues = [queue for queue in queues if queue is not source.queue]
         return queues
 
-    def _send_refusal(self, ack_type: int, refusal: RefusalError) -> None:
+    def _log_refusal(self, refusal: RefusalError) -> None:
         self._connection.work += WORK_PER_REQUEST
         self._broker.connection_log.warning(
             "Refused a message of MQTT client %r: %r", self._session.client_id, refusal.detail
         )
+
+    def _send_refusal(self, ack_type: int, refusal: RefusalError) -> None:
+        self._log_refusal(refusal)
         start = int(self._packet_id).to_bytes(2, "big") + bytes([reason_for(refusal)])
         self._output.send(self._handshake.packet_with_reason(ack_type, start, refusal.detail))
 

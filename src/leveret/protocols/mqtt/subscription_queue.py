@@ -23,6 +23,7 @@ NO_MATCH: Final = -1
 
 _QOS: Final = "x-mqtt-qos"
 _ID: Final = "x-mqtt-subscription-id"
+_RABBITMQ_OPTIONS: Final = "x-mqtt-subscription-opts"  # A table, in imported definitions.
 _FLAGS: Final = {"x-mqtt-no-local": NO_LOCAL, "x-mqtt-retain-as-published": RETAIN_AS_PUBLISHED}
 
 
@@ -39,6 +40,10 @@ def binding_arguments(options: int) -> bytes:
 def options_of(binding: Binding, queue_qos: int) -> int:
     """Decode the subscription options in a binding's arguments."""
     arguments = decode_table(binding.arguments)
+    imported = arguments.get(_RABBITMQ_OPTIONS)
+    if isinstance(imported, dict):
+        arguments = {f"x-mqtt-{name}": value for name, value in imported.items()}
+        arguments[_ID] = imported.get("id")
     options = 2 if queue_qos and arguments.get(_QOS) == 2 else queue_qos
     identifier = arguments.get(_ID)
     if isinstance(identifier, int) and 0 < identifier <= VARINT_MAX:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from leveret.broker.endpoint import Endpoint
+from leveret.broker.endpoint import CertificateField, Endpoint
 from leveret.management.context import Listener
 from leveret.runtime.rate_limited_log import RateLimitedLog
 from leveret.server.control_socket import short_path
@@ -42,7 +42,7 @@ class Listeners:
         self,
         descriptors_max: int,
         log: RateLimitedLog,
-        login_from: str,
+        login_from: CertificateField,
         certificates: Certificates | None,
     ) -> None:
         self._certificates = certificates

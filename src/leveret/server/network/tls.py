@@ -8,7 +8,7 @@ import re
 import ssl
 from typing import Any
 
-from leveret.broker.endpoint import Endpoint, TlsInfo
+from leveret.broker.endpoint import CertificateField, Endpoint, TlsInfo
 from leveret.server.settings import SettingError, Settings
 
 _SHORT_NAMES = {
@@ -24,6 +24,7 @@ _SHORT_NAMES = {
     "surname": "SN",
     "userId": "UID",
 }
+_SAN_TYPES = {"DNS": "dns", "IP Address": "ip", "email": "email", "URI": "uri"}
 _NEEDS_ESCAPE = re.compile(r'[,+"\\<>;]|\A[ #]| \Z')  # RFC 4514, section 2.4.
 
 _log = logging.getLogger("leveret.tls")
@@ -104,7 +105,9 @@ def _no_password() -> str:
     raise SettingError("the TLS key is encrypted; give one without a passphrase")
 
 
-def describe_tls(endpoint: Endpoint, connection: ssl.SSLObject, login_from: str) -> None:
+def describe_tls(
+    endpoint: Endpoint, connection: ssl.SSLObject, login_from: CertificateField
+) -> None:
     """Record the TLS version, the cipher and the client's certificate in `endpoint`."""
     cipher = connection.cipher()
     endpoint.tls = tls = TlsInfo(connection.version() or "", cipher[0] if cipher else "")
@@ -119,8 +122,12 @@ def describe_tls(endpoint: Endpoint, connection: ssl.SSLObject, login_from: str)
     tls.validity = f"{certificate['notBefore']} - {certificate['notAfter']}"
     tls.serial_number = certificate["serialNumber"]
     common_names = [value for part in subject for key, value in part if key == "commonName"]
-    name = ",".join(common_names) if login_from == "common_name" else tls.subject
-    endpoint.certificate_name = name or None
+    names = {"distinguished_name": [tls.subject], "common_name": [",".join(common_names)]}
+    for kind, value in certificate.get("subjectAltName", ()):
+        if kind in _SAN_TYPES:
+            names.setdefault(_SAN_TYPES[kind], []).append(value)
+    endpoint.certificate_names = names
+    endpoint.certificate_name = login_from.read(endpoint)
 
 
 def _distinguished_name(parts: tuple[tuple[tuple[str, str], ...], ...]) -> str:

@@ -28,8 +28,9 @@ _ORIGIN = re.compile(r"\*|[A-Za-z][\w+.-]*://[^\s/*]*")
 
 def require_consistent(settings: Settings, given: Container[str]) -> None:
     settings.data_path()  # An invalid path should fail now, not at its first use.
-    if settings.default_user != "guest" and "default_pass" not in given:
-        raise SettingError("default_user needs default_pass too")
+    for login in ("default", "anonymous_login"):
+        if getattr(settings, f"{login}_user") != "guest" and f"{login}_pass" not in given:
+            raise SettingError(f"{login}_user needs {login}_pass too")
     for name, needed in _NEEDS.items():
         if getattr(settings, name) and not getattr(settings, needed):
             raise SettingError(f"{name} needs {needed} too")

@@ -15,7 +15,14 @@ from leveret.server.variables import FILE_SUFFIX, VariableError, given_form, rea
 _NAMES = Settings.__struct_fields__
 _PREFIX = "LEVERET_"
 _ALSO_RABBITMQ_VARIABLES = ("default_user", "default_pass", "default_vhost")
-_NEVER_SHOWN = ("cluster_secret", "default_pass", "etcd", "etcd_password", "plugin")
+_NEVER_SHOWN = (
+    "anonymous_login_pass",
+    "cluster_secret",
+    "default_pass",
+    "etcd",
+    "etcd_password",
+    "plugin",
+)
 # These settings are paths already, so NAME_FILE means the same as NAME.
 _PATHS = ("definitions", "tls_certificate", "tls_key", "_ca")
 _MISSPELT_SIMILARITY = 0.8  # Too high to flag the variables of other commands or of Kubernetes.

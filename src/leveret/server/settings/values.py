@@ -8,6 +8,7 @@ from msgspec import Meta
 from platformdirs import user_state_dir
 
 from leveret.broker.access import passwords
+from leveret.broker.endpoint import CertificateField
 from leveret.broker.limits import BrokerLimits
 from leveret.broker.options import DEFAULT_VHOST, BrokerOptions
 from leveret.management.audit.retention import Retention
@@ -32,6 +33,8 @@ _Name = Annotated[str, Meta(min_length=1, max_length=255)]
 _Tags = Annotated[dict[_Name, _Name], Meta(max_length=64)]
 _Port = Annotated[int, Meta(ge=0, le=65535)]
 _Amount = Annotated[int, Meta(ge=0, le=1 << 60)]
+_Count = Annotated[int, Meta(ge=1, le=1 << 60)]
+_StampMode = Literal["off", "if_absent", "overwrite"]
 
 
 class SettingError(ValueError):
@@ -51,7 +54,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     tls_key: str = ""
     tls_client_ca: str = ""
     tls_client_certificate: Literal["optional", "required"] = "optional"
-    tls_login_from: Literal["distinguished_name", "common_name"] = "distinguished_name"
+    tls_login_from: Literal["distinguished_name", "common_name", "subject_alternative_name"] = (
+        "distinguished_name"
+    )
+    tls_login_san_type: Literal["dns", "ip", "email", "uri"] = "dns"
+    tls_login_san_index: _Amount = 0
     tls_login_protocols: list[_Text] = msgspec.field(default_factory=lambda: [_ALL_PROTOCOLS])
     tls_only: bool = False
     https_only: bool = False
@@ -72,8 +79,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     default_vhost: _Name = DEFAULT_VHOST
     guest_loopback_only: bool = True
     anonymous_login: bool = True
+    anonymous_login_user: _Name = "guest"
+    anonymous_login_pass: Annotated[str, Meta(min_length=1)] = "guest"
     password_hashing: Literal["argon2", "sha256", "sha512"] = "argon2"
     definitions: str = ""
+    default_queue_type: Literal["classic", "quorum"] = "classic"
+    heartbeat_seconds: Annotated[int, Meta(ge=0, le=65535)] = 60
+    timestamp_header: _StampMode = "off"
+    routing_node_header: _StampMode = "off"
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["text", "json"] = "text"
     audit_bytes_max: _Amount = Retention().bytes_max
@@ -86,6 +99,17 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     disk_free_bytes_min: _Amount = StorageLimits().disk_free_bytes_min
     parked_bytes_max: _Amount | None = None
     consumer_timeout: Annotated[int, Meta(ge=1, le=TTL_MS_MAX)] | None = None  # In ms.
+    vhosts_max: _Count | None = None
+    queues_max: _Amount | None = None
+    exchanges_max: _Amount | None = None
+    amqp_connections_max: _Amount | None = None
+    mqtt_connections_max: _Amount | None = None
+    stomp_connections_max: _Amount | None = None
+    channels_max: _Count | None = None
+    connection_channels_max: Annotated[int, Meta(ge=1, le=65535)] = (
+        BrokerLimits().connection_channels_max
+    )
+    channel_consumers_max: _Count | None = None
     unacked_max: _Amount = BrokerLimits().unacked_max
     deduplication_keys_max: _Amount = BrokerLimits().deduplication_keys_max
     group_index_bytes: _Amount = BrokerLimits().group_index_bytes
@@ -141,6 +165,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
                 raise SettingError(f"{name} cannot be {table[key]!r}: {error}") from None
         return ports
 
+    def tls_login_field(self) -> CertificateField:
+        return CertificateField(
+            self.tls_login_from, self.tls_login_san_type, self.tls_login_san_index
+        )
+
     def data_path(self) -> Path:
         try:
             return Path(self.data_dir).expanduser()
@@ -167,6 +196,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             default_vhost=self.default_vhost,
             guest_loopback_only=self.guest_loopback_only,
             anonymous_login=self.anonymous_login,
+            anonymous_user=self.anonymous_login_user,
+            anonymous_password=self.anonymous_login_pass,
+            default_queue_type=self.default_queue_type,
+            heartbeat_seconds=self.heartbeat_seconds,
+            timestamp_header=self.timestamp_header,
+            routing_node_header=self.routing_node_header,
             certificate_protocols=None if _ALL_PROTOCOLS in protocols else protocols,
             hashing_algorithm=_HASHING[self.password_hashing],
             node_tags=self.node_tags,
@@ -178,6 +213,15 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             body_bytes_max=self.body_bytes_max,
             parked_bytes_max=self.parked_bytes_max,
             consumer_timeout_ms=self.consumer_timeout,
+            vhosts_max=self.vhosts_max,
+            cluster_queues_max=self.queues_max,
+            cluster_exchanges_max=self.exchanges_max,
+            amqp_connections_max=self.amqp_connections_max,
+            mqtt_connections_max=self.mqtt_connections_max,
+            stomp_connections_max=self.stomp_connections_max,
+            channels_max=self.channels_max,
+            connection_channels_max=self.connection_channels_max,
+            channel_consumers_max=self.channel_consumers_max,
             unacked_max=self.unacked_max,
             deduplication_keys_max=self.deduplication_keys_max,
             group_index_bytes=self.group_index_bytes,

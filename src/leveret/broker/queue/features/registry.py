@@ -43,6 +43,8 @@ FEATURES: Final[list[type[Feature]]] = [
     AutoDelete,  # Last, since it may delete the queue.
 ]
 
+_CLASSIC: Final[Fields] = {"x-queue-type": encode_value("classic")}
+
 
 def order_of(feature: Feature) -> int:
     for index, feature_class in enumerate(FEATURES):
@@ -68,15 +70,10 @@ def require_same_options(subject: str, received: bytes, current: bytes) -> None:
     if received == current:
         return
     new, old = split_table(received), split_table(current)
-    if _queue_type(new) != _queue_type(old):
-        require_same_arguments(subject, ["x-queue-type"], new, old)
+    require_same_arguments(subject, ["x-queue-type"], _CLASSIC | new, _CLASSIC | old)
     require_same_arguments(subject, _compared_arguments(), new, old)
 
 
 def _compared_arguments() -> list[str]:
     names = list(COMPARED_ARGUMENTS)
     return [*names, *[name for feature_class in FEATURES for name in feature_class.ARGUMENTS]]
-
-
-def _queue_type(fields: Fields) -> bytes:
-    return fields.get("x-queue-type", encode_value("classic"))

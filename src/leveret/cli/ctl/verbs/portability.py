@@ -9,11 +9,15 @@ _NOT_FOR_TYPE = {
     "classic": (
         "x-delivery-limit", "x-dead-letter-strategy", "x-quorum-initial-group-size",
         "x-queue-leader-locator", "x-max-in-memory-length", "x-max-in-memory-bytes",
+        "x-queue-master-locator", "x-consumer-timeout", "x-consumer-disconnected-timeout",
+        "x-delayed-retry-type", "x-delayed-retry-min", "x-delayed-retry-max",
     ),
     "quorum": ("x-max-priority", "x-queue-mode", "x-queue-version", "x-queue-master-locator"),
 }  # fmt: skip
-# RabbitMQ 3.10 knows none of these policy keys. Some come with 4.3, and some with a plugin.
-_LEVERET_KEYS = (
+# RabbitMQ 4.3 or an earlier release refuses each of these policy keys, unless a plugin adds it.
+_REFUSED_KEYS = (
+    "ha-mode", "ha-params", "ha-sync-mode", "ha-sync-batch-size", "ha-promote-on-failure",
+    "ha-promote-on-shutdown", "queue-master-locator",
     "park", "delayed-retry-type", "delayed-retry-min", "delayed-retry-max",
     "delayed-retry-multiplier", "message-deduplication", "deduplication-property", "cache-ttl",
     "message-groups",
@@ -28,7 +32,6 @@ def _is_count(value: object) -> bool:
 _IS_VALID: dict[str, Callable[[Any], bool]] = {
     "queue-mode": lambda value: value in ("default", "lazy"),
     "queue-version": lambda value: _is_count(value) and value in (1, 2),
-    "queue-master-locator": lambda value: value in ("client-local", "min-masters", "random"),
     "queue-leader-locator": lambda value: (
         value in ("client-local", "balanced", "random", "least-leaders")
     ),
@@ -61,6 +64,7 @@ def _is_refused(queue_type: str, name: str, value: object) -> bool:
     return (
         name in _NOT_FOR_TYPE.get(queue_type, ())
         or (queue_type, name, value) == ("quorum", "x-overflow", "reject-publish-dlx")
+        or (name, value) == ("x-queue-version", 1)
         or (name.startswith("x-") and _has_bad_value(name[2:], value))
     )
 
@@ -69,7 +73,7 @@ def _refused_keys(definition: Item) -> list[str]:
     return [
         key
         for key, value in definition.items()
-        if key in _LEVERET_KEYS or _has_bad_value(key, value)
+        if key in _REFUSED_KEYS or _has_bad_value(key, value)
     ]
 
 

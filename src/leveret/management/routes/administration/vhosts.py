@@ -3,7 +3,7 @@
 from msgspec import UNSET, Struct, UnsetType, to_builtins
 from msgspec.structs import replace
 
-from leveret.broker.records import UNLIMITED, VhostRecord
+from leveret.broker.records import UNLIMITED
 from leveret.management.definitions import changes, schemas
 from leveret.management.errors import ApiError, Problem, bad_request
 from leveret.management.handling.call import Call
@@ -78,7 +78,9 @@ async def put_vhost(call: Call, body: schemas.VhostBody | None) -> Stored:
     if schemas.is_set(body.tracing):
         raise bad_request("Leveret has no tracing")
     current = call.broker.vhosts.get(call.path["vhost"])
-    record = body.applied_to(current.record if current else VhostRecord(0, call.path["vhost"]))
+    record = body.applied_to(
+        current.record if current else call.broker.new_vhost_record(call.path["vhost"])
+    )
     await call.wait(changes.put_vhost(call.broker, record, call.user, call.actor))
     return Stored(current is None)
 

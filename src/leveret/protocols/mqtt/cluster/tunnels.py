@@ -165,9 +165,12 @@ class Tunnels:
         """Open a tunnel to a node, and return the connection that the socket must feed."""
         end = self._add(node, secrets.token_bytes(12), replace(socket.endpoint, abort=None))
         end.connection = LinkPipe(end, socket)
-        self.peers.spawn(
-            end.pump(OpenTunnel(end.tunnel, to_builtins(end.endpoint, builtin_types=[bytes])))
-        )
+        fields = to_builtins(end.endpoint, builtin_types=[bytes])
+        # b2f73c3 refuses a field that it does not know. This node has already checked the names.
+        del fields["certificate_names"]
+        if fields["tls"]:
+            del fields["tls"]["serial_number"]
+        self.peers.spawn(end.pump(OpenTunnel(end.tunnel, fields)))
         return LinkPipe(socket, end)
 
     def close_all_to(self, node: str) -> None:

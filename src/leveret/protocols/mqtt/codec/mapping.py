@@ -53,7 +53,8 @@ _ORIGINAL: Final = "x-mqtt-properties"
 _REPLAYED: Final = "x-mqtt-retained-for"
 _RESPONSE_TOPIC: Final = "x-reply-to-topic"
 _CORRELATION: Final = "x-correlation-id"
-_RESERVED: Final = frozenset([_RESPONSE_TOPIC, _CORRELATION, "CC", "BCC"])
+_CLIENT_ID: Final = "x-opt-mqtt-client-id"
+_RESERVED: Final = frozenset([_RESPONSE_TOPIC, _CORRELATION, _CLIENT_ID, "CC", "BCC"])
 _TRUE: Final = encode_value(True)
 
 
@@ -91,6 +92,13 @@ def to_amqp(flags: i64, properties: Properties) -> bytes:
         headers[_ORIGINAL] = encode_value(properties.forwarded())
     values[HEADERS] = join_table(headers)
     return join_within_limits(values)
+
+
+def with_client_id(properties: bytes, client_id: str) -> bytes:
+    """Return the properties with the header that names their publisher."""
+    amended = amqp.Properties(properties)
+    amended.set_headers(amended.headers() | {_CLIENT_ID: encode_value(client_id)})
+    return amended.encode()
 
 
 def as_replayed(properties: bytes, qos_max: i64, subscription_id: i64) -> bytes:

@@ -7,6 +7,7 @@ from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.limits import Budget
 from leveret.protocols.mqtt.state.context import StateContext
 from leveret.protocols.mqtt.state.coordinator import Coordinator
+from leveret.protocols.mqtt.state.options import MqttOptions
 from leveret.protocols.mqtt.state.quota import Quota
 from leveret.protocols.mqtt.state.retained import RetainedStore
 from leveret.protocols.mqtt.state.session_store import SessionStore
@@ -22,9 +23,14 @@ class VhostState:
     """The stores of one virtual host."""
 
     def __init__(
-        self, context: StateContext, retained_quota: Quota, expiry_seconds_max: int
+        self,
+        context: StateContext,
+        retained_quota: Quota,
+        expiry_seconds_max: int,
+        options: MqttOptions,
     ) -> None:
         self.context = context
+        self.options = options
         self.expiry_seconds_max = expiry_seconds_max
         self.retained = RetainedStore(context, retained_quota)
         self.shares = SharedSubscriptions(context)
@@ -54,9 +60,16 @@ class MqttState:
     """The state of all of a broker's virtual hosts, which share two memory budgets."""
 
     def __init__(
-        self, broker: Broker, *, retained_bytes: int, session_bytes: int, expiry_seconds_max: int
+        self,
+        broker: Broker,
+        *,
+        retained_bytes: int,
+        session_bytes: int,
+        expiry_seconds_max: int,
+        options: MqttOptions | None = None,
     ) -> None:
         self.broker = broker
+        self.options = options or MqttOptions()
         self.retained_budget = Budget(retained_bytes)
         self.session_budget = Budget(session_bytes)
         self.coordinator = Coordinator()  # A cluster replaces it before `start`.
@@ -75,6 +88,7 @@ class MqttState:
                 StateContext(self.broker, vhost, self.coordinator, quota),
                 Quota(self.retained_budget, "retained messages", "retained_bytes_max"),
                 self._expiry_seconds_max,
+                self.options,
             )
         return self._vhosts[vhost]
 
