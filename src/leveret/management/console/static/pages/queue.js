@@ -54,6 +54,12 @@ function useAllowed(vhost, name, queue) {
   };
 }
 
+const byPriority = (queue) =>
+  Object.entries(queue.messages_by_priority)
+    .reverse()
+    .map(([priority, ready]) => `${priority}: ${count(ready)}`)
+    .join(" · ");
+
 function Summary({ queue }) {
   const owner = queue.owner_pid_details;
   const unacked = count(queue.messages_unacknowledged);
@@ -87,6 +93,8 @@ function Summary({ queue }) {
           [t("Exclusive to"), owner.name && connectionLink(owner)],
           [t("Policy"), policyLink(queue.vhost, queue.policy)],
           [t("Operator policy"), policyLink(queue.vhost, queue.operator_policy, true)],
+          queue.delivery_limit >= 0 && [t("Delivery limit"), count(queue.delivery_limit)],
+          queue.messages_active_priorities > 1 && [t("Ready by priority"), byPriority(queue)],
           [t("Messages in memory"), bytes(queue.memory)],
           queue.groups_held > 0 && [t("Groups in progress"), count(queue.groups_held)],
           queue.deduplication_keys > 0 && [t("Remembered keys"), count(queue.deduplication_keys)],
