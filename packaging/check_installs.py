@@ -121,7 +121,7 @@ class Installer:
 def serving(target: Environment) -> Iterator[dict[str, str]]:
     """Yields the URL of each listener, by its scheme."""
     log = target.work / "log"
-    ports = [f"--{protocol}-port=0" for protocol in ("amqp", "http", "mqtt", "stomp")]
+    ports = [f"--{protocol}-port=0" for protocol in ("amqp", "http", "metrics", "mqtt", "stomp")]
     command = [target.bin / "leveret", "serve", *ports]
     with log.open("w") as stderr:
         broker = subprocess.Popen(

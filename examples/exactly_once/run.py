@@ -31,6 +31,7 @@ ENVIRONMENT = os.environ | {
     "LEVERET_DATA_DIR": "data",
     "LEVERET_AMQP_PORT": str(PORT),
     "LEVERET_HTTP_PORT": "0",
+    "LEVERET_METRICS_PORT": "off",
     "AMQP_URL": f"amqp://guest:guest@{HOST}:{PORT}/",
 }
 

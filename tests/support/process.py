@@ -21,7 +21,8 @@ class BrokerProcess:
 
     def __init__(self, data_dir, **settings):
         self.data_dir = Path(data_dir)
-        self.settings = {"data_dir": data_dir, "amqp_port": 0, "http_port": 0, **settings}
+        ports = {"amqp_port": 0, "http_port": 0, "metrics_port": "off"}
+        self.settings = {"data_dir": data_dir, **ports, **settings}
         self.variables = {}  # Further ones, under their full names.
         self.url = None
         self.port = None

@@ -158,7 +158,7 @@ def bodies_in(broker, queue):
 
 def environment(**variables):
     inherited = {name: value for name, value in os.environ.items() if "LEVERET_" not in name}
-    variables = {"LEVERET_HTTP_PORT": 0} | variables
+    variables = {"LEVERET_HTTP_PORT": 0, "LEVERET_METRICS_PORT": "off"} | variables
     return inherited | {name: str(value) for name, value in variables.items()}
 
 

@@ -48,6 +48,7 @@ def main() -> None:
 @click.option("--bind", metavar="ADDRESS", help="The address to listen on.  [default: 127.0.0.1]")
 @click.option("--amqp-port", metavar="PORT", help="0 takes a free port.  [default: 5672]")
 @click.option("--http-port", metavar="PORT", help="Of the HTTP API.  [default: 15672]")
+@click.option("--metrics-port", metavar="PORT", help="Or off.  [default: 15692, if it is free]")
 @click.option("--stomp-port", metavar="PORT", help="Serves STOMP, usually on 61613.")
 @click.option("--stomps-port", metavar="PORT", help="STOMP over TLS.")
 @click.option("--web-stomp-port", metavar="PORT", help="STOMP over WebSocket, at /ws.")

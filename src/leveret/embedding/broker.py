@@ -16,6 +16,7 @@ _DEFAULTS: dict[str, object] = {
     "amqps_port": 0,
     "http_port": 0,
     "https_port": 0,
+    "metrics_port": "off",
     "memory_alarm_bytes": 1 << 60,  # Most of the process's memory is the host program's.
 }
 

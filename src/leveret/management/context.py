@@ -19,6 +19,8 @@ from leveret.runtime.future import Future
 if TYPE_CHECKING:
     from leveret.cluster.node import ClusterNode
 
+METRICS_PROTOCOL = "http/prometheus"
+
 _T = TypeVar("_T")
 
 
@@ -33,6 +35,8 @@ class Listener:
     def url(self) -> str:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.address, self.address)
         place = f"[{host}]:{self.port}" if ":" in host else f"{host}:{self.port}"
+        if self.protocol == METRICS_PROTOCOL:
+            return f"http://{place}/metrics"
         if "/web-" in self.protocol:
             return f"{'wss' if self.protocol.startswith('https') else 'ws'}://{place}/ws"
         return f"{self.protocol.replace('/ssl', 's')}://{place}/"

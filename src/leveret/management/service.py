@@ -8,6 +8,7 @@ from aiohttp import web
 
 from leveret.broker.errors import RefusalError
 from leveret.broker.faults import call_guarded, stop_if_fatal
+from leveret.management import metrics_port
 from leveret.management.console.files import ConsoleFiles, is_console_path
 from leveret.management.context import Context
 from leveret.management.definitions_file.importing import import_at_start
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from leveret.management.cluster.server import RelayServer
 
 _CONNECTIONS_MAX = 1024
+_METRICS_CONNECTIONS_MAX = 16
 _SHUTDOWN_SECONDS = 0.5
 # These are relative, so that they work behind a proxy that adds a prefix.
 _REDIRECTS = {"/api/": "openapi.json", "/api": "api/openapi.json"}
@@ -46,6 +48,8 @@ class Service:
         self._console = ConsoleFiles(context)
         # Most descriptors are kept for messaging.
         self._sockets = SocketRegistry(min(_CONNECTIONS_MAX, context.connections_max // 2))
+        # These need no login, so they are few and evict only each other.
+        self._metrics_sockets = SocketRegistry(_METRICS_CONNECTIONS_MAX)
         # A change that has begun is finished, even if its client has gone.
         self._server = web.Server(self._handle, handler_cancellation=False)
         self._log = RateLimitedLog(context.broker.scheduler, "leveret.http")
@@ -85,12 +89,15 @@ class Service:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self._server.pre_shutdown()
         await self._server.shutdown(_SHUTDOWN_SECONDS)
-        for socket in list(self._sockets.open):
+        for socket in [*self._sockets.open, *self._metrics_sockets.open]:
             socket.abort()
 
     def protocol(self) -> asyncio.Protocol:
         """Return the protocol for a new connection to the HTTP or HTTPS port."""
         return HttpSocket(self._server, self._sockets, is_private=False)
+
+    def metrics_protocol(self) -> asyncio.Protocol:
+        return HttpSocket(self._server, self._metrics_sockets, is_private=False)
 
     def private_protocol(self) -> asyncio.Protocol:
         """Return the protocol for the control socket, whose clients act as the local operator."""
@@ -104,6 +111,8 @@ class Service:
         socket = cast(HttpSocket, request.protocol)
         socket.begin_answer()
         try:
+            if socket.sockets is self._metrics_sockets:
+                return await metrics_port.answer(self.shared, request)
             return await self._answer(request, is_private=socket.is_private)
         except Exception as error:
             failure = self._as_api_error(error)

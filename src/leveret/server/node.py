@@ -129,6 +129,13 @@ async def run_node(settings: Settings, node_options: NodeOptions) -> AsyncIterat
         )
         try:
             service.start_monitor()
+            previous_ports = {
+                listener.protocol: listener.port for listener in node_options.previous_listeners
+            }
+            opener = PortOpener(
+                settings, listeners, sockets, websockets, amqp_tls, https_tls, previous_ports
+            )
+            await opener.open_metrics(service, plugins)  # /livez answers while the node joins.
             if cluster is not None:
                 from leveret.server.clustering import join
 
@@ -145,12 +152,6 @@ async def run_node(settings: Settings, node_options: NodeOptions) -> AsyncIterat
             service.open_to_peers()
             resources.callback((settings.data_path() / CONTROL_SOCKET).unlink, missing_ok=True)
             await listeners.listen_on_control_socket(settings.data_path(), service.private_protocol)
-            previous_ports = {
-                listener.protocol: listener.port for listener in node_options.previous_listeners
-            }
-            opener = PortOpener(
-                settings, listeners, sockets, websockets, amqp_tls, https_tls, previous_ports
-            )
             await opener.open(service, plugins)
             url = listeners.listening[-1].url()
             yield Node(host, broker, sockets, listeners.listening, url, cluster)

@@ -1,11 +1,14 @@
 """Decides which protocol is served on which port."""
 
+import logging
 import ssl
 from dataclasses import dataclass
 from functools import partial
 
+from leveret.management.context import METRICS_PROTOCOL
 from leveret.management.service import Service
 from leveret.protocols.amqp091.connection import Connection
+from leveret.server.errors import StartError
 from leveret.server.network.client_socket import ClientSocket, ServedProtocol, Sockets
 from leveret.server.network.listeners import Listeners, ProtocolFactory
 from leveret.server.network.websocket import WebSockets
@@ -14,6 +17,9 @@ from leveret.server.settings import Settings
 
 _AMQP = ServedProtocol("amqp", Connection)
 _SETTINGS_WITHOUT_OPTION = ("amqps_port", "https_port", "plugin.")
+_DEFAULT_METRICS_PORT = 15692
+
+_log = logging.getLogger("leveret")
 
 
 @dataclass(frozen=True)
@@ -28,8 +34,24 @@ class PortOpener:
     https_tls: ssl.SSLContext | None
     previous_ports: dict[str, int]  # By kind. They are used in place of port 0.
 
+    async def open_metrics(self, service: Service, plugins: list[Plugin]) -> None:
+        """Open the metrics port. If it was not set, the node also starts without it."""
+        settings = self.settings
+        port = settings.metrics_port
+        if port == "off" or (port is None and _DEFAULT_METRICS_PORT in self._set_ports(plugins)):
+            return
+        try:
+            port = _DEFAULT_METRICS_PORT if port is None else port
+            await self._listen(
+                METRICS_PROTOCOL, "metrics_port", service.metrics_protocol, None, port
+            )
+        except StartError as error:
+            if settings.metrics_port is not None:
+                raise
+            _log.warning("No metrics port: %s. The HTTP API still serves /metrics.", error)
+
     async def open(self, service: Service, plugins: list[Plugin]) -> None:
-        """Open every port. AMQP is last, so that whoever waits for it finds all the others open."""
+        """Open the other ports. AMQP is last, so that whoever waits for it finds the rest open."""
         settings, amqp = self.settings, partial(ClientSocket, self.sockets, _AMQP)
         if self.https_tls:
             await self._listen("https", "https_port", service.protocol, self.https_tls)
@@ -42,6 +64,13 @@ class PortOpener:
             await self._listen("amqp/ssl", "amqps_port", amqp, self.messaging_tls)
         if not settings.tls_only:
             await self._listen("amqp", "amqp_port", amqp, None)
+
+    def _set_ports(self, plugins: list[Plugin]) -> list[int | None]:
+        settings = self.settings
+        own = [
+            getattr(settings, name) for name in settings.__struct_fields__ if name.endswith("_port")
+        ]
+        return own + [port for plugin in plugins for _, port in settings.ports_of(plugin.name)]
 
     async def _open_plugin_ports(self, plugin: str, protocol: ServedProtocol) -> None:
         name, plain = protocol.name, partial(ClientSocket, self.sockets, protocol)
@@ -70,6 +99,8 @@ class PortOpener:
     ) -> None:
         settings = self.settings
         address = settings.http_bind if kind in ("http", "https") else settings.bind
+        if kind == METRICS_PROTOCOL:
+            address = settings.metrics_address()
         port = getattr(settings, setting) if port is None else port
         port = port or self.previous_ports.get(kind, 0)
         named = (

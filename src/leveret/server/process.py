@@ -13,6 +13,7 @@ from typing import Any
 
 import uvloop
 
+from leveret.management.context import METRICS_PROTOCOL
 from leveret.server import logs
 from leveret.server.build import version_line
 from leveret.server.errors import StoppedWhileStartingError
@@ -54,7 +55,10 @@ async def _serve(settings: Settings) -> None:
         garbage_collector.keep_pauses_short()
         _log.info("%s keeps its data in %s", version_line(), settings.data_path().absolute())
         for listener in node.listeners:
-            _log.info("Listening at %s", listener.url())
+            if listener.protocol == METRICS_PROTOCOL:
+                _log.info("Metrics and probes are on %s", listener.url())
+            else:
+                _log.info("Listening at %s", listener.url())
         print(f"Leveret is ready at {node.url}", flush=True)
         stopping = asyncio.ensure_future(asked_to_stop.wait())
         any_of: list[asyncio.Future[Any]] = [stopping, node.host.failure]

@@ -9,6 +9,8 @@ from leveret.message.message import Message, make_address
 from leveret.runtime.scheduler import NEVER
 from leveret.storage.limits import StorageLimits
 from leveret.storage.queue.arrivals import UNKNOWN
+from leveret.storage.replica.catch_up import final_chunk
+from leveret.storage.replica.operations import apply_operations
 from tests.support.manual import ManualNode
 
 MESSAGE = Message(make_address("", ""), b"\0\0", b"")
@@ -39,3 +41,14 @@ def test_an_age_is_never_too_low_and_at_most_a_second_or_a_tenth_too_high(seed):
                 excess_ms = arrived_ms - subqueue.arrival_ms(position)
                 assert 0 <= excess_ms <= max(1000, (now_ms - arrived_ms) // 10)
         assert len(subqueue.packed_runs()) < 2048
+
+
+@pytest.mark.parametrize("is_catch_up", [False, True])
+def test_a_follower_knows_the_arrival_only_of_what_it_is_sent_at_once(is_catch_up):
+    with closing(ManualNode(StorageLimits(reserve_bytes=16))) as node:
+        leader, follower = (node.broker.store.backlog(each, durable=True) for each in (1, 2))
+        leader.subqueue(0).push(MESSAGE, NEVER, durable=True, deliveries=0)
+        operations = final_chunk(leader, {}).out.getvalue()
+        apply_operations(follower, operations, {}, is_catch_up=is_catch_up)
+        expected = UNKNOWN if is_catch_up else node.broker.scheduler.now_ms
+        assert follower.subqueue(0).arrival_ms(0) == expected

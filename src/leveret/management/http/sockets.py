@@ -47,7 +47,7 @@ class HttpSocket(web.RequestHandler):
         )
         self.is_private = is_private
         self.login: Login | None = None  # Set while a login is being checked.
-        self._sockets = sockets
+        self.sockets = sockets
         # aiohttp drops its reference on closing.
         self._own_transport: asyncio.Transport | None = None
         self._is_answering = False
@@ -55,7 +55,7 @@ class HttpSocket(web.RequestHandler):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self._own_transport = cast(asyncio.Transport, transport)
-        sockets = self._sockets
+        sockets = self.sockets
         sockets.open.add(self)
         self._start_idle_timer()
         if len(sockets.open) > sockets.open_max and not self.is_private:
@@ -91,15 +91,15 @@ class HttpSocket(web.RequestHandler):
         self._stop_idle_timer()
         if self._own_transport is not None:
             later = asyncio.get_running_loop().call_later
-            self._sockets.idle_timers[self] = later(self._sockets.timeout_seconds, self.abort)
+            self.sockets.idle_timers[self] = later(self.sockets.timeout_seconds, self.abort)
 
     def _stop_idle_timer(self) -> None:
-        if timer := self._sockets.idle_timers.pop(self, None):
+        if timer := self.sockets.idle_timers.pop(self, None):
             timer.cancel()
 
     def _forget(self) -> None:
         if self.login is not None:
             self.login.abandoned = True
         self._own_transport = None
-        self._sockets.open.discard(self)
+        self.sockets.open.discard(self)
         self._stop_idle_timer()

@@ -114,6 +114,8 @@ def _convert(name: str, given: object, origin: str) -> Any:
         problem = str(error).partition(" - at ")[0]
         if kind is Literal:
             problem = f"choose one of {', '.join(map(str, get_args(annotation)))}"
+        elif name == "metrics_port":
+            problem = "give a number up to 65535, or off"
         shown = "that" if name in _NEVER_SHOWN or origin.endswith(FILE_SUFFIX) else repr(given)
         raise SettingError(f"{origin} cannot be {shown}: {problem}") from None
 

@@ -49,6 +49,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     amqp_port: _Port = 5672
     http_bind: _Text = "127.0.0.1"
     http_port: _Port = 15672
+    metrics_bind: str = ""
+    metrics_port: _Port | Literal["off"] | None = None  # None is 15692, if that is free.
     http_host_names: list[_Text] = []
     tls_certificate: str = ""
     tls_key: str = ""
@@ -169,6 +171,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return CertificateField(
             self.tls_login_from, self.tls_login_san_type, self.tls_login_san_index
         )
+
+    def metrics_address(self) -> str:
+        """Return where the metrics port listens. If TLS is required, the default is loopback."""
+        requires_tls = self.tls_only or self.https_only
+        return self.metrics_bind or ("127.0.0.1" if requires_tls else self.http_bind)
 
     def data_path(self) -> Path:
         try:
