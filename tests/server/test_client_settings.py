@@ -107,7 +107,7 @@ def test_an_anonymous_client_is_the_named_user_and_is_offered_the_settings(broke
     assert [each["user"] for each in api.get("connections")] == ["device"]
 
 
-def test_each_protocol_has_its_own_limit_on_connections(broker, dial, keep):
+def test_each_protocol_has_its_own_limit_on_connections(broker, api, dial, keep):
     first, _ = dial(), dial()
     with pytest.raises(ProbableAccessDeniedError, match=r"node connection limit \(2\) is reached"):
         dial()
@@ -118,6 +118,8 @@ def test_each_protocol_has_its_own_limit_on_connections(broker, dial, keep):
     refused = keep(stomp.Stomp(stomp.port_of(broker)))
     refused.cast("CONNECT", **login)
     assert "node connection limit (1)" in refused.last_error()[1]
+    assert api.status("GET", "health/checks/below-node-connection-limit") == 503
+    wait_until(lambda: "mqtt_connections_max, stomp_connections_max" in broker.log())
     first.close()
     assert dial().is_open
 

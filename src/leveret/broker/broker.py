@@ -170,10 +170,9 @@ class Broker(BrokerContext):
             ).because("limit_reached", kind=kind, limit=limit)
 
     def reached_limits(self) -> list[str]:
-        """Return the names of the settings whose limit allows no more of what it counts."""
+        """Return the names of the settings whose limit now refuses clients something."""
         reached = {
-            f"{kind}s_max": self._reached_cluster_limit(kind, 0)
-            for kind in ("vhost", "queue", "exchange")
+            f"{kind}s_max": self._reached_cluster_limit(kind, 0) for kind in ("queue", "exchange")
         }
         for protocol in ("amqp", "mqtt", "stomp"):
             limit = self.connections.reached_limit(protocol, self.limits)

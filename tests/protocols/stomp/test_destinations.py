@@ -148,7 +148,7 @@ def test_each_subscriber_of_a_topic_gets_a_copy_until_it_leaves(log_in, listed):
 @pytest.mark.parametrize(
     ("headers", "name"),
     [
-        ({}, "stomp-subscription-eqm7_ETHPLsHyN0ICPhvqQ"),  # As RabbitMQ 3.10 names it.
+        ({}, "stomp-subscription-eqm7_ETHPLsHyN0ICPhvqQ"),  # As RabbitMQ names it.
         ({"x_queue_name": "mine"}, "mine"),
     ],
 )

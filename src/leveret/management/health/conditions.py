@@ -53,7 +53,7 @@ CONDITIONS = {
     "connection_limit": ConditionType(
         "error",
         "New connections are refused: the node has reached its limit.",
-        "Look for a client that leaks connections, or raise the limit on open files (ulimit -n).",
+        "Look for a client that leaks connections, or raise amqp_connections_max or ulimit -n.",
     ),
     "certificate_expired": ConditionType(
         "error",
@@ -80,6 +80,11 @@ CONDITIONS = {
         "Deliveries are held back: the node has reached its limit on unacknowledged messages.",
         "Give the consumers a prefetch limit, or raise unacked_max.",
         after_seconds=5,
+    ),
+    "limit_reached": ConditionType(
+        "warning",
+        "Clients are refused: a limit in the node's settings is reached.",
+        "Look for a client that leaks connections, channels, queues or exchanges, or raise it.",
     ),
     "quota_reached": ConditionType(
         "warning",

@@ -40,6 +40,8 @@ class NodeObserver:
             is_at_connection_limit(context),
             f"{len(broker.clients)} are open, and {context.descriptors_max} files may be",
         )
+        reached = broker.reached_limits()
+        found.add("limit_reached", reached, ", ".join(reached))
         found.add("deduplication_full", not broker.deduplication_budget.has_room(1))
         found.add("unacked_limit", not broker.unacked_budget.has_room(1))
         failed = [repr(plugin.name) for plugin in context.plugins() if plugin.services_failed]

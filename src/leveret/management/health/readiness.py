@@ -20,7 +20,12 @@ def out_of_service_reason(context: Context) -> str | None:
 
 
 def is_at_connection_limit(context: Context) -> bool:
-    return len(context.broker.clients) >= context.connections_max or context.lacks_descriptors()
+    broker = context.broker
+    return (
+        len(broker.clients) >= context.connections_max
+        or context.lacks_descriptors()
+        or broker.connections.reached_limit("amqp", broker.limits) is not None
+    )
 
 
 def unready_reason(context: Context) -> str | None:

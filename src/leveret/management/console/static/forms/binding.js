@@ -22,6 +22,8 @@ const KEY_HELP = new Map([
   ["fanout", t("A fanout exchange ignores the key.")],
   ["headers", t("A headers exchange ignores the key. Add the headers to match as arguments.")],
   ["x-consistent-hash", t("A whole number: this destination's share of the messages.")],
+  ["x-modulus-hash", t("The key is ignored. Each binding gets one share of the messages.")],
+  ["x-local-random", t("The key must be empty.")],
 ]);
 
 const bindingPath = ({ vhost, source, destination_type: kind, destination }) =>

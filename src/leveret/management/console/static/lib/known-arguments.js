@@ -246,6 +246,11 @@ export const EXCHANGE_TYPES = new Map([
       "Spreads messages over its bindings, and always sends one key to the same queue. A binding's key is its weight.",
     ),
   ],
+  [
+    "x-modulus-hash",
+    t("Spreads messages by their routing key over a set of queues that does not change."),
+  ],
+  ["x-local-random", t("Gives each message to one of its queues on the publisher's node.")],
 ]);
 
 const BY_EXCHANGE_TYPE = new Map([
