@@ -180,6 +180,7 @@ def test_what_narrows_access_is_kept(translate, text, name, value):
         ("management.tcp.port = 1", {"enabled_plugins": "[rabbitmq_mqtt]."}, "http_bind", None),
         ("mqtt.listeners.tcp.1 = 1", {"enabled_plugins": "[rabbitmq_web_mqtt]."}, "mqtt_port", 1),
         ("mqtt.listeners.tcp.1 = 1", {"enabled_plugins": "[]."}, "mqtt_port", None),
+        ("prometheus.tcp.port = 1", {"enabled_plugins": "[]."}, "metrics_port", "off"),
         ("", {"advanced.config": "% {auth_backends, []}\n[{ra, []}]."}, "bind", "0.0.0.0"),
     ],
 )

@@ -144,6 +144,8 @@ def test_sizes_use_rabbitmqs_units(translate, text, count):
     ("text", "settings"),
     [
         ("# Only a comment", {}),
+        ("prometheus.tcp.port = 9", {"metrics_port": 9, "metrics_bind": "0.0.0.0"}),
+        ("prometheus.tcp.ip = 10.0.0.1", {"metrics_bind": "10.0.0.1"}),
         ("\ufeff\tlisteners.tcp.1=5673 # Here\r\n\r\n", {"amqp_port": 5673}),
         ("listeners.tcp.1 = :::5673", {"amqp_port": 5673}),
         ("listeners.tcp.1 = ::1:5673", {"bind": "::1", "amqp_port": 5673}),

@@ -15,6 +15,7 @@ _EVERY_INTERFACE = "0.0.0.0"
 def translate_listeners(draft: Draft) -> None:
     _translate_amqp(draft)
     _translate_http(draft)
+    _translate_metrics(draft)
     for name in ("stomp", "mqtt"):
         _translate_protocol(draft, name)
 
@@ -88,6 +89,21 @@ def _translate_http(draft: Draft) -> None:
     has_plain = draft.has("http_port") or conf.matching("management.tcp.*")
     if draft.has("https_port") and not has_plain and not draft.has("tls_only"):
         draft.settings["https_only"] = True
+
+
+def _translate_metrics(draft: Draft) -> None:
+    conf = draft.conf
+    key = conf.first("prometheus.tcp.listener", "prometheus.tcp.port")
+    is_tls_only = conf.matching("prometheus.ssl.*") and not conf.matching("prometheus.tcp.*")
+    if is_disabled(conf, "prometheus") or is_tls_only or conf.peek(key, unquoted) == "none":
+        draft.settings["metrics_port"] = "off"
+        draft.leave_out("prometheus.tcp.*", "RabbitMQ has no such listener, so metrics_port is off")
+    elif conf.matching("prometheus.tcp.*"):
+        host, number = conf.take(key, endpoint) or (None, None)
+        draft.set("metrics_port", number, key)
+        key = conf.first("prometheus.tcp.ip") or key
+        host = conf.take("prometheus.tcp.ip", unquoted) or host
+        _set_bind_address(draft, "metrics_bind", host, key)
 
 
 def _translate_protocol(draft: Draft, name: str) -> None:

@@ -47,7 +47,7 @@ _REASONS = {
     "stream.* amqp1_0.* federation.* session_max_* link_max_* message_interceptors.outgoing.*": (
         "it is for streams, AMQP 1.0 or federation"
     ),
-    "prometheus.*": "metrics are at /metrics on the HTTP port",
+    "prometheus.*": "metrics_port serves totals in plain HTTP, and the API's ports all metrics",
     "vm_memory_* tcp_listen_options* num_acceptors.* collect_statistics* mnesia_* background_gc_* "
     "sysmon_handler.* queue_index_* classic_queue.* erlang.* hipe_compile delegate_count": (
         "it tunes RabbitMQ's internals"
