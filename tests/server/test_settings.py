@@ -51,7 +51,7 @@ def test_every_setting_has_one_row():
 def test_the_defaults_are_those_of_the_code(monkeypatch):
     monkeypatch.delenv("XDG_STATE_HOME", raising=False)
     expected = {
-        name: "none" if value in (None, "", []) else f"`{json.dumps(value)}`"
+        name: "none" if value in (None, "", [], {}) else f"`{json.dumps(value)}`"
         for name, value in defaults().items()
     }
     expected["data_dir"] = expected["data_dir"].replace(str(Path.home()), "~", 1)

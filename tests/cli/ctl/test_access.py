@@ -58,3 +58,16 @@ def test_limits_are_set_listed_and_cleared(ctl):
     assert ctl.rows("list_vhost_limits") == [['{"max-queues":70}']]
     ctl("clear_vhost_limits")
     assert ctl.rows("list_vhost_limits") == []
+
+
+def test_a_hashed_password_and_global_permissions_let_a_user_in(ctl, log_in):
+    ctl("add_vhost", "elsewhere")
+    ctl("add_user", "hashed", ctl("hash_password", "hush").strip(), "--pre-hashed-password")
+    ctl("set_permissions_globally", "hashed", ".*", ".*", ".*")
+    ctl("reset_node_auth_attempt_metrics")
+    for vhost in ("/", "elsewhere"):
+        assert log_in("hashed", "hush", vhost).is_open
+    attempts = ctl.rows("list_node_auth_attempt_stats", "--by-source")
+    assert attempts == [["127.0.0.1", "hashed", "amqp091", "2", "0", "2"]]
+    ctl("delete_user", "hashed")
+    ctl("delete_vhost", "elsewhere")

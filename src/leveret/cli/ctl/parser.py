@@ -14,6 +14,7 @@ from leveret.cli.ctl.verbs import (
     connections,
     definitions,
     diagnosis,
+    features,
     limits,
     listeners,
     messages,
@@ -44,6 +45,7 @@ GROUPS = {
     "Policies and parameters": policies.VERBS,
     "Definitions": definitions.VERBS,
     "Audit log": audit.VERBS,
+    "Feature flags and deprecated features": features.VERBS,
 }
 VERBS = {verb.name: verb for verbs in GROUPS.values() for verb in verbs}
 _ALIASES = {"diagnosis": "diagnose", "node_health_check": "check_running"}

@@ -34,3 +34,8 @@ def test_only_an_administrator_sees_the_passwords_in_a_parameter(api, vhost, new
     assert user.status("PUT", path, masked) == 400
     assert api.get(path)["value"] == value
     user.delete(path)
+
+
+def test_an_upstream_with_a_null_uri_is_refused(api, vhost):
+    answer = api.send("PUT", f"parameters/federation-upstream/{vhost}/up", {"value": {"uri": None}})
+    assert (answer.status, answer.json["field"]) == (400, "uri")

@@ -4,7 +4,7 @@ import socket
 
 from leveret import __version__
 from leveret.cli.ctl.output import Value, message
-from leveret.cli.ctl.verb import Invocation, Item, Listing, Verb, putting
+from leveret.cli.ctl.verb import Invocation, Item, Verb, putting
 from leveret.cli.ctl.verbs.conditions import describe_conditions, fetch_conditions
 from leveret.cli.errors import CommandError
 from leveret.cli.text import print_notice, printable
@@ -157,6 +157,19 @@ def _ping(call: Invocation) -> Value:
     return message("Ping succeeded")
 
 
+def _memory_breakdown(call: Invocation) -> Value:
+    memory = call.api.get(call.path("nodes/{name}/memory", name=node_name(call)))["memory"]
+    total = memory["total"]["rss"]
+    sizes = {name: size for name, size in memory.items() if isinstance(size, int) and size}
+    lines = [f"{name}: {size} bytes ({size / total:.2%})" for name, size in sizes.items()]
+    return Value("\n".join(lines), memory)
+
+
+def _server_version(call: Invocation) -> Value:
+    version = call.get("overview?scope=node&columns=product_version")["product_version"]
+    return Value(printable(version), {"result": "ok", "value": version})
+
+
 VERBS = [
     Verb("status", "Show alarms, resources and listeners", "Status of {where} ...", _status),
     Verb("ping", "Check that the broker answers", "Will ping {where} ...", _ping),
@@ -167,10 +180,16 @@ VERBS = [
         putting("cluster-name", "name"),
     ),
     Verb(
-        "list_feature_flags [column...]",
-        "List feature flags",
-        "Listing feature flags ...",
-        Listing("feature-flags", "name state", "desc doc_url provided_by stability"),
+        "memory_breakdown",
+        "Show how many bytes of memory hold messages, and how many the rest",
+        "Reporting memory breakdown on {where} ...",
+        _memory_breakdown,
+    ),
+    Verb(
+        "server_version",
+        "Show the broker's version",
+        "Asking {where} for its version ...",
+        _server_version,
     ),
     Verb("version", "Show the version of this command", "", lambda _: message(__version__)),
 ]

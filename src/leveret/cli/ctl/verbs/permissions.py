@@ -13,12 +13,24 @@ def _clear_topics(call: Invocation) -> None:
     call.delete(_TOPICS if call["exchange"] is None else _TOPICS + "/{exchange}")
 
 
+def _set_globally(call: Invocation) -> None:
+    rights = {right: call[right] for right in ("configure", "write", "read")}
+    for vhost in call.get("vhosts?columns=name"):
+        call.put(_PERMISSIONS, rights, vhost=vhost["name"])
+
+
 VERBS = [
     Verb(
         "set_permissions username configure write read",
         "Set the three patterns of a user in a virtual host",
         'Setting permissions for user "{username}" in vhost "{vhost}" ...',
         putting(_PERMISSIONS, "configure", "write", "read"),
+    ),
+    Verb(
+        "set_permissions_globally username configure write read",
+        "Set them in every virtual host that exists now",
+        'Setting permissions for user "{username}" in all virtual hosts ...',
+        _set_globally,
     ),
     Verb(
         "clear_permissions username",

@@ -4,8 +4,8 @@ from functools import partial
 
 from leveret.cli.ctl.dry_run import DRY_RUN
 from leveret.cli.ctl.output import Table, json_text
-from leveret.cli.ctl.verb import DerivedColumn, Invocation, Listing, Verb, deleting
-from leveret.cli.errors import ExitStatus
+from leveret.cli.ctl.verb import DerivedColumn, Invocation, Item, Listing, Verb, deleting
+from leveret.cli.errors import CommandError, ExitStatus
 
 _PARAMETER = "parameters/{component}/{vhost}/{name}"
 _GLOBAL_PARAMETER = "global-parameters/{name}"
@@ -22,6 +22,32 @@ def _set_policy(template: str, call: Invocation) -> None:
         "apply-to": call["apply_to"],
     }
     call.put(template, policy)
+
+
+def policy_table(policies: list[Item]) -> Table:
+    columns = ["vhost", "name", "pattern", "apply-to", "definition", "priority"]
+    shown = (policy | {"definition": json_text(policy["definition"])} for policy in policies)
+    return Table(columns, [[policy[name] for name in columns] for policy in shown])
+
+
+def _list_matching(call: Invocation) -> Table:
+    from leveret.broker.patterns import Pattern, PatternTooSlowError
+
+    if call["object_type"] == "queue":
+        kinds = ["all", "queues", call.get("queues/{vhost}/{name}")["type"] + "_queues"]
+    elif call["object_type"] == "exchange":
+        kinds = ["all", "exchanges"]
+    else:
+        raise CommandError("--object-type must be queue or exchange", ExitStatus.USAGE)
+    try:
+        matching = [
+            policy
+            for policy in call.get("policies/{vhost}")
+            if policy["apply-to"] in kinds and Pattern(policy["pattern"]).search(call["name"])
+        ]
+    except PatternTooSlowError:
+        raise CommandError("a policy's pattern takes too long to match") from None
+    return policy_table(sorted(matching, key=lambda policy: (-policy["priority"], policy["name"])))
 
 
 def _policy_verbs(kind: str, title: str, titles: str) -> list[Verb]:
@@ -49,11 +75,7 @@ def _policy_verbs(kind: str, title: str, titles: str) -> list[Verb]:
             f"list_{kinds}",
             f"List {kinds.replace('_', ' ')}",
             f'Listing {titles} for vhost "{{vhost}}" ...',
-            Listing(
-                collection,
-                "vhost name pattern apply-to definition priority",
-                derived={"definition": DerivedColumn("definition", json_text)},
-            ),
+            lambda call: policy_table(call.get(collection)),
         ),
     ]
 
@@ -71,6 +93,14 @@ def _list_parameters(call: Invocation) -> Table:
 VERBS = [
     *_policy_verbs("policy", "policy", "policies"),
     *_policy_verbs("operator_policy", "operator policy override", "operator policy overrides"),
+    Verb(
+        "list_policies_that_match name",
+        "List the policies that match a queue or an exchange. The first applies",
+        "Listing policies that match {object_type} '{name}' in vhost '{vhost}' ...",
+        _list_matching,
+        {"object_type": "queue"},
+        if_not_found=("Queue not found", ExitStatus.UNAVAILABLE),
+    ),
     Verb(
         "set_parameter component name value",
         "Set a runtime parameter",

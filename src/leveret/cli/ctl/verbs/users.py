@@ -5,11 +5,13 @@ import os
 import sys
 
 from leveret.cli.ctl.dry_run import DRY_RUN
-from leveret.cli.ctl.output import Value, message, word_list
+from leveret.cli.ctl.output import Table, Value, message, word_list
 from leveret.cli.ctl.verb import DerivedColumn, Invocation, Item, Listing, Verb, deleting
+from leveret.cli.ctl.verbs.node import node_name
 from leveret.cli.errors import CommandError, ExitStatus
 
 _USER = "users/{username}"
+_HASHING_PREFIX = "rabbit_password_hashing_"
 
 
 def tags_in(tags: str | list[str] | None) -> list[str]:
@@ -85,6 +87,30 @@ def _authenticate(call: Invocation) -> Value:
     )
 
 
+def _hash(call: Invocation) -> Value:
+    from leveret.broker.access.passwords import hash_password
+
+    digest = call["hashing_algorithm"].lower().removeprefix(_HASHING_PREFIX)
+    if digest not in ("sha256", "sha512", "md5"):
+        raise CommandError("--hashing-algorithm must be sha256, sha512 or md5", ExitStatus.USAGE)
+    if not (password := _password(call)):
+        raise CommandError("Password cannot be an empty string", ExitStatus.BAD_DATA)
+    hashed = hash_password(_HASHING_PREFIX + digest, os.fsencode(password))
+    return Value(hashed, {"result": "ok", "value": hashed})
+
+
+def _attempts_path(call: Invocation) -> str:
+    return call.path("auth/attempts/{name}", name=node_name(call))
+
+
+def _list_attempts(call: Invocation) -> Table:
+    columns = ["protocol", "auth_attempts", "auth_attempts_failed", "auth_attempts_succeeded"]
+    path = _attempts_path(call)
+    if call["by_source"]:
+        path, columns = f"{path}/source", ["remote_address", "username", *columns]
+    return Table(columns, [[row[name] for name in columns] for row in call.api.get(path)])
+
+
 VERBS = [
     Verb(
         "add_user username [password]",
@@ -117,6 +143,26 @@ VERBS = [
         "Check a password",
         'Authenticating user "{username}" ...',
         _authenticate,
+    ),
+    Verb(
+        "hash_password [password]",
+        "Hash a password for a definitions file. It needs no broker",
+        "",
+        _hash,
+        {"hashing_algorithm": "sha256"},
+    ),
+    Verb(
+        "list_node_auth_attempt_stats",
+        "Count a node's logins",
+        "Listing authentication attempts for {where} ...",
+        _list_attempts,
+        {"by_source": False},
+    ),
+    Verb(
+        "reset_node_auth_attempt_metrics",
+        "Count a node's logins from zero again",
+        "Resetting the counts of authentication attempts on {where} ...",
+        lambda call: call.api.send("DELETE", _attempts_path(call)),
     ),
     Verb(
         "set_user_tags username [tag...]",

@@ -2,7 +2,7 @@
 
 from leveret.cli.api import ApiError
 from leveret.cli.ctl.dry_run import DRY_RUN
-from leveret.cli.ctl.output import Value, word_list
+from leveret.cli.ctl.output import Value, json_text, word_list
 from leveret.cli.ctl.verb import DerivedColumn, Invocation, Item, Listing, Verb, deleting
 from leveret.cli.ctl.verbs.users import tags_in
 from leveret.cli.errors import CommandError, ExitStatus
@@ -104,9 +104,11 @@ VERBS = [
         Listing(
             "vhosts",
             "name",
-            "cluster_state default_queue_type description protected_from_deletion tags tracing",
+            "cluster_state default_queue_type description metadata protected_from_deletion tags "
+            "tracing",
             {
                 "cluster_state": DerivedColumn("cluster_state", _cluster_state),
+                "metadata": DerivedColumn("metadata", lambda data: Value(json_text(data), data)),
                 "tags": DerivedColumn("tags", _tags),
             },
         ),

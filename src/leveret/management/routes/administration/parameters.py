@@ -2,6 +2,7 @@
 
 from typing import TypeVar
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from leveret.broker.access.users import ADMINISTRATOR
@@ -18,7 +19,7 @@ from leveret.management.impact.components import analyse_parameter
 from leveret.management.impact.execution import execute
 from leveret.management.impact.policies import analyse_policies, analyse_reach
 from leveret.management.impact.report import Impact
-from leveret.management.json_codec import to_json
+from leveret.management.json_codec import from_json, to_json
 from leveret.management.redaction import MASK, without_passwords
 from leveret.management.views import definitions as views
 from leveret.runtime.future import Future
@@ -28,6 +29,12 @@ _PARAMETER = "/api/parameters/{component}/{vhost}/{name}"
 _P = TypeVar("_P", views.Parameter, views.GlobalParameter)
 
 routes = Routes()
+
+
+class _Upstream(Struct):
+    """What is checked of a federation upstream, which is only stored."""
+
+    uri: str | list[str] = ""
 
 
 def _is_operator_policy(call: Call) -> bool:
@@ -174,6 +181,8 @@ async def put_parameter(call: Call, body: ParameterBody) -> Impact | Stored:
     value = _with_stored_passwords(call, body.value)
     parameter = changes.read_parameter(path["vhost"], path["component"], path["name"], value)
     _require_unmasked(value)
+    if path["component"] == "federation-upstream":
+        from_json(to_json(value if isinstance(value, dict) else {}), _Upstream)
     if isinstance(parameter, ParameterRecord):
         parameter = call.broker.parameters.validate(parameter, call.user, call.broker.vhosts)
     return await _put(call, parameter) or Stored(is_new)
@@ -202,7 +211,12 @@ async def delete_parameter(call: Call) -> Impact | None:
 @routes.add("GET /api/global-parameters", Right.POLICYMAKER)
 async def list_global_parameters(call: Call) -> Listing[views.GlobalParameter]:
     """List the global parameters."""
-    return listed(_as_shown(call, parameter) for parameter in views.global_parameters(call.broker))
+    parameters = list(views.global_parameters(call.broker))
+    if call.broker.parameters.get("", "", views.CLUSTER_TAGS) is None:
+        parameters.append(
+            views.GlobalParameter(views.CLUSTER_TAGS, views.cluster_tags(call.broker))
+        )
+    return listed(_as_shown(call, parameter) for parameter in parameters)
 
 
 @routes.add("GET /api/global-parameters/{name}", Right.POLICYMAKER)
