@@ -53,6 +53,11 @@ class _NodeScrape:
         return run[1:]
 
 
+def _family_name(head: bytes) -> bytes:
+    """Return the name in a header, whose help text may differ between releases."""
+    return head.removeprefix(b"# HELP ").partition(b" ")[0]
+
+
 async def merged(sources: dict[str, AsyncGenerator[bytes, None]]) -> AsyncGenerator[bytes, None]:
     async with contextlib.AsyncExitStack() as stack:
         for source in sources.values():
@@ -65,10 +70,11 @@ async def merged(sources: dict[str, AsyncGenerator[bytes, None]]) -> AsyncGenera
             yield family("leveret_node_up", "1 if the node answered this scrape", up)
         written: set[bytes] = set()  # Another release may write other families.
         while head := next(filter(None, [await text.peek() for text in texts.values()]), b""):
-            if head not in written:
-                written.add(head)
+            name = _family_name(head)
+            if name not in written:
+                written.add(name)
                 yield head
             for text in texts.values():
-                if await text.peek() == head:
+                if _family_name(await text.peek()) == name:
                     async for run in text.family():
                         yield run

@@ -12,18 +12,20 @@ async def condition_families(shared: SharedState) -> bytes:
         labels(condition=name, severity=CONDITIONS[name].severity): int(name in health.active)
         for name in health.known
     }
-    rows = [
-        ("unavailable", "Queues that are down, as this node sees it", health.unavailable_queues())
-    ]
+    rows = []
     if shared.context.cluster is not None:
+        scan = health.scan
         rows += [
-            ("led", "Replicated queues that this node leads", health.scan.led),
+            ("led", "Replicated queues that this node leads", scan.led),
             (
                 "unprotected",
                 "Those of them that would stop if one more replica failed",
-                health.scan.unprotected,
+                scan.unprotected,
             ),
         ]
+    rows.append(
+        ("unavailable", "Queues that are down, as this node sees it", health.unavailable_queues())
+    )
     return family("leveret_condition", "1 while the condition holds", states) + b"".join(
         [family(f"leveret_queues_{name}", text, {"": count}) for name, text, count in rows]
     )

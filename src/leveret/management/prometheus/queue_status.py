@@ -46,9 +46,9 @@ class Status:
 
 def _is_reported_here(call: Call, queue: Queue) -> bool:
     """Whether this node reports a queue. The first node that is up does so for any that is down."""
-    node, peers = node_of(call, queue), call.shared.peers
-    if queue.is_local() or node == call.node:
+    if queue.is_local() or (node := node_of(call, queue)) == call.node:
         return True
+    peers = call.shared.peers
     earlier = [name for name in peers.names() if name < call.node]
     return not any(map(peers.is_up, [node, *earlier]))
 

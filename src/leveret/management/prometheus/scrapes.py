@@ -6,14 +6,15 @@ Every node writes the same families in the same order, even empty ones, so that 
 import contextlib
 from collections.abc import AsyncGenerator
 
-from leveret.broker.counts import Counts
 from leveret.management.handling.call import Call
 from leveret.management.http.routing import Stream
 from leveret.management.prometheus import messages, node, text
 from leveret.management.prometheus.conditions import condition_families
-from leveret.management.prometheus.objects import Group, Metric, Selection, groups
+from leveret.management.prometheus.objects import Group, Selection, groups
 from leveret.management.prometheus.queue_status import STATUSES
 from leveret.management.statistics.readings import queues_in
+
+_BATCH = 128
 
 _Chunks = AsyncGenerator[bytes, None]
 
@@ -63,27 +64,31 @@ async def _aggregated(call: Call) -> _Chunks:
     yield await _node_totals(call)
     selection, counts = _everything(call), call.broker.counts()
     for group in groups(call):
+        totals = await _gauge_totals(call, group, selection)
         for metric in group.metrics:
-            if metric.total is not None or metric.node_count:
-                total = await _total(call, group, metric, selection, counts)
-                yield text.family(metric.name, metric.help, {"": total})
+            if metric.node_count:
+                yield text.family(
+                    metric.name, metric.help, {"": getattr(counts, metric.node_count)}
+                )
+            elif metric.name in totals:
+                yield text.family(metric.name, metric.help, {"": totals[metric.name]})
     for status in STATUSES:
         if status.all_labels:
             yield await status.total(call, selection.queues)
 
 
-async def _total(
-    call: Call, group: Group, metric: Metric, selection: Selection, counts: Counts
-) -> float | None:
-    if metric.total is None:
-        return int(getattr(counts, metric.node_count))
-    total: float | None = None
-    has_unknown = False
-    async for batch in call.slicer.batches(group.members(selection)):
-        values = [value for value in map(metric.measure, batch) if value is not None]
-        total = metric.total([total or 0, *values])
-        has_unknown = has_unknown or len(values) < len(batch)
-    return total or (None if has_unknown else 0)
+async def _gauge_totals(call: Call, group: Group, selection: Selection) -> dict[str, float | None]:
+    """Total a group's gauges in one pass. A total of 0 is unknown if any of its values is."""
+    gauges = [(metric, metric.total) for metric in group.metrics if metric.total is not None]
+    totals: dict[str, float] = {metric.name: 0 for metric, _ in gauges}
+    incomplete = set()
+    async for batch in call.slicer.batches(group.members(selection) if gauges else (), _BATCH):
+        for metric, combine in gauges:
+            values = [value for value in map(metric.measure, batch) if value is not None]
+            totals[metric.name] = combine([totals[metric.name], *values])
+            if len(values) < len(batch):
+                incomplete.add(metric.name)
+    return {name: total or (None if name in incomplete else 0) for name, total in totals.items()}
 
 
 async def _per_object(call: Call) -> _Chunks:
