@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING
 from leveret.broker.broker import Broker
 from leveret.broker.errors import RefusalError
 from leveret.management.audit.audit_log import AuditLog
-from leveret.management.audit.retention import Retention
 from leveret.management.context import Context, Listener
 from leveret.management.service import Service
 from leveret.server.errors import StartError
@@ -86,7 +85,7 @@ async def run_node(settings: Settings, node_options: NodeOptions) -> AsyncIterat
         plugins = load_plugins(settings, host.scheduler)
         running = RunningPlugins(plugins)
         broker, cluster = _open_broker(settings, host, plugins, resources)
-        audit = AuditLog(broker, settings.data_path() / AUDIT, Retention())
+        audit = AuditLog(broker, settings.data_path() / AUDIT, settings.audit_retention())
         audit.open()
         resources.callback(lambda: audit.close(is_clean=not host.is_halted()))
         alarm = MemoryAlarm(host.scheduler, broker.flow_control, settings.memory_alarm_bytes)
@@ -154,6 +153,7 @@ async def run_node(settings: Settings, node_options: NodeOptions) -> AsyncIterat
             await listeners.listen_on_control_socket(settings.data_path(), service.private_protocol)
             await opener.open(service, plugins)
             url = listeners.listening[-1].url()
+            audit.on_started()
             yield Node(host, broker, sockets, listeners.listening, url, cluster)
         finally:
             listeners.close()

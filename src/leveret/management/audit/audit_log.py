@@ -33,7 +33,13 @@ _TICK_MS = 1000
 _SUMMARY_MS = 10_000
 _IDLE_TICK_MS = 3_600_000
 _DAY_MS = 86_400_000
-_WARNINGS = ("user.authentication.failure", "node.crashed", "parking.dropped")
+_LEVELS = {
+    "user.authentication.failure": logging.WARNING,
+    "node.crashed": logging.WARNING,
+    "parking.dropped": logging.WARNING,
+    "node.started": logging.DEBUG,  # The server has lines of its own for these two.
+    "node.stopped": logging.DEBUG,
+}
 
 _log = logging.getLogger("leveret.audit")
 
@@ -53,7 +59,7 @@ class AuditLog:
         self.write_error: str | None = None
         self._write_task = PhaseTask(self._scheduler, STORE, partial(self._write, _DURABLE))
         self._timer = Timer(self._scheduler, self._tick, steady=True)
-        self._is_tick_due = False
+        self._has_started = self._is_tick_due = False
         self._summarised_at_ms = self._scheduler.now_ms
         self._upkeep: Future = Future(done=True)
         self._searching = asyncio.Lock()  # Searches leave the other threads to the journal.
@@ -69,11 +75,15 @@ class AuditLog:
         if not self._broker.store.stopped_cleanly:
             reason = "it did not stop cleanly, or starts from a backup; transient queues are gone"
             self._on_node_event("node.crashed", BROKER.because(reason))
+
+    def on_started(self) -> None:
+        """Record that the node is ready. A start that fails has neither this entry nor a stop."""
+        self._has_started = True
         self._on_node_event("node.started", BROKER)
 
     def close(self, *, is_clean: bool) -> None:
         """Write and sync all that is held. This blocks."""
-        if is_clean:
+        if is_clean and self._has_started:
             self._on_node_event("node.stopped", BROKER)
         self._summarise()
         self._broker.events.listeners.remove(self._on_event)
@@ -120,7 +130,7 @@ class AuditLog:
             self._request_tick()
         if self._throttle.admit(event, self._scheduler.now_ms):
             entry = self._entry(event)
-            _write_to_log(entry, logging.WARNING if event.action in _WARNINGS else logging.INFO)
+            _write_to_log(entry, _LEVELS.get(event.action, logging.INFO))
             self._keep(entry, event.category)
         elif event.category == CHANGE or _may_be_missed(event):
             self._keep(self._entry(event), event.category)
@@ -211,8 +221,8 @@ class AuditLog:
             actor = Actor(allowance.user, "", reason="too many for a line each")
             details: dict[str, object] = {"of": allowance.action, "count": count}
             event = Event("events.summarised", actor, details=details, messages=messages or None)
-            entry, is_login = self._entry(event), allowance.category == LOGIN
-            _write_to_log(entry, logging.WARNING if is_login else logging.INFO)
+            entry = self._entry(event)
+            _write_to_log(entry, _LEVELS.get(allowance.action, logging.INFO))
             if allowance.category != CHANGE:
                 self._keep(entry, allowance.category)
 
