@@ -7,6 +7,7 @@ import psutil
 import pytest
 from pika import spec
 
+from tests.management.health.outputs import expect, failing_checks
 from tests.support.messaging import (
     Inbox,
     closes_channel,
@@ -50,6 +51,8 @@ def test_connections_are_refused_before_descriptors_run_out(faults, start):
 
     assert 10 < len(admitted) < 100
     assert "Refused a connection: the limit on open files allows" in broker.log()
+    expect(broker, "connection_limit")
+    assert failing_checks(broker) == {"below-node-connection-limit", "ready-to-serve-clients"}
     bodies = [*padded(30, 100 * KIB), *padded(1, 2 * MIB)]
     store(channel, "q", *bodies)
     assert [message.body for message in take(channel, "q", len(bodies))] == bodies

@@ -10,6 +10,7 @@ from tests.cluster.clients import DELAYED, api_of, code_of
 from tests.cluster.harness import Cluster
 from tests.cluster.replicas import groups, wait_until_in_sync
 from tests.cluster.restore.snapshots import Snapshot
+from tests.management.health.outputs import conditions, expect, queues_of
 from tests.support.messaging import HOUR_MS, QUORUM, depth, drain, numbered, publish
 from tests.support.waiting import wait_until
 
@@ -145,6 +146,7 @@ def test_a_former_leader_that_starts_first_overwrites_no_newer_replica(cluster, 
     assert cluster.groups()["mirrored"].leader == ""
     finding = api_of(old).get("queues/%2F/mirrored")["diagnosis"][0]
     assert (finding["code"], finding["parameters"]) == ("etcd_restored", {"nodes": "n2, n3"})
+    assert "mirrored" in queues_of(expect(old, "etcd_restored"))
     start(cluster, others, is_declared=not bump)
 
     channel = on.when_reached(old, "unheard of")
@@ -153,6 +155,7 @@ def test_a_former_leader_that_starts_first_overwrites_no_newer_replica(cluster, 
     assert drain(channel, "declared twice") == [b"later"]
     (renamed,) = wait_until(lambda: [n for n in api_of(old).names("queues") if ".recovered-" in n])
     assert renamed.startswith("declared twice.")
+    wait_until(lambda: renamed in queues_of(conditions(old, "").get("queues_recovered")))
     assert drain(channel, renamed) == [b"earlier"]
 
 

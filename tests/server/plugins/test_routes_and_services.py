@@ -11,6 +11,7 @@ from leveret.embedding import BrokerControl, QueueState
 from leveret.plugin import RefusalError
 from leveret.runtime.future import Future
 from tests.management.client import Api
+from tests.management.health.outputs import conditions
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.leveret_only
@@ -88,6 +89,7 @@ def test_a_service_that_fails_ends_alone_and_requeues_its_messages(start, open_c
     channel.queue_declare("q", durable=True)
     channel.basic_publish("", "q", b"m")
     wait_until(lambda: Api(broker.http_url).get("plugins")[0]["services_failed"] == 1)
+    assert conditions(broker)["plugin_failed"]["detail"] == "'trial'"
     assert BrokerControl(broker).queue("q") == QueueState(ready=1, unacked=0, consumers=0)
 
 

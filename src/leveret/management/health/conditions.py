@@ -133,7 +133,7 @@ CONDITIONS = {
     ),
     "nodes_down": ConditionType(
         "error",
-        "Nodes that are down or out of reach: {nodes}. Figures leave out what is there.",
+        "Nodes that are down or out of reach: {nodes}. Totals leave them out.",
         "Start them. For one that will not return, run 'leveretctl forget_cluster_node'.",
         is_cluster_wide=True,
     ),

@@ -69,7 +69,8 @@ class HealthMonitor:
             fingerprint = None if cluster is None else cluster.fingerprint()
             if monotonic() >= self._scan_due_at or fingerprint != self._fingerprint:
                 scan = QueueScan(self._context, self._slicer)
-                await scan.run(is_etcd_writable=cluster is None or cluster.is_etcd_writable())
+                is_writable = cluster is None or cluster.is_etcd_writable()
+                await scan.run(self.scan, is_etcd_writable=is_writable)
                 self.scan, self._fingerprint = scan, fingerprint
                 self._scan_due_at = monotonic() + _SCAN_REST_FACTOR * scan.work_seconds
         self._observe()
@@ -117,7 +118,8 @@ class HealthMonitor:
         self.active = {
             name: condition
             for name, condition in holding.items()
-            if now - self._first_seen_at[name] >= CONDITIONS[name].after_seconds
+            if name in self.scan.found  # It has timed each queue itself.
+            or now - self._first_seen_at[name] >= CONDITIONS[name].after_seconds
         }
         self._log.update(self.active, now)
 

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import chain
-from time import perf_counter
+from time import monotonic, perf_counter
 from typing import TypeVar
 
 from leveret.broker.access.users import User
@@ -19,7 +19,7 @@ from leveret.broker.queue.queue import Queue
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.unavailable import UnavailableMatcher
 from leveret.management.context import Context
-from leveret.management.health.conditions import Observations
+from leveret.management.health.conditions import CONDITIONS, Observations
 from leveret.management.time_slicing import TimeSlicer
 
 # Only the node that has such a queue knows that it is down.
@@ -43,6 +43,7 @@ class QueueScan:
         self._cluster = context.cluster
         self._slicer = slicer
         self._queues: defaultdict[str, list[Queue]] = defaultdict(list)
+        self._first_seen_at: dict[str, dict[int, float]] = {}  # By condition and queue id.
         self._exchanges: list[str] = []
         self._quotas: list[str] = []
         self._is_etcd_writable = True
@@ -52,7 +53,7 @@ class QueueScan:
         self.unprotected = 0  # Those of them that would stop if one more replica failed.
         self.work_seconds = 0.0
 
-    async def run(self, *, is_etcd_writable: bool) -> None:
+    async def run(self, previous: "QueueScan", *, is_etcd_writable: bool) -> None:
         if self._cluster is not None and not self._cluster.has_joined:
             return
         self._is_etcd_writable = is_etcd_writable
@@ -64,7 +65,7 @@ class QueueScan:
         await self._visit(vhosts, self._visit_vhost)
         await self._visit(list(self._broker.users.by_name.values()), self._visit_user)
         for name in _ON_ANY_NODE + (() if self._cluster is None else _IN_A_CLUSTER):
-            affected = self._queues[name]
+            affected = await self._lasting(name, previous._first_seen_at.get(name, {}))
             self.found.add(name, affected, queues=affected, count=len(affected))
         for name, names in (
             ("exchanges_unavailable", self._exchanges),
@@ -73,6 +74,23 @@ class QueueScan:
             self.found.add(name, names, ", ".join(names[:_NAMES_IN_DETAIL_MAX]), count=len(names))
         self.unavailable = sum(len(self._queues[name]) for name in _DOWN)
         self._queues.clear()  # Or deleted queues would stay in memory until the next scan.
+
+    async def _lasting(self, name: str, before: dict[int, float]) -> list[Queue]:
+        """Return the queues that have been in a state for longer than is normal.
+
+        Each has its own clock, or a run of short elections would look like one long outage.
+        """
+        now, normal_seconds = monotonic(), CONDITIONS[name].after_seconds
+        first_seen_at = self._first_seen_at[name] = {}
+        lasting = []
+
+        def visit(queue: Queue) -> None:
+            first_seen_at[queue.id] = since = before.get(queue.id, now)
+            if now - since >= normal_seconds:
+                lasting.append(queue)
+
+        await self._visit(self._queues[name], visit)
+        return lasting
 
     async def _visit(self, items: Iterable[_T], visit: Callable[[_T], None]) -> None:
         async for batch in self._slicer.batches(items):

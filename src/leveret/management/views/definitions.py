@@ -53,7 +53,7 @@ class Vhost(stats.Lengths, kw_only=True):
 
 VHOST_SUMS = (
     *stats.Lengths.__struct_fields__, "cluster_state", "messages_delayed", "message_stats",
-    "discards", "recv_oct", "recv_oct_details", "send_oct", "send_oct_details",
+    "discards", "recv_oct", "recv_oct_details", "send_oct", "send_oct_details", "queues_unknown",
 )  # fmt: skip
 
 

@@ -58,9 +58,11 @@ def is_countable(call: Call, queue: Queue) -> bool:
 
 async def count_unknown(call: Call, vhosts: list[VirtualHost]) -> int:
     """Count the queues that the sums over these virtual hosts must leave out."""
-    if call.context.cluster is None or call.is_relayed:
+    if call.context.cluster is None:
         return 0
     holders = all_queues_in(vhosts)
+    if call.is_relayed:  # The node that asks cannot know which queues lost their disk.
+        return await call.slicer.total(holders, lambda queue: queue.down_reason is not None)
     return await call.slicer.total(holders, lambda queue: not is_countable(call, queue))
 
 

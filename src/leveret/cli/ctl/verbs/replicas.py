@@ -10,7 +10,7 @@ from leveret.cli.ctl.output import Table, Value
 from leveret.cli.ctl.verb import Invocation, Item, Verb
 from leveret.cli.ctl.verbs.cluster import confirm, describe_queue
 from leveret.cli.errors import CommandError, ExitStatus
-from leveret.cli.text import print_notice
+from leveret.cli.text import print_notice, printable
 
 _MEMBERS = "queues/quorum/{vhost}/{queue}/replicas"
 _ON_NODE = "queues/quorum/replicas/on/{member}"
@@ -82,24 +82,23 @@ def _node_path(call: Invocation, action: str) -> str:
     return call.path(f"nodes/{{member}}/{action}", member=node)
 
 
-def _drain(call: Invocation) -> None:
-    kept = call.api.request_json("POST", _node_path(call, "drain"))
+def _drain(call: Invocation) -> Value | None:
     alone = []
-    for item in kept:
-        if item.get("is_replicated", True):  # An earlier release lists no other kind.
-            print_notice(f"Warning: no other node can take {describe_queue(item)}")
+    for kept in call.api.request_json("POST", _node_path(call, "drain")):
+        if kept.get("is_replicated", True):  # An earlier release lists no other kind.
+            print_notice(f"Warning: no other node can take {describe_queue(kept)}")
         else:
-            alone.append(describe_queue(item))
-    _warn_of_unreplicated(alone, len(alone))
+            alone.append(kept)
+    lines = _list_unreplicated(list(map(describe_queue, alone)), len(alone))
+    return Value("\n  ".join(lines), {"unreplicated_queues": alone}) if alone else None
 
 
-def _warn_of_unreplicated(names: list[str], count: int) -> None:
-    if count:
-        print_notice("Warning: these are not replicated, and will go down with the node:")
-    for name in names[:_UNREPLICATED_SHOWN]:
-        print_notice(f"  {name}")
-    if count > _UNREPLICATED_SHOWN:
-        print_notice(f"  and {count - _UNREPLICATED_SHOWN:,} more")
+def _list_unreplicated(names: list[str], count: int) -> list[str]:
+    """Return a heading and the first names, or nothing if there are none."""
+    shown = list(map(printable, names[:_UNREPLICATED_SHOWN]))
+    if count > len(shown):
+        shown.append(f"and {count - len(shown):,} more")
+    return ["Not replicated, so these will go down with the node:", *shown] if count else []
 
 
 def _revive(call: Invocation) -> None:
@@ -109,19 +108,19 @@ def _revive(call: Invocation) -> None:
 def check_critical(call: Invocation, check: str, success: str) -> Value:
     """Run a check before a restart. Name the unreplicated queues whether it passes or not."""
 
-    def warn(answer: Mapping[str, Any]) -> None:
+    def unreplicated(answer: Mapping[str, Any]) -> list[str]:
         names = [queue["readable_name"] for queue in answer.get("unreplicated_queues", ())]
-        _warn_of_unreplicated(names, answer.get("unreplicated_queue_count", 0))
+        return _list_unreplicated(names, answer.get("unreplicated_queue_count", 0))
 
     try:
         answer = call.get(f"health/checks/{check}")
     except ApiError as error:
-        warn(error.body)
-        raise
-    warn(answer)
-    return Value(
-        success, {"message": success, "unreplicated_queues": answer.get("unreplicated_queues", [])}
-    )
+        if not (lines := unreplicated(error.body)):
+            raise
+        raise ApiError(f"{error}. {lines[0]} {', '.join(lines[1:])}", error.http_status) from None
+    text = "\n".join(filter(None, [success, "\n  ".join(unreplicated(answer))]))
+    queues = answer.get("unreplicated_queues", [])
+    return Value(text, {"message": success, "unreplicated_queues": queues})
 
 
 def _check_quorum(call: Invocation) -> Value:
