@@ -31,6 +31,7 @@ INTERPRETED = (
     "broker/access/",
     "broker/definitions/admin_events.py",
     "broker/definitions/admin_records.py",
+    "broker/definitions/conversion.py",
     "broker/definitions/parameters.py",
     "broker/definitions/policies.py",
     "broker/definitions/policy.py",

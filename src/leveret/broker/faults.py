@@ -49,6 +49,7 @@ _CHECKING_BY_MODULE: Final = {
     "broker.binding": "*",
     "broker.broker": "put_definition",
     "broker.definitions.admin_events": "*",
+    "broker.definitions.conversion": "convert_on_single_node why_fixed",
     "broker.definitions.declarations": "*",
     "broker.definitions.local_registry": "bind",
     "broker.definitions.parameters": "validate",
@@ -93,6 +94,7 @@ _CHECKING_BY_MODULE: Final = {
     "cluster.replication.frames": "*",
     "cluster.replication.link": "*",
     "cluster.replication.maintenance": "*",
+    "cluster.replication.relocation": "*",
     "runtime.future": "__await__ next_turn result then wait*",
     "runtime.scheduler": "spawn",
 }

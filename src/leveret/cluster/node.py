@@ -19,6 +19,7 @@ from leveret.cluster.membership.publish_hold import HoldScope
 from leveret.cluster.options import ClusterOptions
 from leveret.cluster.reconciler import Reconciler
 from leveret.cluster.replication.maintenance import Maintenance
+from leveret.cluster.replication.relocation import Relocation
 from leveret.cluster.replication.replication import Replication
 from leveret.cluster.replication.stored_replica import StoredReplica
 from leveret.cluster.restore.backups import BackupDetector
@@ -74,6 +75,7 @@ class ClusterNode:
         self._reconciler = Reconciler(self.registry, detector, orphans, self._backups)
         self.replication = Replication(self.registry, forwarding, orphans)
         self.maintenance = Maintenance(self.replication)
+        self.relocation = Relocation(self.replication)
         members.on_pause.append(self._pause)
         members.on_resume.append(self._resume)
         members.routing_lease.publish_hold.on_change.append(self._hold_publishes)

@@ -133,6 +133,15 @@ class Consumers:
         else:
             self._activate(consumer)
 
+    def rank_by_priority(self) -> None:
+        """Turn `by_priority` on."""
+        self._by_priority = True
+        if self._succession is not None:
+            self._succession = Succession()
+            for consumer in self.all:
+                self._succession.add(consumer, consumer.priority)
+            self._choose_single_active()
+
     def reserve_active(self) -> None:
         """Put off choosing the single active consumer until `release_active`.
 

@@ -12,6 +12,7 @@ from leveret.message.table import join_table, split_table
 DROP_HEAD: Final = "drop-head"
 REJECT_PUBLISH: Final = "reject-publish"
 REJECT_PUBLISH_DLX: Final = "reject-publish-dlx"
+CONVERTED_FROM: Final = "x-converted-from"  # Marks a quorum queue that has been a classic one.
 
 _PRIORITY_MAX: Final = 255
 _DEFAULT_FAILURE_LIMIT: Final = 20
@@ -89,7 +90,9 @@ class QueueOptions:
         )
         priority_max = arguments.non_negative_integer("x-max-priority")
         self.priority_max = priority_max or 0
-        self.has_quorum_priorities = self.quorum and priority_max is None
+        # A converted queue keeps its order, since its backlog was stored without priorities.
+        is_converted = CONVERTED_FROM in arguments.fields
+        self.has_quorum_priorities = self.quorum and priority_max is None and not is_converted
         if self.priority_max > _PRIORITY_MAX:
             problem = f"{{max_value_exceeded,{self.priority_max}}}"
             raise arguments.invalid("x-max-priority", problem).because(

@@ -257,6 +257,12 @@ class Queue(Destination):
     def rename(self, name: str) -> None:
         self.name = name
 
+    def convert(self, arguments: bytes, options: QueueOptions) -> None:
+        """Take the arguments of a quorum queue. Call `configure` next."""
+        self.arguments = arguments
+        self.declared_options = self.options = options
+        self.consumers.rank_by_priority()
+
     def set_owner_node(self, node: str) -> None:
         self.owner_node = node
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from leveret.broker.binding import Binding
 from leveret.broker.broker import Broker
+from leveret.broker.definitions.conversion import apply_conversion, is_converted
 from leveret.broker.definitions.restore import restore_binding, restore_exchange, restore_queue
 from leveret.broker.definitions.vhost import VirtualHost, vhost_of
 from leveret.broker.queue.queue import Queue
@@ -129,6 +130,8 @@ class Applier:
     async def _put_queue(self, vhost: VirtualHost, record: QueueRecord, committed: Future) -> None:
         current = vhost.queues.get(record.name)
         if current is not None and current.id == record.id:
+            if not current.options.quorum and is_converted(record):
+                apply_conversion(current, replace(record, owner_node=current.owner_node))
             return
         if await self._free_name(vhost, "queue", record.name):
             self._broker.record_store.write(record.id, record)

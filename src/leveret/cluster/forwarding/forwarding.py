@@ -50,7 +50,7 @@ class Forwarding(QueuePlacement):
         self.broker = broker
         self.limits = ClientLimits()
         self.served = ServedQueues()
-        self.all_queues: dict[int, Queue] = {}  # Local and remote ones, by id.
+        self.all_queues = self.served.all_queues  # Local and remote ones, by id.
         self.local_queues = self.served.by_id
         self.replicated_ids = self.served.replicated_ids
         self.queue_counts: dict[str, int] = {}  # How many queues each node owns.

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from leveret.broker.broker import Broker
 from leveret.broker.definitions.vhost import vhost_of
 from leveret.broker.queue.queue import Queue
@@ -120,7 +122,10 @@ class ReplicaHost:
         ):
             return requested
         self.requested_placement = None
-        return choose_placement(self._members, self.queue.id, self.policy, self.node, group)
+        target = choose_placement(self._members, self.queue.id, self.policy, self.node, group)
+        if group.destination and group.destination not in target.nodes:
+            return replace(target, nodes=(*target.nodes, group.destination))
+        return target
 
     def may_lead(self, node: str) -> bool:
         return node not in self._context.drained_nodes

@@ -8,10 +8,13 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
+from msgspec.structs import replace
+
 from leveret.broker.definitions.topology_events import emit_queue_deleted
 from leveret.broker.link import Link
 from leveret.broker.queue.queue import Queue
 from leveret.cluster.definitions import keys
+from leveret.cluster.definitions.local_records import queue_record
 from leveret.cluster.definitions.registry import ClusterRegistry
 from leveret.cluster.forwarding.forwarding import NO_LEADER, Forwarding
 from leveret.cluster.membership.peer import Peer
@@ -53,6 +56,7 @@ class Replication:
         self.hosts: dict[int, ReplicaHost] = {}
         self.drained_nodes: set[str] = set()  # An operator has asked these to lead nothing.
         self.group_store = GroupStore(self.broker, members, registry.proposer)
+        self.on_moving: Callable[[ReplicaHost], None]  # Set by `Moves`.
         self._links: dict[str, ReplicationLink] = {}
         self._orphans = orphans
         self._creation = GroupCreation(registry, forwarding.all_queues, orphans)
@@ -110,6 +114,10 @@ class Replication:
             host.member.close()
         self.hosts = {}
 
+    def replicate(self, queue: Queue) -> None:
+        """Begin to give a queue of this node a group, although no policy asks for one."""
+        self._creation.convert(queue)
+
     # Changes in etcd, and of policies
 
     def _on_revision(self, revision: int, changes: list[Change]) -> None:
@@ -133,6 +141,8 @@ class Replication:
             self._creation.keep_messages_for_recovery(queue)
         needs_host = self.members.local_name in group.nodes or group.needs_recovery
         host = self.hosts.get(queue_id)
+        if not needs_host and queue_id in self.broker.replica_records:
+            self._record_departure(queue, group)
         if host is not None:
             host.member.on_group(group, revision)
             self._forward_to_leader(queue, group)
@@ -148,6 +158,17 @@ class Replication:
             self._forward_to_leader(queue, group)
         if host is not None and not needs_host and not host.member.replicas:
             self.hosts.pop(queue_id).member.close()
+        elif host is not None and group.destination:
+            self.on_moving(host)
+
+    def _record_departure(self, queue: Queue, group: ReplicaGroup) -> None:
+        """Store another node as the owner of a queue whose replica here is about to be deleted.
+
+        If etcd then loses the group, this node does not take the queue for its own and empty.
+        """
+        if queue.delayed_exchange is None:
+            record = replace(queue_record(queue), owner_node=group.leader or group.nodes[0])
+            self.broker.record_store.write(queue.id, record)
 
     def _forward_to_leader(self, queue: Queue, group: ReplicaGroup) -> None:
         """Forward a queue's operations to its leader, unless this process serves it and may go on.

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import msgspec
 
 from leveret.broker.broker import Broker
+from leveret.broker.definitions.conversion import is_converted
 from leveret.broker.queue.queue import Queue
 from leveret.broker.records import (
     BindingRecord,
@@ -166,6 +167,8 @@ class RepairPlan:
             return False
         old, new = _record_of(entry.key, entry.value), _record_of(entry.key, value)
         if isinstance(old, QueueRecord | ExchangeRecord) and new is not None and old.id == new.id:
+            if _is_converted(old) != _is_converted(new):
+                return _is_converted(new)
             # Only the owner node can differ, and a replicated queue's record does not decide that.
             return not any(key in self._entries for key in _group_keys(old))
         return not isinstance(old, BindingRecord)
@@ -236,6 +239,10 @@ class RepairPlan:
     def _stored_value(self, key: str) -> bytes:
         entry = self._entries.get(key)
         return b"" if entry is None else entry.value
+
+
+def _is_converted(record: Record) -> bool:
+    return isinstance(record, QueueRecord) and is_converted(record)
 
 
 def _reset_group(value: bytes) -> bytes:

@@ -71,6 +71,17 @@ def read_chunk(
     use(writer)
 
 
+def count_missing(backlog: Backlog, cursors: dict[int, int]) -> int:
+    """Return at most how many messages a follower still lacks, without reading any."""
+    count: i64 = 0
+    for subqueue in backlog.subqueues.values():
+        cursor: i64 = cursors.get(subqueue.key, 0)
+        for segment in subqueue.segments():
+            count += min(segment.live, max(segment.first + segment.span - cursor, i64(0)))
+        count += i64(len(subqueue.tail)) - index_of(subqueue.tail, cursor, 0)
+    return count
+
+
 def _first_in_segment(subqueue: Subqueue, cursors: dict[int, int]) -> i64:
     """Return the first missing position whose message is in a segment, or NEVER."""
     cursor: i64 = cursors.get(subqueue.key, 0)

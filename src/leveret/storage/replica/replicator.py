@@ -63,6 +63,7 @@ class LogReplicator(Replicator):
         self._sealed: deque[_LogEntry] = deque()
         self._sealed_bytes: i64 = 0
         self._awaiting_seal: list[Callable[[], None]] = []
+        self._is_paused = False
         # The open entry.
         self._open: _LogEntry | None = None
         self._writer = OperationWriter()
@@ -108,10 +109,15 @@ class LogReplicator(Replicator):
 
     def holds_leader_lease(self) -> bool:
         if not self._lease.has_expired():
-            return self._lease.has_begun()
-        if not self._sealed:
+            return self._lease.has_begun() and not self._is_paused
+        if not self._sealed and not self._is_paused:
             self.barrier()  # Its commit renews the lease.
         return False
+
+    def set_paused(self, *, is_paused: bool) -> None:
+        """Do without the lease, so that the queue takes publishes and acks but delivers nothing."""
+        self._is_paused = is_paused
+        self.on_commit()
 
     def has_committed(self, subqueue: SubqueueBase) -> bool:
         return not any(subqueue in entry.ends for entry in self._uncommitted())

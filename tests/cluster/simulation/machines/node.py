@@ -86,6 +86,12 @@ class Node:
         if self.is_serving:
             await self._process.run(self._process.drain)
 
+    async def relocate(self, name, node):
+        """Ask to move a queue to a node, or with None to convert it. Return the answer, if any."""
+        if self.is_serving:
+            return await self._process.run(partial(self._process.relocate, name, node))
+        return None
+
     async def set_policy(self, pattern, definition, is_operator=False):
         """Try to set the one policy of its kind, which may fail or take effect only later."""
         if self.is_serving:

@@ -101,6 +101,20 @@ class Process:
         await self.cluster.maintenance.drain(2)
         self.cluster.maintenance.revive()
 
+    async def relocate(self, name, node):
+        relocation, queue = self.cluster.relocation, self.broker.vhosts["/"].queues.get(name)
+        self.scheduler.read_clock()
+        try:
+            if queue is None:
+                return "no such queue"
+            if node is None:
+                await relocation.convert(queue, may_change_policy=False)
+            else:
+                await relocation.move(queue, node)
+        except RefusalError as refusal:
+            return refusal.detail
+        return "accepted"
+
     async def set_policy(self, pattern, definition, is_operator):
         record = PolicyRecord(0, "/", "policy", is_operator, pattern, "queues", 0, definition)
         self.scheduler.read_clock()

@@ -28,7 +28,12 @@ from leveret.broker.queue.features.groups import Groups
 from leveret.broker.queue.features.length_limit import LengthLimit
 from leveret.broker.queue.moves.dead_letterer import DeadLetterer
 from leveret.broker.queue.moves.mover import Mover
-from leveret.broker.queue.options import COMPARED_ARGUMENTS, IGNORED_ARGUMENTS, QueueOptions
+from leveret.broker.queue.options import (
+    COMPARED_ARGUMENTS,
+    CONVERTED_FROM,
+    IGNORED_ARGUMENTS,
+    QueueOptions,
+)
 from leveret.message.table import Fields, encode_value, split_table
 
 FEATURES: Final[list[type[Feature]]] = [
@@ -44,6 +49,8 @@ FEATURES: Final[list[type[Feature]]] = [
 ]
 
 _CLASSIC: Final[Fields] = {"x-queue-type": encode_value("classic")}
+_QUORUM: Final = encode_value("quorum")
+_ONLY_FOR_CLASSIC: Final = ("x-max-priority",)  # RabbitMQ refuses these for a quorum queue.
 
 
 def order_of(feature: Feature) -> int:
@@ -62,14 +69,22 @@ def parse_options(arguments: Arguments) -> QueueOptions:
 
 
 def known_arguments() -> tuple[str, ...]:
-    return ("x-queue-type", *_compared_arguments(), *IGNORED_ARGUMENTS)
+    return ("x-queue-type", CONVERTED_FROM, *_compared_arguments(), *IGNORED_ARGUMENTS)
 
 
 def require_same_options(subject: str, received: bytes, current: bytes) -> None:
-    """Refuse a redeclare whose arguments ask for a different queue."""
+    """Refuse a redeclare whose arguments ask for a different queue.
+
+    A queue that was converted to a quorum queue may be declared as either type.
+    """
     if received == current:
         return
     new, old = split_table(received), split_table(current)
+    if CONVERTED_FROM in old:
+        if new.get("x-queue-type", b"") == _QUORUM:
+            new = {name: old[name] for name in _ONLY_FOR_CLASSIC if name in old} | new
+        elif (_CLASSIC | new)["x-queue-type"] == _CLASSIC["x-queue-type"]:
+            old |= _CLASSIC
     require_same_arguments(subject, ["x-queue-type"], _CLASSIC | new, _CLASSIC | old)
     require_same_arguments(subject, _compared_arguments(), new, old)
 

@@ -92,6 +92,7 @@ class PublishReceiver:
             or fields.is_replicated
             or fields.is_new_queue
             or queue_key in self._queues.replicated_ids
+            or self._queues.may_have_left(queue_key)
         )
 
     def _remember_answer(self, queue_key: i64, refusal: RefusalError | None) -> None:

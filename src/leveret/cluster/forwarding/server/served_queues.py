@@ -11,6 +11,7 @@ class ServedQueues:
 
     def __init__(self) -> None:
         self.by_id: dict[int, Queue] = {}
+        self.all_queues: dict[int, Queue] = {}  # Those of other nodes too.
         # All replicated queues, wherever they are led. A peer may not know yet that one is.
         self.replicated_ids: set[int] = set()
         self._led_by_key: dict[int, Queue] = {}
@@ -18,6 +19,10 @@ class ServedQueues:
 
     def find(self, queue_key: int) -> Queue | None:
         return self.by_id.get(queue_key) or self._led_by_key.get(queue_key)
+
+    def may_have_left(self, queue_key: int) -> bool:
+        """Return whether a queue that is not served here may be served elsewhere."""
+        return queue_key in self.all_queues and queue_key not in self.by_id
 
     def add(self, queue: Queue) -> None:
         self.by_id[queue.id] = queue

@@ -31,7 +31,7 @@ class StagedTransaction:
 
     def publish(self, queue_key: i64, message: Message | None, *, is_replicated: bool) -> None:
         queue = self._queues.find(queue_key)
-        if queue is None and (is_replicated or queue_key in self._queues.replicated_ids):
+        if queue is None and (is_replicated or self._queues.may_have_left(queue_key)):
             self._refusal = precondition_failed("a queue of the transaction has changed its leader")
         if message is None:
             self._refusal = RefusalError(

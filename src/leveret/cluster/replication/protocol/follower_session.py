@@ -47,7 +47,7 @@ class FollowerSession:
         self.defers_chunks = False  # The follower is in sync, so it applies its snapshot whole.
         self.keeps_pace = False  # Set by a prompt ack. From then on, commits wait for it.
         self.progress_at = self._env.now()
-        self._cursors: Cursors = {}
+        self.cursors: Cursors = {}
         # These two count against the throttle until they are acked.
         self._chunks_in_flight = 0
         self._tail_bytes_in_flight = 0
@@ -68,7 +68,7 @@ class FollowerSession:
 
     def on_accepted(self, message: SessionAccepted, *, is_in_sync: bool) -> None:
         if self.replica_id is None:
-            self.replica_id, self._cursors = message.replica_id, dict(message.cursors)
+            self.replica_id, self.cursors = message.replica_id, dict(message.cursors)
             self.defers_chunks = is_in_sync
             self.progress_at = self._env.now()
             self._continue_snapshot()
@@ -116,7 +116,7 @@ class FollowerSession:
     def _send_chunk_or_tail(self) -> None:
         if self._has_ended:
             return
-        tail = self._source.snapshot_tail(self._cursors)
+        tail = self._source.snapshot_tail(self.cursors)
         size = CHUNK_BYTES if tail is None else len(tail.operations.data)
         self._env.request_ticks()
         retry = self._continue_snapshot
@@ -131,7 +131,7 @@ class FollowerSession:
             if not self._chunks_in_flight:
                 self.progress_at = self._env.now()
             self._chunks_in_flight += 1
-            self._source.read_chunk(self._cursors, self._send_chunk)
+            self._source.read_chunk(self.cursors, self._send_chunk)
 
     def _send_chunk(self, operations: Operations) -> None:
         if not self._has_ended:

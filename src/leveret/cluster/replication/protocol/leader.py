@@ -13,6 +13,7 @@ from leveret.cluster.replication.protocol.interfaces import Replica
 from leveret.cluster.replication.protocol.messages import (
     Ack,
     ChunkAck,
+    Cursors,
     FromFollower,
     Operations,
     SessionAccepted,
@@ -169,6 +170,13 @@ class Leader:
         if session is not None:
             session.end()
         self._env.request_ticks()
+
+    def snapshot_cursors(self, node: str) -> Cursors | None:
+        """Return from where a follower has yet to be sent messages, or None if it has them all."""
+        session = self._sessions.get(node)
+        if session is None:
+            return {}
+        return session.cursors if session.sent_index is None else None
 
     def _followers(self) -> list[str]:
         return [node for node in self._member.group.nodes if node != self._env.node]
