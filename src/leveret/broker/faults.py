@@ -67,6 +67,7 @@ _CHECKING_BY_MODULE: Final = {
     "broker.inspection.explain": "*",
     "broker.inspection.*findings": "*",
     "broker.inspection.hung_consumers": "*",
+    "broker.inspection.oldest": "*",
     "broker.inspection.reachability": "*",
     "broker.named_properties": "*",
     "broker.patterns": "*",
