@@ -107,6 +107,7 @@ def test_changes_of_replicas_are_recorded(apis):
 def test_an_act_outlives_its_node_and_the_answer_says_that_a_node_is_missing(cluster, apis):
     fill(apis[2], "deleted", 2)
     fill(apis[2], "stranded", 1)
+    fill(apis[2], "passing", 1, durable=False)
     apis[2].delete("queues/%2F/deleted")
     only(apis[0], action="queue.deleted", name="deleted", scope="node")
     cluster.nodes[2].stop()
@@ -116,6 +117,7 @@ def test_an_act_outlives_its_node_and_the_answer_says_that_a_node_is_missing(clu
     assert [(entry["node"], entry["messages"]) for entry in page["items"]] == [("n3", 2)]
     assert not page["complete"]
     assert "node 'n3' did not answer" in page["gaps"][0]
+    assert "'n3' has stopped" in only(apis[1], action="queue.lost", name="passing")["reason"]
 
     wait_until(lambda: apis[0].status("DELETE", "nodes/n3") == 204)
     assert only(apis[1], action=IN_A_CLUSTER["DELETE /api/nodes/{node}"])["name"] == "n3"

@@ -61,6 +61,13 @@ def emit_queue_deleted(queue: Queue) -> None:
     emit_for_queue(action, actor or _DELETED_ELSEWHERE, queue, messages, details)
 
 
+def emit_queue_lost(queue: Queue) -> None:
+    """Emit the end of a transient queue whose node has gone, and may have recorded nothing."""
+    if not queue.name.startswith("amq."):
+        reason = f"it is not durable, and its node '{queue.owner_node}' has stopped or is cut off"
+        emit_for_queue("queue.lost", BROKER.because(reason), queue, None, {})
+
+
 def emit_exchange_created(
     events: Events, exchanges: dict[str, Exchange], exchange: Exchange, actor: Actor, change: Future
 ) -> None:

@@ -18,6 +18,7 @@ from leveret.broker.binding import Binding
 from leveret.broker.broker import Broker
 from leveret.broker.definitions.declarations import QueueDeclaration
 from leveret.broker.definitions.restore import restore_binding, restore_queue
+from leveret.broker.definitions.topology_events import emit_queue_lost
 from leveret.broker.definitions.vhost import VirtualHost, vhost_of
 from leveret.broker.errors import not_found
 from leveret.broker.queue.queue import Queue
@@ -209,7 +210,16 @@ class TransientQueues:
         remote = self._remote.pop(node, None)
         for queue in [] if remote is None else list(remote.by_id.values()):
             if not queue.deleted:
+                if self._reports_losses_of(node):
+                    emit_queue_lost(queue)
                 vhost_of(queue).removals.remove(queue)
+
+    def _reports_losses_of(self, node: str) -> bool:
+        """Return whether this node is the first by name of the others that are up."""
+        members = self._members
+        others = [peer.name for peer in members.peers.values() if peer.is_up and peer.name != node]
+        is_working = members.pause_reason is None and not self._broker.stopping
+        return is_working and all(members.local_name < name for name in others)
 
     def _follow_unlinked_peers(self) -> None:
         """Read the snapshots of peers that have no link, and forget those that have stopped.

@@ -29,6 +29,7 @@ from leveret.runtime.scheduler import STORE, PhaseTask, Timer
 # The share of the size that each category has. Connections are logged, and not kept.
 _SHARES = {OPERATOR: 0.35, LOSS: 0.25, CHANGE: 0.25, TEMPORARY: 0.1, LOGIN: 0.05}
 _DURABLE = (OPERATOR, LOSS, CHANGE)  # These are written at once, synced, and copied to all nodes.
+_KEPT_IN_FLOOD_PER_TICK = 500
 _TICK_MS = 1000
 _SUMMARY_MS = 10_000
 _IDLE_TICK_MS = 3_600_000
@@ -52,6 +53,7 @@ class AuditLog:
         self.retention = retention
         self._files = {category: AuditFiles(folder, category) for category in _SHARES}
         self._throttle = Throttle()
+        self._kept_in_flood = [0, 0]  # In this tick: those without messages, and those with.
         self._run_id, self._numbers = secrets.token_hex(4), itertools.count()
         # Set in a cluster. It sends the other nodes this node's new lines, by category.
         self.copy_to_peers: Callable[[dict[str, list[bytes]]], None] | None = None
@@ -132,8 +134,19 @@ class AuditLog:
             entry = self._entry(event)
             _write_to_log(entry, _LEVELS.get(event.action, logging.INFO))
             self._keep(entry, event.category)
-        elif event.category == CHANGE or _may_be_missed(event):
+        elif event.category == CHANGE or self._keeps_despite_flood(event):
             self._keep(self._entry(event), event.category)
+
+    def _keeps_despite_flood(self, event: Event) -> bool:
+        """Return whether to keep a temporary queue's event that has no line in the log.
+
+        Someone may miss lost messages, or a queue whose name a client has chosen.
+        """
+        has_loss = bool(event.messages)
+        if not has_loss and (event.action != "queue.deleted" or event.name.startswith("amq.")):
+            return False
+        self._kept_in_flood[has_loss] += 1
+        return self._kept_in_flood[has_loss] <= _KEPT_IN_FLOOD_PER_TICK
 
     def _entry(self, event: Event) -> AuditEntry:
         now_ms = self._scheduler.wall_ms()
@@ -184,6 +197,7 @@ class AuditLog:
 
     def _tick(self) -> None:
         """Write what can wait, sync, and remove old files. An idle node does so once an hour."""
+        self._kept_in_flood = [0, 0]
         if self._scheduler.now_ms - self._summarised_at_ms >= _SUMMARY_MS:
             self._summarise()
         self._write(tuple(_SHARES))
@@ -225,16 +239,6 @@ class AuditLog:
             _write_to_log(entry, _LEVELS.get(allowance.action, logging.INFO))
             if allowance.category != CHANGE:
                 self._keep(entry, allowance.category)
-
-
-def _may_be_missed(event: Event) -> bool:
-    """Return whether a temporary queue's event is kept even during a flood.
-
-    That holds for a loss of messages, and for the end of a queue whose name a client has chosen.
-    """
-    if event.messages:
-        return True
-    return event.action == "queue.deleted" and not event.name.startswith("amq.")
 
 
 def _write_to_log(entry: AuditEntry, level: int) -> None:
