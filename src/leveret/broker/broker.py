@@ -22,6 +22,7 @@ from leveret.broker.limits import BrokerLimits
 from leveret.broker.options import BrokerOptions
 from leveret.broker.queue.consumers import Waitlist
 from leveret.broker.queue.dispatcher import Dispatcher
+from leveret.broker.queue.parking import PARKED_QUEUE
 from leveret.broker.records import (
     AdminRecord,
     BindingRecord,
@@ -69,13 +70,7 @@ class Broker(BrokerContext):
         self.node_record = NodeRecord(0)
         self.replica_records: dict[int, list[ReplicaRecord]] = {}  # By the id of their queue.
         self.exchange_types.update(BUILT_IN_EXCHANGE_TYPES)
-        if (options.timestamp_header, options.routing_node_header) != (OFF, OFF):
-            self.stamper = Stamper(
-                scheduler,
-                options.node_name,
-                time_mode=options.timestamp_header,
-                node_mode=options.routing_node_header,
-            )
+        self.stamper = _make_stamper(scheduler, options)
         self._clock = StoredClock(scheduler, self.record_store)
         self.dispatcher = Dispatcher(scheduler, store.memory, self.unacked_budget)
         self.unacked_budget_waitlist = Waitlist()
@@ -87,16 +82,7 @@ class Broker(BrokerContext):
             on_removing=self.connections.shut_down_user,
             on_permissions_changed=self._on_permissions_changed,
         )
-        self.logins = Logins(
-            scheduler,
-            self.users,
-            self.events,
-            guest_loopback_only=options.guest_loopback_only,
-            anonymous_credentials=(options.anonymous_user, to_bytes(options.anonymous_password))
-            if options.anonymous_login
-            else None,
-            certificate_protocols=options.certificate_protocols,
-        )
+        self.logins = Logins(scheduler, self.users, self.events, options.login_rules())
         self.parameters = Parameters(default_cluster_name=options.node_name)
         self.admin_records = AdminRecords(
             self,
@@ -120,6 +106,25 @@ class Broker(BrokerContext):
         if not self.id:
             self._seed()
         self._clock.start()
+
+    def reconfigure(self, limits: BrokerLimits, options: BrokerOptions) -> None:
+        """Change the limits and options. What is already beyond a new limit is not closed."""
+        is_parking_changed = limits.parked_bytes_max != self.limits.parked_bytes_max
+        self.limits = limits
+        self.options = options
+        self.logins.rules = options.login_rules()
+        self.stamper = _make_stamper(self.scheduler, options)
+        self.transaction_budget.limit = limits.transaction_bytes_max
+        self.deduplication_budget.limit = limits.deduplication_keys_max
+        self.group_index_budget.limit = limits.group_index_bytes
+        self.unacked_budget.limit = limits.unacked_max
+        self.unacked_budget_waitlist.release()
+        self.set_consumer_timeout(limits.consumer_timeout_ms)
+        if is_parking_changed:
+            for vhost in list(self.vhosts.values()):
+                queue = vhost.queues.get(PARKED_QUEUE)
+                if queue is not None:
+                    queue.configure(queue.policy, queue.options)
 
     def begin_stopping(self) -> None:
         """Stop delivering. Call this before closing connections, to spare auto-delete queues."""
@@ -285,3 +290,10 @@ def _sum_counts(closed_sessions: Counts, clients: dict[Client, None]) -> Counts:
         for session in client.sessions:
             total.add(session.counts)
     return total
+
+
+def _make_stamper(scheduler: Scheduler, options: BrokerOptions) -> Stamper | None:
+    time_mode, node_mode = options.timestamp_header, options.routing_node_header
+    if time_mode == OFF and node_mode == OFF:
+        return None
+    return Stamper(scheduler, options.node_name, time_mode=time_mode, node_mode=node_mode)

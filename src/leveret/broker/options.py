@@ -3,8 +3,10 @@
 import platform
 from dataclasses import dataclass, field
 
+from leveret.broker.access.logins import LoginRules
 from leveret.broker.access.passwords import ARGON2
 from leveret.broker.stamper import OFF
+from leveret.message.table import to_bytes
 
 DEFAULT_VHOST = "/"
 
@@ -31,3 +33,11 @@ class BrokerOptions:
     heartbeat_seconds: int = 60  # What an AMQP client is offered.
     timestamp_header: str = OFF
     routing_node_header: str = OFF
+
+    def login_rules(self) -> LoginRules:
+        anonymous = self.anonymous_user, to_bytes(self.anonymous_password)
+        return LoginRules(
+            self.guest_loopback_only,
+            anonymous if self.anonymous_login else None,
+            self.certificate_protocols,
+        )

@@ -1,5 +1,6 @@
 """The `leveret` command. Each subcommand imports what it needs, so that all start quickly."""
 
+import os
 import signal
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from leveret.cli.errors import CommandError
 from leveret.cli.options import ca_file_option, config_option, data_dir_option
 from leveret.cli.perf.command import perf
 from leveret.cli.pipes.commands import consume, publish
-from leveret.cli.settings import find_settings
+from leveret.cli.settings import config_path, find_settings
 from leveret.cli.text import print_notice, printable
 from leveret.client.errors import ClientError
 from leveret.server.build import version_line
@@ -71,18 +72,20 @@ def main() -> None:
 @click.option("--cluster-address", metavar="HOST[:PORT]", help="Where they reach this node.")
 @config_option
 def serve(config: Path | None, **options: str | None) -> None:
-    """Run the broker until SIGTERM or SIGINT.
+    """Run the broker until SIGTERM or SIGINT. SIGHUP reloads its settings and certificates.
 
     Every setting is also a variable, such as LEVERET_AMQP_PORT. An option beats a variable, and a
     variable beats the file.
     """
+    # A SIGHUP during the imports must wait for its handler.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
     from leveret.server import process
     from leveret.server.errors import StartError
-    from leveret.server.settings import SettingError
+    from leveret.server.settings import SettingError, SettingSources
     from leveret.storage.errors import StorageError
 
     try:
-        process.serve(find_settings(config, options))
+        process.serve(SettingSources(config_path(config), os.environ, options))
     except (SettingError, StartError, StorageError) as error:
         raise click.ClickException(str(error)) from None
 

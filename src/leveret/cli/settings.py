@@ -11,13 +11,17 @@ if TYPE_CHECKING:
     from leveret.server.settings import Settings
 
 
+def config_path(config: Path | str | None) -> Path | None:
+    file = config or os.environ.get("LEVERET_CONFIG")
+    return Path(file) if file else None
+
+
 def find_settings(config: Path | str | None, options: dict[str, str | None]) -> "Settings":
     # This import is slow, and a command that is given a URL never needs it.
     from leveret.server.settings import SettingError, load_settings
 
-    file = config or os.environ.get("LEVERET_CONFIG")
     try:
-        return load_settings(Path(file) if file else None, os.environ, options)
+        return load_settings(config_path(config), os.environ, options)
     except SettingError as error:
         raise CommandError(str(error), ExitStatus.BAD_CONFIG) from None
 

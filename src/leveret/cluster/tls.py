@@ -6,7 +6,9 @@ import logging
 import os
 import re
 import ssl
+from collections.abc import Callable
 from dataclasses import astuple
+from functools import partial
 from pathlib import Path
 
 from leveret.cluster.errors import ClusterError
@@ -25,42 +27,46 @@ def fingerprint(certificate: bytes) -> bytes:
 class TlsContextLoader:
     """Builds an `SSLContext` from PEM files, and rebuilds it when they change."""
 
+    fingerprint: bytes  # Of this node's own certificate.
+    _files: TlsFiles
+    _file_versions: list[tuple[int, int]]
+    _context: ssl.SSLContext
+
     def __init__(
         self, files: TlsFiles, *, is_server: bool = False, checks_host: bool = False
     ) -> None:
-        self._files = files
         self._is_server = is_server
         self._checks_host = checks_host
-        self.fingerprint = b""  # Of this node's own certificate.
-        self._file_versions = self._read_file_versions()
-        self._context = self._load()
+        self.prepare(files)()
+
+    def prepare(self, files: TlsFiles) -> Callable[[], None]:
+        """Load the files, and return a function that switches to them."""
+        return partial(self._switch, files, _file_versions(files), *self._load(files))
 
     def context(self) -> ssl.SSLContext:
         """Return the context for a new connection. Files that fail to load keep the old one."""
-        if (versions := self._read_file_versions()) != self._file_versions:
+        if (versions := _file_versions(self._files)) != self._file_versions:
             self._file_versions = versions
             try:
-                self._context = self._load()
+                self.prepare(self._files)()
             except ClusterError as error:  # Perhaps only one of the files is new so far.
                 _log.warning("Keeping the old TLS certificate: %s", error)
         return self._context
 
-    def _read_file_versions(self) -> list[tuple[int, int]]:
-        versions = []
-        for path in astuple(self._files):
-            with contextlib.suppress(OSError):
-                status = os.stat(path)
-                versions.append((status.st_ino, status.st_ctime_ns))
-        return versions
+    def _switch(
+        self, files: TlsFiles, versions: list[tuple[int, int]], context: ssl.SSLContext, own: bytes
+    ) -> None:
+        self._files, self._file_versions, self._context = files, versions, context
+        self.fingerprint = own
 
-    def _load(self) -> ssl.SSLContext:
-        files = self._files
+    def _load(self, files: TlsFiles) -> tuple[ssl.SSLContext, bytes]:
+        """Return a new context, and the fingerprint of this node's certificate if it has one."""
         side = ssl.PROTOCOL_TLS_SERVER if self._is_server else ssl.PROTOCOL_TLS_CLIENT
         context = ssl.SSLContext(side)
         context.minimum_version = ssl.TLSVersion.TLSv1_2
         context.check_hostname = self._checks_host
         context.verify_mode = ssl.CERT_REQUIRED
-        loading = files.ca
+        loading, own = files.ca, b""
         try:
             if files.ca:
                 context.load_verify_locations(files.ca)
@@ -71,10 +77,19 @@ class TlsContextLoader:
                 # Without a password, OpenSSL would ask the terminal for one.
                 context.load_cert_chain(files.certificate, files.key or None, password=b"")
                 first = _CERTIFICATE.findall(Path(files.certificate).read_text("latin-1"))[0]
-                self.fingerprint = fingerprint(ssl.PEM_cert_to_DER_cert(first))
+                own = fingerprint(ssl.PEM_cert_to_DER_cert(first))
         except (ssl.SSLError, IndexError):
             problem = "it must be in PEM format, and a key must match and have no passphrase"
             raise ClusterError(f"cannot load {loading}: {problem}") from None
         except OSError as error:
             raise ClusterError(f"cannot load {loading}: {error.strerror}") from None
-        return context
+        return context, own
+
+
+def _file_versions(files: TlsFiles) -> list[tuple[int, int]]:
+    versions = []
+    for path in astuple(files):
+        with contextlib.suppress(OSError):
+            status = os.stat(path)
+            versions.append((status.st_ino, status.st_ctime_ns))
+    return versions

@@ -14,6 +14,7 @@ from leveret.broker.broker import Broker
 from leveret.broker.endpoint import Endpoint
 from leveret.management.audit.audit_log import AuditLog
 from leveret.management.http.routing import Route
+from leveret.management.live_settings import LiveSettings
 from leveret.runtime.future import Future
 
 if TYPE_CHECKING:
@@ -66,21 +67,27 @@ class Context:
     wait: Callable[[Future[object]], Awaitable[None]]  # Also raises if the broker fails.
     describe: Callable[[asyncio.BaseTransport], Endpoint | None]  # None if the peer has gone.
     listeners: list[Listener]  # Grows as the server starts.
-    host_names: frozenset[str]  # By which the operator says that this server is reached.
+    settings: LiveSettings
     data_dir: Path
     started_at_ms: int
     memory_bytes_max: Callable[[], int]
     connections_max: int
     descriptors_max: int
-    certificate_path: Path | None = None  # The server's own, if it serves TLS.
-    cluster_certificate_paths: tuple[Path, ...] = ()  # Those that it shows to peers and to etcd.
     lacks_descriptors: Callable[[], bool] = bool  # Whether a new client would be refused for that.
     plugins: Callable[[], list[PluginStatus]] = list
     plugin_routes: tuple[Route, ...] = ()
     cluster: ClusterNode | None = None
 
+    @property
+    def host_names(self) -> frozenset[str]:
+        return self.settings.host_names
+
+    @property
+    def certificate_path(self) -> Path | None:
+        return self.settings.certificate_path
+
     def certificate_paths(self) -> list[Path]:
-        paths = [self.certificate_path, *self.cluster_certificate_paths]
+        paths = [self.certificate_path, *self.settings.cluster_certificate_paths]
         return list(dict.fromkeys(filter(None, paths)))
 
     async def run_in_thread(self, work: Callable[[], _T]) -> _T:

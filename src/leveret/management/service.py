@@ -58,9 +58,11 @@ class Service:
         self._relay_server: RelayServer | None = None
         if context.cluster is not None:  # A single node never imports the cluster's code.
             from leveret.management.audit import copies
-            from leveret.management.cluster import relay, server
+            from leveret.management.cluster import relay, server, tokens
 
             copies.exchange_copies(context.audit, context.cluster.members)
+            sharing = tokens.TokenSharing(self.shared.tokens, self._broker, context.cluster.members)
+            self.shared.tokens.share = sharing.share
             self.shared.peers = self._relay = relay.Relay(self.shared, context.cluster)
             self._relay_server = server.RelayServer(
                 self.shared,

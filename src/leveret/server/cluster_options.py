@@ -25,10 +25,7 @@ _log = logging.getLogger("leveret.cluster")
 
 def cluster_options(settings: Settings) -> ClusterOptions:
     builtin = _builtin_etcd_options(settings) if settings.cluster_seeds else None
-    etcd = _etcd_options(settings, builtin)
-    tls = TlsFiles(
-        settings.cluster_tls_ca, settings.cluster_tls_certificate, settings.cluster_tls_key
-    )
+    etcd, tls = etcd_options(settings, builtin), link_tls_files(settings)
     host, port = split_address(settings.cluster_address)
     bind = settings.cluster_bind or _default_bind(settings, host, etcd.urls)
     if not host and builtin is not None:
@@ -52,13 +49,19 @@ def cluster_options(settings: Settings) -> ClusterOptions:
     )
 
 
+def link_tls_files(settings: Settings) -> TlsFiles:
+    return TlsFiles(
+        settings.cluster_tls_ca, settings.cluster_tls_certificate, settings.cluster_tls_key
+    )
+
+
 def _builtin_etcd_options(settings: Settings) -> BuiltinEtcdOptions:
     addresses = map(split_address, settings.cluster_seeds)
     seeds = dict.fromkeys((host, port or settings.cluster_port) for host, port in addresses)
     return BuiltinEtcdOptions(tuple(seeds), settings.etcd_members, settings.etcd_quota_bytes)
 
 
-def _etcd_options(settings: Settings, builtin: BuiltinEtcdOptions | None) -> EtcdOptions:
+def etcd_options(settings: Settings, builtin: BuiltinEtcdOptions | None) -> EtcdOptions:
     prefix = f"/leveret/{settings.cluster_name}/"
     if builtin is not None:
         urls = tuple(client_url(*seed) for seed in builtin.seeds)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from leveret.broker.broker import Broker
@@ -14,10 +14,11 @@ from leveret.cluster.environment import Environment
 from leveret.cluster.errors import ClusterError
 from leveret.cluster.metadata.etcd.store import EtcdStore
 from leveret.cluster.node import ClusterNode
-from leveret.server.cluster_options import cluster_options
+from leveret.server.cluster_options import cluster_options, etcd_options, link_tls_files
 from leveret.server.errors import StartError, StoppedWhileStartingError
 from leveret.server.loop_host import LoopHost
-from leveret.server.settings import Settings
+from leveret.server.settings import SettingError, Settings
+from leveret.server.settings.changes import Changes
 from leveret.storage.layout import ETCD
 
 _SECRET_LENGTH_ADVISED = 16
@@ -68,3 +69,19 @@ async def join(node: ClusterNode, host: LoopHost, asked_to_stop: asyncio.Event |
         raise host.failure.result()
     if joining.cancelled():
         raise StoppedWhileStartingError
+
+
+def prepare_credentials(node: ClusterNode, changes: Changes) -> list[Callable[[], None]]:
+    """Load the certificates for links and for etcd, and return functions that switch to them."""
+    members, settings, switches = node.members, changes.effective, []
+    try:
+        if "cluster_tls_" not in changes.held_prefixes:
+            loaders = filter(None, [members.dialer.tls, members.listener.tls])
+            switches += [loader.prepare(link_tls_files(settings)) for loader in loaders]
+        store = members.metadata.store
+        # A built-in etcd has no such settings: its certificates derive from the cluster's secret.
+        if settings.etcd and "etcd_" not in changes.held_prefixes and isinstance(store, EtcdStore):
+            switches.append(store.gateway.prepare(etcd_options(settings, None)))
+    except ClusterError as error:
+        raise SettingError(str(error)) from None
+    return switches

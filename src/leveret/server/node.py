@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import resource
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from pathlib import Path
 from random import SystemRandom
@@ -27,6 +27,7 @@ from leveret.server.plugins.loading import load_plugins
 from leveret.server.plugins.registry import Plugin
 from leveret.server.plugins.running import RunningPlugins
 from leveret.server.ports import PortOpener
+from leveret.server.reloading import ConfigurableParts, Reloader
 from leveret.server.settings import Settings
 from leveret.storage.disk import LocalDisk
 from leveret.storage.errors import DamageError, StorageError
@@ -51,6 +52,7 @@ class Node:
     listeners: list[Listener]
     url: str
     cluster: ClusterNode | None
+    settings: Reloader
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class NodeOptions:
     previous_listeners: tuple[Listener, ...] = ()  # Their ports are used again.
     owns_loop: bool = True  # If not, the loop's exception handler is left alone.
     asked_to_stop: asyncio.Event | None = None  # Setting it ends the wait to join a cluster.
+    read_settings: Callable[[], Settings] | None = None  # For a reload.
 
 
 @contextlib.asynccontextmanager
@@ -71,12 +74,11 @@ async def run_node(settings: Settings, node_options: NodeOptions) -> AsyncIterat
     The AMQP port opens last, when everything else is ready.
     """
     certificates = amqp_tls = https_tls = None
+    all_certificates = []
     if settings.tls_certificate:
         certificates = Certificates(settings, asks_for_client_certificate=True)
-        amqp_tls, https_tls = (
-            certificates.context,
-            Certificates(settings, asks_for_client_certificate=False).context,
-        )
+        all_certificates = [certificates, Certificates(settings, asks_for_client_certificate=False)]
+        amqp_tls, https_tls = (each.context for each in all_certificates)
     definitions = _read_definitions(settings)
     with contextlib.ExitStack() as resources:
         host = LoopHost(node_options.clock_ahead_ms)
@@ -101,6 +103,13 @@ async def run_node(settings: Settings, node_options: NodeOptions) -> AsyncIterat
             broker.connection_log, origins, host_names, settings.websocket_message_bytes_max
         )
         resources.callback(websockets.abort)
+        reloader = Reloader(
+            settings,
+            node_options.read_settings or (lambda: settings),
+            ConfigurableParts(
+                host, broker, audit, alarm, listeners, websockets, all_certificates, cluster
+            ),
+        )
         service = Service(
             Context(
                 broker=broker,
@@ -108,18 +117,12 @@ async def run_node(settings: Settings, node_options: NodeOptions) -> AsyncIterat
                 wait=host.wait,
                 describe=listeners.describe,
                 listeners=listeners.listening,
-                host_names=host_names,
+                settings=reloader,
                 data_dir=settings.data_path().absolute(),
                 started_at_ms=host.scheduler.now_ms,
                 memory_bytes_max=lambda: alarm.limit_bytes,
                 connections_max=listeners.connections_max,
                 descriptors_max=descriptors_max,
-                certificate_path=Path(settings.tls_certificate) if amqp_tls else None,
-                cluster_certificate_paths=tuple(
-                    Path(path)
-                    for path in (settings.cluster_tls_certificate, settings.etcd_tls_certificate)
-                    if path and cluster is not None
-                ),
                 lacks_descriptors=listeners.lacks_descriptors,
                 plugins=running.statuses,
                 plugin_routes=tuple(route for plugin in plugins for route in plugin.routes),
@@ -154,7 +157,7 @@ async def run_node(settings: Settings, node_options: NodeOptions) -> AsyncIterat
             await opener.open(service, plugins)
             url = listeners.listening[-1].url()
             audit.on_started()
-            yield Node(host, broker, sockets, listeners.listening, url, cluster)
+            yield Node(host, broker, sockets, listeners.listening, url, cluster, reloader)
         finally:
             listeners.close()
             await service.stop()

@@ -9,18 +9,22 @@ import os
 import resource
 import signal
 import sys
+from collections.abc import AsyncIterator
 from typing import Any
 
 import uvloop
 
+from leveret.broker.errors import RefusalError
+from leveret.broker.events.actor import BROKER
+from leveret.broker.faults import stop_if_fatal
 from leveret.management.context import METRICS_PROTOCOL
 from leveret.server import logs
 from leveret.server.build import version_line
 from leveret.server.errors import StoppedWhileStartingError
 from leveret.server.memory import garbage_collector
-from leveret.server.node import NodeOptions, run_node
+from leveret.server.node import Node, NodeOptions, run_node
 from leveret.server.plugin_faults import run_despite_exits
-from leveret.server.settings import Settings, misspelt_variables
+from leveret.server.settings import Settings, SettingSources, misspelt_variables
 
 _DESCRIPTORS_WANTED = 1 << 20
 # A busy loop gives storage's threads the GIL only when they have waited this long for it.
@@ -31,8 +35,9 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _log = logging.getLogger("leveret")
 
 
-def serve(settings: Settings) -> None:
+def serve(sources: SettingSources) -> None:
     """Run the broker until it is asked to stop, and raise if it fails."""
+    settings = sources.load()
     logs.set_up(settings)
     for variable, likely in misspelt_variables(os.environ).items():
         _log.warning("The variable %s is ignored; did you mean %s?", variable, likely)
@@ -42,16 +47,17 @@ def serve(settings: Settings) -> None:
     gc.disable()
     runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
     with runner, contextlib.suppress(StoppedWhileStartingError):
-        run_despite_exits(runner, _serve(settings))
+        run_despite_exits(runner, _serve(settings, sources))
     _log.info("Stopped cleanly.")
 
 
-async def _serve(settings: Settings) -> None:
+async def _serve(settings: Settings, sources: SettingSources) -> None:
     loop = asyncio.get_running_loop()
-    asked_to_stop = asyncio.Event()
+    asked_to_stop, asked_to_reload = asyncio.Event(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, asked_to_stop.set)
-    async with run_node(settings, NodeOptions(asked_to_stop=asked_to_stop)) as node:
+    options = NodeOptions(asked_to_stop=asked_to_stop, read_settings=sources.load_again)
+    async with _handling_sighup(asked_to_reload), run_node(settings, options) as node:
         garbage_collector.keep_pauses_short()
         _log.info("%s keeps its data in %s", version_line(), settings.data_path().absolute())
         for listener in node.listeners:
@@ -61,10 +67,36 @@ async def _serve(settings: Settings) -> None:
                 _log.info("Listening at %s", listener.url())
         print(f"Leveret is ready at {node.url}", flush=True)
         stopping = asyncio.ensure_future(asked_to_stop.wait())
-        any_of: list[asyncio.Future[Any]] = [stopping, node.host.failure]
+        reloading = asyncio.create_task(_reload_when_asked(node, asked_to_reload))
+        any_of: list[asyncio.Future[Any]] = [stopping, reloading, node.host.failure]
         await asyncio.wait(any_of, return_when=asyncio.FIRST_COMPLETED)
         stopping.cancel()
+        reloading.cancel()
         node.host.raise_failure()
+
+
+@contextlib.asynccontextmanager
+async def _handling_sighup(asked_to_reload: asyncio.Event) -> AsyncIterator[None]:
+    """Accept SIGHUP during the block. Before and after it, the signal would end the process."""
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, asked_to_reload.set)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+
+
+async def _reload_when_asked(node: Node, asked: asyncio.Event) -> None:
+    """Reload after each SIGHUP, also after one that came during the start or another reload."""
+    while await asked.wait():
+        asked.clear()
+        try:
+            await node.settings.reload(BROKER.because("SIGHUP"))
+        except RefusalError:
+            pass  # The cause has been logged.
+        except Exception as error:
+            if not stop_if_fatal(node.host.scheduler, error):
+                _log.exception("The reload failed.")
 
 
 def _raise_descriptor_limit() -> None:

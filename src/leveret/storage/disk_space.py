@@ -57,7 +57,7 @@ class DiskSpace:
     ) -> None:
         self._scheduler = scheduler
         self._disk = disk
-        self._limits = limits
+        self.limits = limits
         self._on_change = on_change
         self.is_low = False  # The alarm, which blocks publishers.
         self.is_critical = False  # What little is left may be used only for settling.
@@ -73,12 +73,12 @@ class DiskSpace:
         await measured.wait()
         if measured.error is not None:
             raise StorageError(f"could not read the disk's free space: {measured.error}")
-        free, needed = measured.result(), self._limits.disk_free_bytes_min
+        free, needed = measured.result(), self.limits.disk_free_bytes_min
         if not self._has_reserve:
-            needed += self._limits.reserve_bytes
+            needed += self.limits.reserve_bytes
         self.headroom_bytes = min(free - needed, -1) if write_failed else free - needed
         if write_failed or free < needed:
-            is_critical = write_failed or free < 2 * self._limits.reserve_bytes
+            is_critical = write_failed or free < 2 * self.limits.reserve_bytes
             self._set_alarm(is_low=True, is_critical=is_critical)
             return
         if not self._has_reserve:
@@ -113,7 +113,7 @@ class DiskSpace:
             await self._scheduler.sleep(RETRY_MS)
 
     def _make_reserve(self) -> None:
-        size = self._limits.reserve_bytes
+        size = self.limits.reserve_bytes
         with opened(self._disk, RESERVE, create=True) as file:
             if not file.read(size - 1, 1):
                 piece = bytes(min(size, 1 << 18))

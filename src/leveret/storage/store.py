@@ -101,6 +101,18 @@ class Store:
         self.journal.close()
         self.catalog.close()
 
+    def set_limits(self, limits: StorageLimits) -> None:
+        """Change the budget of memory and the disk alarm's threshold. The others must stay."""
+        self.limits = self.space.limits = limits
+        self.memory.resize(limits.message_memory_bytes)
+        self._check_pressure()
+
+    def check_space(self) -> Future:
+        """Measure the free space now. A check that is running will use the present threshold."""
+        if self._checking_space.done and not self.space.is_store_stopping:
+            self._checking_space = self.scheduler.spawn(self.space.check())
+        return self._checking_space
+
     def new_id(self) -> i64:
         return random_id(self._random)
 
@@ -168,8 +180,7 @@ class Store:
     def _tick(self) -> None:
         """Check the free space, compact, and checkpoint a quiet journal."""
         self._ticker.set(self.scheduler.now_ms + _TICK_MS)
-        if self._checking_space.done:
-            self._checking_space = self.scheduler.spawn(self.space.check())
+        self.check_space()
         if self._compacting.done:
             self._compacting = self.scheduler.spawn(self.segment_files.compaction.run())
         offset = self.journal.sealed_offset

@@ -9,7 +9,7 @@ import hmac
 import os
 from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from leveret.broker.access.passwords import hash_password, is_slow, verify_password
@@ -36,6 +36,15 @@ class InternalEndpoint(Endpoint):
     """The endpoint of a connection that the broker makes to itself, for a user it has checked."""
 
     user: User | None = None
+
+
+@dataclass(frozen=True)
+class LoginRules:
+    """The settings that decide who may log in. `BrokerOptions` explains them."""
+
+    guest_loopback_only: bool
+    anonymous_credentials: tuple[str, bytes] | None = field(repr=False)
+    certificate_protocols: frozenset[str] | None
 
 
 class Login:
@@ -66,16 +75,11 @@ class Logins:
         scheduler: Scheduler,
         users: Users,
         events: Events,
-        *,
-        guest_loopback_only: bool,
-        anonymous_credentials: tuple[str, bytes] | None,
-        certificate_protocols: frozenset[str] | None,
+        rules: LoginRules,
     ) -> None:
         self._scheduler = scheduler
         self._users = users
-        self._guest_loopback_only = guest_loopback_only
-        self._anonymous_credentials = anonymous_credentials
-        self._certificate_protocols = certificate_protocols
+        self.rules = rules
         self._key = os.urandom(32)
         self._events = events
         self._waiting: dict[_Source, deque[Login]] = {}  # In round-robin order.
@@ -103,7 +107,7 @@ class Logins:
 
     def with_certificate(self, endpoint: Endpoint) -> Login:
         login = Login(endpoint.certificate_name or "", b"", endpoint, self._scheduler.now_ms)
-        protocols = self._certificate_protocols
+        protocols = self.rules.certificate_protocols
         if protocols is None or endpoint.protocol_name() in protocols:
             self._decide(login, self._users.by_name.get(login.name), is_valid=True)
         else:
@@ -112,8 +116,8 @@ class Logins:
 
     def anonymous(self, password: bytes, endpoint: Endpoint) -> Login:
         """Log in a client that names no user as the anonymous user, if there is one."""
-        if self._anonymous_credentials is not None:
-            name, configured_password = self._anonymous_credentials
+        if self.rules.anonymous_credentials is not None:
+            name, configured_password = self.rules.anonymous_credentials
             return self.with_password(name, password or configured_password, endpoint)
         login = Login("", b"", endpoint, self._scheduler.now_ms)
         self._refuse(login, "a client that names no user")
@@ -163,12 +167,13 @@ class Logins:
 
     def _decide(self, login: Login, user: User | None, *, is_valid: bool) -> None:
         login.password = b""
+        may_be_guest = login.endpoint.is_loopback or not self.rules.guest_loopback_only
         if user is None:
             # The name is left out: people type their password there by mistake.
             self._refuse(login, "an unknown user")
         elif not is_valid:
             self._refuse(login, f"{user.name!r}, with a wrong password,")
-        elif user.name == GUEST and self._guest_loopback_only and not login.endpoint.is_loopback:
+        elif user.name == GUEST and not may_be_guest:
             self._refuse(login, "'guest', who may connect from loopback only,")
         else:
             self._count(login, user.name, is_accepted=True)

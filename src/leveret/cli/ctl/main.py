@@ -10,7 +10,7 @@ from leveret.cli.api import ApiError, open_api
 from leveret.cli.ctl import output, parser
 from leveret.cli.ctl.dry_run import DryRunEnded
 from leveret.cli.ctl.verb import Invocation, Listing, Verb
-from leveret.cli.ctl.verbs.node import require_node
+from leveret.cli.ctl.verbs.node import require_node, selected_node
 from leveret.cli.errors import CommandError, ExitStatus
 from leveret.cli.text import compact_json, print_notice, printable
 from leveret.client.errors import describe_os_error
@@ -48,7 +48,9 @@ def _run(words: list[str]) -> None:
         return
     target = {name: values[name] for name in ("url", "ca_file", "data_dir", "config")}
     call = Invocation(open_api(**target, timeout_s=values["timeout"]), values)
-    if values["node"] and verb.banner:  # A verb with no banner needs no running broker.
+    if verb.selects_node:
+        values["node"] = selected_node(call)
+    elif values["node"] and verb.banner:  # A verb with no banner needs no running broker.
         require_node(call, verb)
     is_for_people = values["formatter"] not in ("json", "csv") and values.get("file") != "-"
     if verb.banner and is_for_people and not values["quiet"] and not values.get("dry_run"):

@@ -22,6 +22,7 @@ from leveret.cli.ctl.verbs import (
     permissions,
     policies,
     replicas,
+    settings,
     startup,
     topology,
     users,
@@ -32,6 +33,7 @@ from leveret.cli.errors import CommandError, ExitStatus
 GROUPS = {
     "Broker": node.VERBS,
     "Starting and stopping": startup.VERBS,
+    "Settings": settings.VERBS,
     "Health checks": checks.VERBS + listeners.VERBS,
     "Cluster": cluster.VERBS,
     "Replicated queues": replicas.VERBS,

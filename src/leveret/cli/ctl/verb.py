@@ -96,6 +96,7 @@ class Verb:
     options: Mapping[str, str | bool | None] = field(default_factory=dict)
     if_not_found: tuple[str, ExitStatus] | None = None
     timeout_s: float = 60.0
+    selects_node: bool = False  # Then `-n` may name any node of the cluster, which becomes {node}.
 
     @property
     def name(self) -> str:

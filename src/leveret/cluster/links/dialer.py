@@ -19,7 +19,7 @@ class PeerDialer:
         self._identity = identity
         self._network = network
         self._host = host
-        self._tls = options.tls and TlsContextLoader(options.tls)
+        self.tls = TlsContextLoader(options.tls) if options.tls else None
 
     async def dial(
         self, host: str, port: int, node: str, purpose: str
@@ -28,7 +28,7 @@ class PeerDialer:
 
         Raise `ConnectionRefusedError` if nothing listens there, and `LinkError` for other failures.
         """
-        connection, tls = PeerConnection(self._host), self._tls
+        connection, tls = PeerConnection(self._host), self.tls
         try:
             async with handshake_timeout(self._timing):
                 await self._network.connect(host, port, connection, tls.context() if tls else None)

@@ -38,7 +38,7 @@ class PeerListener:
         self._identity = identity
         self._tasks = tasks
         self._log = RateLimitedLog(tasks.scheduler, "leveret.cluster")
-        self._tls = options.tls and TlsContextLoader(options.tls, is_server=True)
+        self.tls = TlsContextLoader(options.tls, is_server=True) if options.tls else None
         self._handshakes: dict[asyncio.Task[None], None] = {}  # An ordered set, oldest first.
         with self._explaining_errors():
             self._socket = network.bind(options.bind, options.port)
@@ -74,7 +74,7 @@ class PeerListener:
         incoming.release()
 
     async def _handshake(self, incoming: IncomingConnection) -> None:
-        connection, tls = PeerConnection(self._tasks.host), self._tls
+        connection, tls = PeerConnection(self._tasks.host), self.tls
         try:
             async with handshake_timeout(self._options.timing):
                 await incoming.attach(connection, tls.context() if tls else None)

@@ -29,7 +29,7 @@ class MetadataClient:
     """
 
     def __init__(self, store: MetadataStore, on_replaced: Callable[[ClusterError], None]) -> None:
-        self._store = store
+        self.store = store
         self._on_replaced = on_replaced
         self._replaced_error: ClusterError | None = None
         self.protection = ValueProtection()
@@ -37,7 +37,7 @@ class MetadataClient:
 
     @property
     def endpoint(self) -> str:
-        return self._store.endpoint
+        return self.store.endpoint
 
     async def txn(
         self,
@@ -48,7 +48,7 @@ class MetadataClient:
         """Run a transaction, encrypting the values that it writes and decrypting those it reads."""
         protection, known = self.protection, self.newest_revision
         with self._same_store():
-            result = await self._store.txn(
+            result = await self.store.txn(
                 [*compares, *protection.compares_for([*then, *otherwise])],
                 [protection.encrypt(operation, known) for operation in then],
                 [protection.encrypt(operation, known) for operation in otherwise],
@@ -77,7 +77,7 @@ class MetadataClient:
         """Return the current revision and all entries, with their values as stored."""
         known = self.newest_revision
         with self._same_store():
-            revision, entries = await self._store.read_all()
+            revision, entries = await self.store.read_all()
             self._check_revision(revision, known)
         return revision, entries
 
@@ -88,40 +88,40 @@ class MetadataClient:
         """
         known = self.newest_revision
         with self._same_store():
-            current, count = await self._store.count_keys(unwritten_since=revision)
+            current, count = await self.store.count_keys(unwritten_since=revision)
             self._check_revision(current, known)
         return current if count == key_count else None
 
     async def watch(self, after: int) -> AsyncGenerator[tuple[int, Writes]]:
         """Yield each later revision and its writes, with their values as stored."""
         with self._same_store():
-            async with contextlib.aclosing(self._store.watch(after)) as revisions:
+            async with contextlib.aclosing(self.store.watch(after)) as revisions:
                 async for revision, writes in revisions:
                     self.newest_revision = max(self.newest_revision, revision)
                     yield revision, writes
 
     async def compact(self, revision: int) -> None:
         with self._same_store():
-            await self._store.compact(revision)
+            await self.store.compact(revision)
 
     async def is_compacted(self, revision: int) -> bool:
         with self._same_store():
-            return await self._store.is_compacted(revision)
+            return await self.store.is_compacted(revision)
 
     async def grant_lease(self, seconds: int) -> int:
         with self._same_store():
-            return await self._store.grant_lease(seconds)
+            return await self.store.grant_lease(seconds)
 
     async def renew_lease(self, lease: int) -> bool:
         with self._same_store():
-            return await self._store.renew_lease(lease)
+            return await self.store.renew_lease(lease)
 
     async def revoke_lease(self, lease: int) -> None:
         with self._same_store():
-            await self._store.revoke_lease(lease)
+            await self.store.revoke_lease(lease)
 
     async def close(self) -> None:
-        await self._store.close()
+        await self.store.close()
 
     def _check_revision(self, answered: int, known_when_sent: int) -> None:
         """Raise if an answer is older than its request, which a linearizable store rules out."""

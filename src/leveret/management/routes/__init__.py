@@ -23,13 +23,14 @@ from leveret.management.routes.operations import (
     node,
     plugins,
     replicas,
+    settings,
 )
 from leveret.management.routes.topology import bindings, clients, exchanges, maps, queues
 
 _MODULES = (
     node, checks, vhosts, users, parameters, exchanges, queues, bindings, messages, clients,
     inspection, delayed, definitions, backup, metrics, plugins, maps, tokens, members, replicas,
-    moves, features, logins, audit,
+    moves, features, logins, audit, settings,
 )  # fmt: skip
 
 ROUTES = Routes(route for module in _MODULES for route in module.routes)

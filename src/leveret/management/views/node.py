@@ -183,6 +183,9 @@ class Node(_ErlangFigures):  # type: ignore[misc]
     memory: Table | UnsetType = UNSET
     cluster_address: str = ""
     paused: str = ""  # Why the node serves no client.
+    log_level: str = ""
+    settings_needing_restart: tuple[str, ...] = ()  # As the last reload found.
+    reload_problem: str = ""  # Why the last reload changed nothing.
     queues: int = 0  # How many queues the node owns.
 
 
@@ -270,6 +273,9 @@ async def node_view(call: Call) -> Node:
         metrics_gc_queue_length=dict.fromkeys(_ERLANG_QUEUES, 0),
         memory=memory_breakdown(call, used.memory_bytes) if call.flag("memory") else UNSET,
         paused=broker.pause_reason or "",
+        log_level=context.settings.log_level(),
+        settings_needing_restart=tuple(context.settings.needs_restart),
+        reload_problem=context.settings.reload_problem,
         **await _cluster_fields(call, call.node),
     )
 

@@ -10,12 +10,13 @@ from leveret.server.memory import cgroups
 
 _CHECK_MS = 500
 _DEFAULT_SHARE = 0.6
-_CHECKS_PER_LIMIT = 20  # The default limit is read again, since a container can be resized.
+_CHECKS_PER_LIMIT = 20  # A relative limit is worked out again, since a container can be resized.
 
 
-def _default_limit() -> int:
-    available = psutil.virtual_memory().total
-    return int(min(available, cgroups.memory_limit() or available) * _DEFAULT_SHARE)
+def available_memory() -> int:
+    """Return the machine's memory, or the container's if that is less."""
+    total: int = psutil.virtual_memory().total
+    return min(total, cgroups.memory_limit() or total)
 
 
 def _return_freed_memory() -> None:
@@ -31,19 +32,28 @@ class MemoryAlarm:
     def __init__(self, scheduler: Scheduler, flow_control: FlowControl, limit_bytes: int) -> None:
         self._scheduler = scheduler
         self._flow_control = flow_control
-        self.limit_bytes = limit_bytes or _default_limit()
-        self._is_default = not limit_bytes
+        self.limit_bytes = limit_bytes or int(available_memory() * _DEFAULT_SHARE)
+        self._share = None if limit_bytes else _DEFAULT_SHARE
         self._checks = 0
         self._process = psutil.Process()
         self._raised = False
         self._timer = Timer(scheduler, self.check, steady=True)
 
+    def set_limit(self, limit_bytes: int | None, share: float | None = None) -> None:
+        """Apply a limit in bytes, or else a share of the available memory, or else the default."""
+        self._share = None
+        if limit_bytes is None:
+            self._share = _DEFAULT_SHARE if share is None else share
+            limit_bytes = int(available_memory() * self._share)
+        self.limit_bytes = limit_bytes
+        self.check()
+
     def check(self) -> None:
         self._timer.set(self._scheduler.now_ms + _CHECK_MS)
         self._checks += 1
         try:
-            if self._is_default and self._checks % _CHECKS_PER_LIMIT == 0:
-                self.limit_bytes = _default_limit()
+            if self._share is not None and self._checks % _CHECKS_PER_LIMIT == 0:
+                self.limit_bytes = int(available_memory() * self._share)
             used = self._process.memory_info().rss
             if used > self.limit_bytes:
                 _return_freed_memory()

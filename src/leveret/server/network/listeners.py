@@ -47,7 +47,7 @@ class Listeners:
     ) -> None:
         self._certificates = certificates
         self._log = log
-        self._login_from = login_from
+        self.login_from = login_from
         self._servers: list[asyncio.Server] = []
         self.connections_max = max(descriptors_max - _DESCRIPTORS_RESERVED, descriptors_max // 4)
         self.listening: list[Listener] = []
@@ -108,7 +108,7 @@ class Listeners:
         if connection is not None:
             if self._certificates is not None and not self._certificates.still_trusts(connection):
                 return None
-            describe_tls(endpoint, connection, self._login_from)
+            describe_tls(endpoint, connection, self.login_from)
         return endpoint
 
     def lacks_descriptors(self, extra: int = 0) -> bool:

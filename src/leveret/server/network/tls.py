@@ -6,6 +6,8 @@ import logging
 import os
 import re
 import ssl
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from leveret.broker.endpoint import CertificateField, Endpoint, TlsInfo
@@ -27,6 +29,8 @@ _SHORT_NAMES = {
 _SAN_TYPES = {"DNS": "dns", "IP Address": "ip", "email": "email", "URI": "uri"}
 _NEEDS_ESCAPE = re.compile(r'[,+"\\<>;]|\A[ #]| \Z')  # RFC 4514, section 2.4.
 
+_FileVersions = list[tuple[int, int, int]]
+
 _log = logging.getLogger("leveret.tls")
 
 
@@ -35,11 +39,15 @@ class Certificates:
 
     def __init__(self, settings: Settings, *, asks_for_client_certificate: bool) -> None:
         self._settings = settings
-        self._verifies_clients = asks_for_client_certificate and bool(settings.tls_client_ca)
-        self._file_versions = self._read_file_versions()
-        self.context = self._current = self._load()
+        self._asks_for_client_certificate = asks_for_client_certificate
+        self._tried_versions = self._loaded_versions = _file_versions(settings)
+        self.context = self._current = self._load(settings)
         self.context.sni_callback = self._on_handshake
         self._verified: set[bytes] = set()  # Digests of client certificates, since the last load.
+
+    def prepare(self, settings: Settings) -> Callable[[], None]:
+        """Load the files that `settings` name, and return a function that switches to them."""
+        return partial(self._switch, settings, _file_versions(settings), self._load(settings))
 
     def still_trusts(self, connection: ssl.SSLObject) -> bool:
         """Return whether a client's certificate has been verified since the files were last loaded.
@@ -49,35 +57,32 @@ class Certificates:
         """
         certificate = connection.getpeercert(binary_form=True)
         if certificate is None:
-            return True
+            return connection.context.verify_mode != ssl.CERT_REQUIRED
         digest = hashlib.sha256(certificate).digest()
         if not connection.session_reused:
             self._verified.add(digest)
         return digest in self._verified
 
     def _on_handshake(self, connection: ssl.SSLObject, name: str | None, _: ssl.SSLContext) -> None:
-        versions = self._read_file_versions()
-        if versions != self._file_versions:
-            self._file_versions = versions
+        versions = _file_versions(self._settings)
+        if versions != self._tried_versions:
+            self._tried_versions = versions
             try:
-                self._current, self._verified = self._load(), set()
+                self.prepare(self._settings)()
                 _log.info("Reloaded the TLS certificate.")
             except SettingError as error:  # Perhaps only one of the files is new so far.
                 _log.warning("Keeping the old TLS certificate: %s", error)
         connection.context = self._current
 
-    def _read_file_versions(self) -> list[tuple[int, int, int]]:
-        settings, versions = self._settings, []
-        for path in filter(
-            None, (settings.tls_certificate, settings.tls_key, settings.tls_client_ca)
-        ):
-            with contextlib.suppress(OSError):
-                status = os.stat(path)
-                versions.append((status.st_ino, status.st_ctime_ns, status.st_size))
-        return versions
+    def _switch(self, settings: Settings, versions: _FileVersions, loaded: ssl.SSLContext) -> None:
+        if versions != self._loaded_versions:
+            self._verified = set()
+        self._settings, self._current = settings, loaded
+        self._tried_versions = self._loaded_versions = versions
+        # A connection keeps the mode of the context that accepted it.
+        self.context.verify_mode = loaded.verify_mode
 
-    def _load(self) -> ssl.SSLContext:
-        settings = self._settings
+    def _load(self, settings: Settings) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.minimum_version = ssl.TLSVersion.TLSv1_2
         # Unlike a cached session, a ticket could not be revoked.
@@ -88,7 +93,7 @@ class Certificates:
             context.load_cert_chain(
                 settings.tls_certificate, settings.tls_key or None, _no_password
             )
-            if self._verifies_clients:
+            if self._asks_for_client_certificate and settings.tls_client_ca:
                 loading = settings.tls_client_ca
                 context.load_verify_locations(settings.tls_client_ca)
                 is_required = settings.tls_client_certificate == "required"
@@ -99,6 +104,15 @@ class Certificates:
         except OSError as error:
             raise SettingError(f"cannot load {loading}: {error.strerror}") from None
         return context
+
+
+def _file_versions(settings: Settings) -> _FileVersions:
+    versions = []
+    for path in filter(None, (settings.tls_certificate, settings.tls_key, settings.tls_client_ca)):
+        with contextlib.suppress(OSError):
+            status = os.stat(path)
+            versions.append((status.st_ino, status.st_ctime_ns, status.st_size))
+    return versions
 
 
 def _no_password() -> str:

@@ -53,18 +53,24 @@ class WebSockets:
         message_bytes_max: int,
     ) -> None:
         self.log = log
-        self.origins = Origins(origins, host_names)
-        self.message_bytes_max = message_bytes_max
         self.handshake_seconds = HANDSHAKE_SECONDS
-        self.unfinished_bytes_max = max(
-            _UNFINISHED_MESSAGES_MAX * message_bytes_max, _UNFINISHED_BYTES_MIN
-        )
+        self.configure(origins, host_names, message_bytes_max)
         self.open: set[_Socket] = set()
         self.server = web.Server(_answer, handler_cancellation=False)
         # aiohttp quotes a request that it cannot parse, and with it perhaps a password.
         self.muted_log = logging.Logger("muted", logging.CRITICAL + 1)
         self._unfinished: dict[_Socket, int] = {}
         self._unfinished_bytes = 0
+
+    def configure(
+        self, origins: frozenset[str], host_names: frozenset[str], message_bytes_max: int
+    ) -> None:
+        """Set the rules for the connections that open from now on."""
+        self.origins = Origins(origins, host_names)
+        self.message_bytes_max = message_bytes_max
+        self.unfinished_bytes_max = max(
+            _UNFINISHED_MESSAGES_MAX * message_bytes_max, _UNFINISHED_BYTES_MIN
+        )
 
     def wrap(
         self,

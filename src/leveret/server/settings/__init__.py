@@ -2,6 +2,8 @@
 
 from leveret.server.settings.checks import split_address
 from leveret.server.settings.sources import (
+    SettingSources,
+    is_secret,
     load_settings,
     misspelt_variables,
     settings_from_keywords,
@@ -12,7 +14,9 @@ from leveret.server.settings.values import BUILT_IN_PLUGINS, SettingError, Setti
 __all__ = [
     "BUILT_IN_PLUGINS",
     "SettingError",
+    "SettingSources",
     "Settings",
+    "is_secret",
     "load_settings",
     "misspelt_variables",
     "settings_from_keywords",

@@ -1,7 +1,9 @@
 """Loads settings from options, variables, a file and the defaults, in that order of precedence."""
 
+import os
 import tomllib
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -15,17 +17,34 @@ from leveret.server.variables import FILE_SUFFIX, VariableError, given_form, rea
 _NAMES = Settings.__struct_fields__
 _PREFIX = "LEVERET_"
 _ALSO_RABBITMQ_VARIABLES = ("default_user", "default_pass", "default_vhost")
-_NEVER_SHOWN = (
-    "anonymous_login_pass",
-    "cluster_secret",
-    "default_pass",
-    "etcd",
-    "etcd_password",
-    "plugin",
-)
+_NEVER_SHOWN = ("etcd", "plugin")
+_SECRET_ENDINGS = ("_pass", "_password", "_secret", "_token")
 # These settings are paths already, so NAME_FILE means the same as NAME.
 _PATHS = ("definitions", "tls_certificate", "tls_key", "_ca")
 _MISSPELT_SIMILARITY = 0.8  # Too high to flag the variables of other commands or of Kubernetes.
+
+
+@dataclass(frozen=True)
+class SettingSources:
+    """Where the settings of a process come from."""
+
+    config: Path | None
+    environment: Mapping[str, str]
+    options: Mapping[str, str | None]
+
+    def load(self) -> Settings:
+        return load_settings(self.config, self.environment, self.options)
+
+    def load_again(self) -> Settings:
+        # A pipe would now be empty, which would put every setting back to its default.
+        if self.config is not None and os.path.exists(self.config) and not self.config.is_file():
+            raise SettingError(f"cannot read {self.config} again: it is not a regular file")
+        return self.load()
+
+
+def is_secret(name: str) -> bool:
+    """Return whether a setting's value must never be shown."""
+    return name in _NEVER_SHOWN or name.endswith(_SECRET_ENDINGS)
 
 
 def load_settings(
@@ -116,7 +135,7 @@ def _convert(name: str, given: object, origin: str) -> Any:
             problem = f"choose one of {', '.join(map(str, get_args(annotation)))}"
         elif name == "metrics_port":
             problem = "give a number up to 65535, or off"
-        shown = "that" if name in _NEVER_SHOWN or origin.endswith(FILE_SUFFIX) else repr(given)
+        shown = "that" if is_secret(name) or origin.endswith(FILE_SUFFIX) else repr(given)
         raise SettingError(f"{origin} cannot be {shown}: {problem}") from None
 
 

@@ -46,6 +46,11 @@ class MemoryBudget:
         if self.used > self._budget:
             self._task.schedule()
 
+    def resize(self, budget: i64) -> None:
+        reserved = self._whole_budget - self._budget
+        self._whole_budget, self.ceiling = budget, budget + budget // 4
+        self.reserve(reserved)
+
     def forget(self, subqueue: SubqueueBase) -> None:
         self._subqueues.pop(subqueue, None)
 

@@ -29,10 +29,7 @@ def require_node(call: Invocation, verb: Verb) -> None:
     """
     wanted = call["node"]
     reached = node_name(call)
-    (name, _, host), (own_name, _, own_host) = wanted.partition("@"), reached.partition("@")
-    shorter, longer = sorted([host.lower(), (own_host or socket.gethostname()).lower()], key=len)
-    is_same_host = host in ("", "localhost") or f"{longer}.".startswith(f"{shorter}.")
-    if name in (own_name, "rabbit") and is_same_host:
+    if _names_node(wanted, reached):
         return
     problem = (
         f"{call.api.description} is node '{reached}', not '{wanted}'; -n chooses no broker, so "
@@ -41,6 +38,28 @@ def require_node(call: Invocation, verb: Verb) -> None:
     if not verb.name.startswith("list_") and not verb.name.endswith("status"):
         raise CommandError(problem)
     print_notice(f"Warning: {problem}")
+
+
+def selected_node(call: Invocation) -> str:
+    """Return the node of the cluster that `-n` names, or else the one that was reached."""
+    wanted: str | None = call["node"]
+    reached = node_name(call)
+    if wanted is None or wanted == reached:
+        return reached
+    members: list[str] = [node["name"] for node in call.get("nodes?columns=name")]
+    if wanted in members:
+        return wanted
+    matches = [member for member in members if _names_node(wanted, member)]
+    if reached in matches or len(matches) == 1:
+        return reached if reached in matches else matches[0]
+    raise CommandError(f"-n must name one of the nodes {', '.join(members)}, not '{wanted}'")
+
+
+def _names_node(wanted: str, node: str) -> bool:
+    (name, _, host), (own_name, _, own_host) = wanted.partition("@"), node.partition("@")
+    shorter, longer = sorted([host.lower(), (own_host or socket.gethostname()).lower()], key=len)
+    is_same_host = host in ("", "localhost") or f"{longer}.".startswith(f"{shorter}.")
+    return name in (own_name, "rabbit") and is_same_host
 
 
 def _status(call: Invocation) -> Value:
@@ -54,6 +73,8 @@ def _status(call: Invocation) -> Value:
         "product_version": overview["product_version"],
         "rabbitmq_version": overview["rabbitmq_version"],
         "data_directory": node["db_dir"],
+        "log_level": node.get("log_level"),
+        "settings_needing_restart": node.get("settings_needing_restart", []),
         "alarms": alarms_of(node),
         "conditions": fetch_conditions(call, "?scope=node"),
         "memory": {"strategy": "rss", "total": {"rss": node["mem_used"]}},
@@ -127,6 +148,8 @@ def _sections(status: Item) -> dict[str, list[str]]:
             f"Product version: {status['product_version']}",
             f"RabbitMQ version: {status['rabbitmq_version']}",
             f"Node name: {status['node']}",
+            f"Log level: {status['log_level'] or 'unknown'}",
+            *[f"Needs a restart: {name}" for name in status["settings_needing_restart"]],
         ],
         "Data directory": [f"Node data directory: {status['data_directory']}"],
         "Alarms": list(map(describe_alarm, status["alarms"])),

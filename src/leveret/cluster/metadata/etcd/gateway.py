@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import ssl
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from functools import cached_property
 
 import aiohttp
@@ -72,6 +72,20 @@ class Gateway:
             headers={"Grpc-Metadata-hasleader": "true", "Content-Type": "application/json"},
         )
 
+    def prepare(self, options: EtcdOptions) -> Callable[[], None]:
+        """Load other certificates, and return a function that switches to them and to the login.
+
+        The present token is used until etcd rejects it.
+        """
+        switch_tls = self._tls.prepare(options.tls) if self._tls else None
+
+        def switch() -> None:
+            self._options = options
+            if switch_tls is not None:
+                switch_tls()
+
+        return switch
+
     async def close(self) -> None:
         await self._session.close()
 
@@ -107,8 +121,7 @@ class Gateway:
 
     def forget_login(self) -> None:
         """Make the next request log in again."""
-        if self._options.user:
-            self._token = None
+        self._token = None if self._options.user else ""
 
     async def _try_members(
         self, path: str, body: Json, seconds: float, *, may_repeat: bool

@@ -31,12 +31,12 @@ class EtcdStore(MetadataStore):
     def __init__(self, options: EtcdOptions, timing: Timing) -> None:
         self._encoder = RequestEncoder(options.prefix)
         self._timeout = timing.request_timeout
-        self._gateway = Gateway(options, connect_seconds=self._timeout / 2)
-        self.use_members = self._gateway.use_members
+        self.gateway = Gateway(options, connect_seconds=self._timeout / 2)
+        self.use_members = self.gateway.use_members
 
     @property
     def endpoint(self) -> str:
-        return self._gateway.url
+        return self.gateway.url
 
     async def txn(
         self, compares: Sequence[Compare], then: Sequence[Operation], otherwise: Sequence[Operation]
@@ -47,9 +47,9 @@ class EtcdStore(MetadataStore):
             "failure": [self._encoder.operation(operation) for operation in otherwise],
         }
         if all(isinstance(operation, Get) for operation in (*then, *otherwise)):
-            reply = await self._gateway.read("kv/txn", request, self._timeout)
+            reply = await self.gateway.read("kv/txn", request, self._timeout)
         else:
-            reply = await self._gateway.write("kv/txn", request, 2 * self._timeout)
+            reply = await self.gateway.write("kv/txn", request, 2 * self._timeout)
         reads = [response.response_range for response in reply.responses]
         entries = [self._entry(read.kvs[0]) if read.kvs else None for read in reads if read]
         return TxnResult(reply.succeeded, reply.header.revision, entries)
@@ -58,7 +58,7 @@ class EtcdStore(MetadataStore):
         entries: dict[str, MetadataEntry] = {}
         request = self._encoder.prefix_range("") | {"limit": _KEYS_PER_PAGE}
         while True:
-            reply = await self._gateway.read("kv/range", request, _SCAN_SECONDS)
+            reply = await self.gateway.read("kv/range", request, _SCAN_SECONDS)
             request.setdefault("revision", reply.header.revision)  # For all later pages.
             entries.update((entry.key, entry) for entry in map(self._entry, reply.kvs))
             if not reply.more:
@@ -70,7 +70,7 @@ class EtcdStore(MetadataStore):
             "compare": [self._encoder.compare(NoneNewer("", unwritten_since))],
             "success": [{"request_range": self._encoder.prefix_range("") | {"count_only": True}}],
         }
-        reply = await self._gateway.read("kv/txn", request, _SCAN_SECONDS)
+        reply = await self.gateway.read("kv/txn", request, _SCAN_SECONDS)
         counted = reply.responses[0].response_range if reply.succeeded else None
         return reply.header.revision, None if counted is None else counted.count
 
@@ -78,13 +78,13 @@ class EtcdStore(MetadataStore):
         # Start at `after` and skip it. If the watch began at the next revision, and that was the
         # compacted one, etcd 3.4 would silently drop its deletions.
         request = self._encoder.prefix_range("") | {"start_revision": after}
-        replies = self._gateway.stream("watch", {"create_request": request})
+        replies = self.gateway.stream("watch", {"create_request": request})
         async with contextlib.aclosing(replies):
             async for reply in replies:
                 if reply.compact_revision:
                     raise CompactedError(f"revision {after} has been compacted")
                 if reply.canceled:
-                    self._gateway.forget_login()
+                    self.gateway.forget_login()
                     raise MetadataError(reply.cancel_reason or "the watch was cancelled")
                 for revision, events in groupby(reply.events, lambda event: event.kv.mod_revision):
                     writes: Writes = {}
@@ -97,7 +97,7 @@ class EtcdStore(MetadataStore):
     async def compact(self, revision: int) -> None:
         request = {"revision": revision, "physical": True}
         try:
-            await self._gateway.read("kv/compaction", request, _SCAN_SECONDS)
+            await self.gateway.read("kv/compaction", request, _SCAN_SECONDS)
         except MetadataError as error:
             if _COMPACTED not in str(error):
                 raise
@@ -105,7 +105,7 @@ class EtcdStore(MetadataStore):
     async def is_compacted(self, revision: int) -> bool:
         request = self._encoder.key("") | {"revision": revision}
         try:
-            await self._gateway.read("kv/range", request, self._timeout)
+            await self.gateway.read("kv/range", request, self._timeout)
         except MetadataError as error:
             if _COMPACTED in str(error):
                 return True
@@ -113,18 +113,18 @@ class EtcdStore(MetadataStore):
         return False
 
     async def grant_lease(self, seconds: int) -> int:
-        return (await self._gateway.read("lease/grant", {"TTL": seconds}, self._timeout)).lease_id
+        return (await self.gateway.read("lease/grant", {"TTL": seconds}, self._timeout)).lease_id
 
     async def renew_lease(self, lease: int) -> bool:
-        reply = await self._gateway.read("lease/keepalive", {"ID": str(lease)}, self._timeout)
+        reply = await self.gateway.read("lease/keepalive", {"ID": str(lease)}, self._timeout)
         return reply.ttl > 0  # For a lease that has ended, etcd reports no error and no TTL.
 
     async def revoke_lease(self, lease: int) -> None:
         with contextlib.suppress(LeaseEndedError):
-            await self._gateway.read("lease/revoke", {"ID": str(lease)}, self._timeout)
+            await self.gateway.read("lease/revoke", {"ID": str(lease)}, self._timeout)
 
     async def close(self) -> None:
-        await self._gateway.close()
+        await self.gateway.close()
 
     def _entry(self, kv: KeyValue) -> MetadataEntry:
         key = self._encoder.relative(kv.key)
