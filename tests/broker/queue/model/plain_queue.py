@@ -35,15 +35,20 @@ class Options:
     dead_letters: str = NOWHERE
     parks: bool = True
 
+    @property
+    def has_quorum_priorities(self):
+        return self.quorum and self.priority_max is None
+
 
 @dataclass
 class Item:
     id: int
     size: int
     persistent: bool
-    priority: int
+    priority: int | None
     ttl_ms: int | None
     place: tuple = ()  # Ready items leave in this order.
+    goes_first: bool = False  # It was requeued, in a queue with a quorum queue's priorities.
     deadline_ms: float = inf
     deliveries: int = 0
     deaths: tuple = ()  # Their reasons, oldest first.
@@ -117,6 +122,7 @@ class PlainQueue:
             elif self.moves_to_the_back(outcome):
                 self._append(item)
             else:
+                item.goes_first = self.options.has_quorum_priorities
                 self._insert(item)
         self.advance(0)
 
@@ -143,7 +149,9 @@ class PlainQueue:
         self.held = []
 
     def restart(self, downtime_ms):
-        for item in self.unacked.values():
+        items, self.ready = [*self.ready, *self.unacked.values()], []
+        for item in items:
+            item.goes_first = False
             self._insert(item)
         self.unacked, self.prefetch, self._tags = {}, None, count(1)
         for items in [self.dead] + [self.ready, self.held, self.parked] * (not self.options.quorum):
@@ -174,12 +182,16 @@ class PlainQueue:
         return item.deliveries > _or_infinite(self.options.delivery_limit)
 
     def _append(self, item):
-        item.place = (-min(item.priority, self.options.priority_max or 0), next(self._arrivals))
+        if self.options.has_quorum_priorities:
+            priority = 4 if item.priority is None else item.priority
+        else:
+            priority = min(item.priority or 0, self.options.priority_max or 0)
+        item.place, item.goes_first = (-priority, next(self._arrivals)), False
         self._insert(item)
 
     def _insert(self, item):
         self.ready.append(item)
-        self.ready.sort(key=lambda each: each.place)
+        self.ready.sort(key=lambda each: (not each.goes_first, each.place))
 
     def _trim(self):
         while self.would_trim([]):

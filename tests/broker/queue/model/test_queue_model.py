@@ -60,7 +60,7 @@ messages = st.sampled_from(
         for size in (10, 0, 30, LARGE - 1)
     ]
 )
-priorities = st.integers(0, 3)
+priorities = one_of(None, 0, 1, 4, 5)
 
 
 class QueueMachine(RuleBasedStateMachine):
@@ -163,7 +163,7 @@ class QueueMachine(RuleBasedStateMachine):
         tag = list(self.plain.unacked)[which % len(self.plain.unacked)]
         options = self.plain.options
         arrival_matters = (
-            options.priority_max
+            (options.priority_max or options.quorum)
             or options.ttl_ms == 0
             or (options.length_max is not None or options.bytes_max is not None)
         )
