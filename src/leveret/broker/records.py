@@ -131,7 +131,7 @@ class ReplicaRecord(msgspec.Struct, frozen=True, tag="copy"):
     is_restored: bool = False  # It came from a backup, and has not caught up since.
 
 
-class QueueRecord(msgspec.Struct, frozen=True, tag="queue"):
+class QueueRecord(msgspec.Struct, frozen=True, tag="queue", omit_defaults=True):
     """A queue. Only durable ones are stored, but nodes also announce transient ones with this."""
 
     id: int
@@ -140,6 +140,7 @@ class QueueRecord(msgspec.Struct, frozen=True, tag="queue"):
     auto_delete: bool
     arguments: bytes
     owner_node: str = msgspec.field(default="", name="home")  # Empty for this node.
+    declared_by: str = ""  # The user who created it, if that is known.
 
 
 class ExchangeRecord(msgspec.Struct, frozen=True, tag="exchange"):

@@ -125,7 +125,8 @@ def parse_uri(text: str, key: str) -> Uri:
         raise UriError(f"auth_mechanism in {key} must be plain or external")
     if query.get("verify", "verify_peer") not in ("verify_peer", "verify_none"):
         raise UriError(f"verify in {key} must be verify_peer or verify_none")
-    if not uri.is_secure and (mechanism == "external" or uri.names_files()):
+    # Without a host no socket is used, so files are ignored. Tools add them to every URI.
+    if not uri.is_secure and (mechanism == "external" or (uri.host and uri.names_files())):
         raise UriError(f"{key} names a certificate, which needs amqps:// and a host")
 
     def number(name: str, *, default: int, maximum: int) -> int:

@@ -124,6 +124,11 @@ def test_members_are_added_and_removed_and_the_messages_stay(api, ctl):
     for name, node in (("a", "n1"), ("b", "n3")):
         wait_for_queue(api, name, leader=node, members=[node])
         assert payloads(api.take(ROOT, name)) == ["0", "1", "2"]
+    grown = ctl.rows("grow_to_count", "3", "all", "--queue-pattern", "^b")
+    assert grown == [["/", "b", "3", "ok"]]
+    wait_for_queue(api, "b", in_sync=NODES)
+    ctl("transfer_leadership", "b", "n1")
+    wait_for_queue(api, "b", leader="n1")
     path = f"queues/quorum/{ROOT}/a/replicas"
     assert api.status("POST", f"{path}/add", {"node": "n4"}) == 404
     assert api.status("DELETE", f"{path}/delete", {"node": "n2"}) == 400

@@ -430,3 +430,14 @@ def test_every_node_shows_a_quorum_queues_members(apis, vhost):
 def test_a_deprecated_feature_is_seen_in_use_from_another_node(apis, channel_at):
     channel_at(2).basic_qos(prefetch_count=1, global_qos=True)
     assert "global_qos" in apis[0].names("deprecated-features/used")
+
+
+def test_every_node_knows_who_created_a_queue(apis, vhost, channel_at):
+    apis[0].put(f"users/{vhost}", password="secret", tags="")
+    apis[0].put(f"permissions/{vhost}/{vhost}", configure=".*", write="", read="")
+    fill(apis[0], vhost, "older", "n1")
+    channel = channel_at(1, vhost, "secret")
+    for name, durable in (("older", True), ("stored", True), ("transient", False)):
+        channel.queue_declare(name, durable=durable)
+    expected = ["stored", "transient"]
+    wait_until(lambda: all(api.names(f"users/{vhost}/queues") == expected for api in apis))

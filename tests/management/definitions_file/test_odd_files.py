@@ -154,3 +154,20 @@ def test_users():
         assert rights.items() <= api.as_user("old").get("permissions/%2F/old").items()
         assert api.as_user("wrapped").status("GET", "whoami") == 200
         assert api.as_user("odd").status("GET", "whoami") == 401
+
+
+def test_a_binding_of_an_mqtt_session_that_is_not_in_the_file_is_left_out(api, vhost):
+    binding = {"source": "amq.topic", "destination_type": "queue", "routing_key": "t"}
+    bindings = [binding | {"destination": name} for name in ("mqtt-subscription-mqos1", "q")]
+    api.post(f"definitions/{vhost}", queues=[{"name": "q"}], bindings=bindings)
+    assert [one["destination"] for one in api.get(f"definitions/{vhost}")["bindings"]] == ["q"]
+
+
+def test_a_vhosts_export_says_where_it_is_from_and_has_no_stomp_subscription(api, vhost):
+    api.put(f"vhosts/{vhost}", description="Shop", defaultqueuetype="quorum")
+    api.put(f"vhost-limits/{vhost}/max-queues", value=7)
+    api.put(f"queues/{vhost}/stomp-subscription-x", auto_delete=True)
+    exported = api.get(f"definitions/{vhost}")
+    assert (exported["original_vhost_name"], exported["description"]) == (vhost, "Shop")
+    assert exported["metadata"]["default_queue_type"] == "quorum"
+    assert (exported["limits"], exported["queues"]) == ({"max-queues": 7}, [])

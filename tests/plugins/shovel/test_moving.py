@@ -196,3 +196,9 @@ def test_a_shovel_with_a_duration_deletes_itself(near, far):
     near.define(near.inside, far.uri, src_delete_after_duration=1)
     near.wait_until_deleted()
     assert near.counts()[0] + far.counts()[0] == 2
+
+
+def test_a_uri_without_a_host_ignores_certificates(near, far):
+    near.fill([b"1"])
+    near.define(f"{near.inside}?verify=verify_peer&cacertfile=absent", far.uri)
+    assert far.take_bodies(1) == [b"1"]

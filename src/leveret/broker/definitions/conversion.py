@@ -92,6 +92,8 @@ async def convert_on_single_node(queue: Queue, *, may_change_policy: bool) -> No
     if not queue.options.quorum:  # Otherwise another request has come first.
         require_convertible(queue, may_change_policy=may_change_policy)
         arguments = converted_arguments(queue.arguments)
-        record = QueueRecord(queue.id, queue.vhost.name, queue.name, False, arguments)
+        record = QueueRecord(
+            queue.id, queue.vhost.name, queue.name, False, arguments, declared_by=queue.declared_by
+        )
         apply_conversion(queue, record)
     await context.record_store.committed()

@@ -1,5 +1,6 @@
 """A virtual host: its queues, exchanges and bindings."""
 
+import sys
 from functools import partial
 from typing import Final, cast, final
 
@@ -177,7 +178,14 @@ class VirtualHost(VhostView):
                 return queue
             options = self._require_valid_queue(declaration, arguments)
             queue_id = self.context.store.new_id()
-            record = QueueRecord(queue_id, self.name, name, declaration.auto_delete, arguments)
+            record = QueueRecord(
+                queue_id,
+                self.name,
+                name,
+                declaration.auto_delete,
+                arguments,
+                declared_by=actor.user,
+            )
             await self.registry.create_queue(record, declaration, options)
             queue = self.queues.get(name)
             if queue is not None and queue.id == queue_id:
@@ -297,6 +305,7 @@ class VirtualHost(VhostView):
             auto_delete=record.auto_delete,
             arguments=record.arguments,
             owner_node=record.owner_node,
+            declared_by=sys.intern(record.declared_by),
         )
         restore_exemption(queue)
         self.queues[queue.name] = queue

@@ -57,6 +57,7 @@ class Queue(Destination):
         auto_delete: bool = False,
         arguments: bytes = b"",
         owner_node: str = "",
+        declared_by: str = "",
         delayed_exchange: BindingSource | None = None,
     ) -> None:
         """Make a queue in the state NEW. An empty `owner_node` stands for this node."""
@@ -67,6 +68,7 @@ class Queue(Destination):
         self.exclusive_owner = exclusive_owner
         self.auto_delete = auto_delete
         self.arguments = arguments
+        self.declared_by = declared_by
         self.delayed_exchange = delayed_exchange  # Set if it is that exchange's hidden queue.
         self.declared_options = options
         self.options = options  # Those of its arguments and its policies together.

@@ -37,7 +37,13 @@ def is_transient_queue(destination: Destination) -> bool:
 def queue_record(queue: Queue) -> QueueRecord:
     vhost = queue.vhost.name
     return QueueRecord(
-        queue.id, vhost, queue.name, queue.auto_delete, queue.arguments, queue.owner_node
+        queue.id,
+        vhost,
+        queue.name,
+        queue.auto_delete,
+        queue.arguments,
+        queue.owner_node,
+        queue.declared_by,
     )
 
 

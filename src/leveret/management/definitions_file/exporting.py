@@ -163,7 +163,10 @@ class _Topology:
     def queues(self) -> Iterator[ExportedQueue | None]:
         for vhost, label in self._vhosts.items():
             for queue in list(vhost.queues.values()):
-                if queue.exclusive_owner is not None or queue.name.startswith(RESERVED_PREFIX):
+                is_server_named = queue.name.startswith(
+                    RESERVED_PREFIX
+                ) or definitions.is_stomp_subscription(queue)
+                if queue.exclusive_owner is not None or is_server_named:
                     yield None
                     continue
                 self._written.add(queue)

@@ -324,6 +324,13 @@ class Plan:
                     " the default exchange takes none"
                 )
             return
+        is_of_mqtt = to_queue and entry.destination.startswith("mqtt-subscription-")
+        if is_of_mqtt and not self._has_queue(vhost, entry.destination):
+            # RabbitMQ 4.3 exports a clean session's bindings, but not its exclusive queue.
+            self.warnings.append(
+                f"the binding to {entry.destination!r} is left out: the file lacks its queue"
+            )
+            return
         for kind, name in (("exchange", entry.source), (entry.destination_type, entry.destination)):
             is_queue = kind == "queue"
             if not (self._has_queue(vhost, name) if is_queue else self._exchange(vhost, name)):

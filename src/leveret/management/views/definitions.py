@@ -8,6 +8,7 @@ from msgspec import UNSET, Struct, UnsetType, field
 from leveret.broker.access import users
 from leveret.broker.broker import Broker
 from leveret.broker.definitions.vhost import VirtualHost
+from leveret.broker.queue.queue import Queue
 from leveret.broker.records import PolicyRecord, VhostRecord
 from leveret.management.definitions.changes import (
     LIMITS_COMPONENT,
@@ -128,6 +129,11 @@ async def vhost_view(call: Call, vhost: VirtualHost) -> Vhost:
         discards=stats.by_cause(vhost.discards.by_cause),
         **stats.octet_statistics(call, vhost, octets_of(call.broker.connections.of_vhost(vhost))),
     )
+
+
+def is_stomp_subscription(queue: Queue) -> bool:
+    """Whether the broker has named this queue for a STOMP subscription, with which it ends."""
+    return not queue.durable and queue.name.startswith("stomp-subscription-")
 
 
 def all_users(broker: Broker) -> list[users.User]:

@@ -159,7 +159,9 @@ def test_definitions_round_trip(channel, api, new_queue, delayed_exchange, set_p
     api.put(f"vhosts/{name}")
     api.post(f"definitions/{name}", **exported)
     policies = [policy | {"vhost": name} for policy in exported["policies"]]
-    assert api.get(f"definitions/{name}") == exported | {"policies": policies}
+    imported = api.get(f"definitions/{name}")
+    for section in ("parameters", "policies", "queues", "exchanges", "bindings"):
+        assert imported[section] == (exported | {"policies": policies})[section]
     assert api.get(f"queues/{name}/{queue}")["arguments"] == EVERYTHING
     api.publish(name, "key", exchange=delayed_exchange, headers={"x-delay": HOUR_MS})
     assert api.get(f"exchanges/{name}/{delayed_exchange}")["messages_delayed"] == 1

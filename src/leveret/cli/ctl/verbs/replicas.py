@@ -1,5 +1,6 @@
 """Verbs for replicated queues, named as in rabbitmq-queues and rabbitmq-upgrade."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -31,6 +32,53 @@ def _delete_member(call: Invocation) -> None:
 def _grow(call: Invocation) -> Table:
     body = {name: call[name] for name in (*_PATTERNS, "strategy")}
     return _outcomes(call.api.request_json("POST", call.path(f"{_ON_NODE}/grow"), body))
+
+
+def _grow_to_count(call: Invocation) -> Table:
+    """Add members to each chosen queue, first on the running nodes that have the fewest."""
+    if not call["count"].isdecimal() or not int(call["count"]):
+        raise CommandError("the count must be a whole number above 0", ExitStatus.BAD_DATA)
+    queues = call.api.get("queues?columns=vhost,name,type,members")
+    load = Counter(node for queue in queues for node in queue["members"])
+    usable = [
+        node["name"] for node in call.get("nodes") if node["running"] and not node["being_drained"]
+    ]
+    outcomes = []
+    for queue in _chosen_to_grow(call, queues):
+        size, problem = len(queue["members"]), ""
+        free = sorted(
+            (node for node in usable if node not in queue["members"]), key=lambda node: load[node]
+        )
+        path = call.path(f"{_MEMBERS}/add", vhost=queue["vhost"], queue=queue["name"])
+        for node in free[: int(call["count"]) - size]:
+            try:
+                call.api.send("POST", path, {"node": node})
+            except ApiError as error:
+                problem = str(error)
+                break
+            size, load[node] = size + 1, load[node] + 1
+        outcomes.append(queue | {"size": size, "problem": problem})
+    return _outcomes(outcomes)
+
+
+def _chosen_to_grow(call: Invocation, queues: list[Item]) -> list[Item]:
+    if call["strategy"] not in ("all", "even"):
+        raise CommandError("the strategy must be all or even", ExitStatus.USAGE)
+    try:
+        vhosts, names = (re.compile(call[option]) for option in _PATTERNS)
+    except re.error as error:
+        raise CommandError(f"a pattern is not valid: {error}", ExitStatus.USAGE) from None
+    return [
+        queue
+        for queue in queues
+        if queue["type"] == "quorum" and len(queue["members"]) < int(call["count"])
+        if call["strategy"] == "all" or len(queue["members"]) % 2 == 0
+        if vhosts.search(queue["vhost"]) and names.search(queue["name"])
+    ]
+
+
+def _transfer_leadership(call: Invocation) -> None:
+    call.api.send("POST", call.path("queues/{vhost}/{queue}/promote"), {"node": call["member"]})
 
 
 def _shrink(call: Invocation) -> Table:
@@ -181,6 +229,20 @@ VERBS = [
         _grow,
         _PATTERNS,
         if_not_found=_NO_NODE,
+    ),
+    Verb(
+        "grow_to_count count strategy",
+        "Add members to 'all' quorum queues, or those of 'even' size, up to a count",
+        "Growing {strategy} quorum queues on {count} nodes ...",
+        _grow_to_count,
+        _PATTERNS,
+    ),
+    Verb(
+        "transfer_leadership queue member",
+        "Make an in-sync member a queue's leader",
+        "Transferring leadership of queue {queue} in vhost {vhost} to node {member} ...",
+        _transfer_leadership,
+        if_not_found=_NO_QUEUE,
     ),
     Verb(
         "shrink member",

@@ -10,6 +10,7 @@ from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, listed
 from leveret.management.http.routing import Right, Routes
 from leveret.management.statistics.readings import queues_in, sessions_of
+from leveret.management.views.definitions import is_stomp_subscription
 from leveret.message.table import split_table
 
 _FLAGS = {
@@ -45,7 +46,6 @@ _DEPRECATED = {
         "Queues that are neither durable nor exclusive. RabbitMQ 4.3 denies them by default"
     ),
 }
-_STOMP_QUEUE_PREFIX = "stomp-subscription-"
 
 routes = Routes()
 
@@ -125,5 +125,4 @@ def _has_master_locator(queue: Queue) -> bool:
 
 def _is_transient_and_shared(queue: Queue) -> bool:
     """Whether a queue is transient and not exclusive. Those of STOMP subscriptions are exempt."""
-    is_shared = queue.exclusive_owner is None and not queue.name.startswith(_STOMP_QUEUE_PREFIX)
-    return is_shared and not queue.durable
+    return not queue.durable and queue.exclusive_owner is None and not is_stomp_subscription(queue)

@@ -93,6 +93,13 @@ async def list_queues(call: Call) -> Listing[Queue]:
     return _listing(call, queues_in(call.vhosts()))
 
 
+@routes.add("GET /api/users/{user}/queues", Right.MANAGEMENT, query=_LIST_QUERY)
+async def list_queues_of_user(call: Call) -> Listing[Queue]:
+    """List the queues that a user has created."""
+    queues, user = call.slicer.iterate(queues_in(call.vhosts())), call.path["user"]
+    return _listing(call, [queue async for queue in queues if queue.declared_by == user])
+
+
 def _listing(call: Call, queues: Iterable[BrokerQueue]) -> Listing[Queue]:
     placed: _Fields = {
         "node": partial(node_of, call),
