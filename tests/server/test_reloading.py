@@ -6,6 +6,7 @@ import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pika
@@ -122,6 +123,7 @@ def test_a_bad_file_or_certificate_changes_nothing(broker, tmp_path):
     broker.file.write_text("log_level = ")
     assert "is not valid TOML" in broker.ctl.failure(78, "reload")
     assert "is not valid TOML" in broker.node("reload_problem")[0]
+    wait_until(lambda: "reload_failed" in str(Api(broker.http_url).get("health/conditions")))
     assert https_status_line(broker, broker.authority.context()) == b"HTTP/1.1 401"
 
 
@@ -141,6 +143,18 @@ def test_other_certificates_and_rules_hold_for_new_connections(broker, tmp_path)
         with connect(broker, successor.context("till")) as later:
             assert later.channel().is_open
         assert earlier.channel().is_open
+
+
+def test_an_expired_certificate_is_no_longer_reported_once_another_is_named(broker, tmp_path):
+    def is_reported():
+        return "certificate_expired" in str(Api(broker.http_url).get("health/conditions"))
+
+    expired = trustme.CA().issue_cert("localhost", not_after=datetime(2020, 1, 1, tzinfo=UTC))
+    expired.private_key_and_cert_chain_pem.write_to_path(tmp_path / "expired.pem")
+    broker.reload(tls_certificate=tmp_path / "expired.pem")
+    wait_until(is_reported)
+    broker.reload()
+    wait_until(lambda: not is_reported())
 
 
 def test_rules_for_logins_and_host_names_change(broker):

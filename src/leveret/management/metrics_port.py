@@ -11,6 +11,7 @@ from leveret.broker.records import UserRecord
 from leveret.management.errors import ApiError, Problem
 from leveret.management.handling import access
 from leveret.management.handling.call import Call, RequestInfo, SharedState
+from leveret.management.handling.query import require_known_parameters
 from leveret.management.health.readiness import unready_reason
 from leveret.management.http import bodies
 from leveret.management.http.routing import Right, Route, Stream
@@ -36,6 +37,7 @@ async def answer(shared: SharedState, request: web.BaseRequest) -> web.StreamRes
         status = 200 if reason is None else 503
         return web.Response(status=status, text=f"{reason or 'ok'}\n", headers=bodies.HEADERS)
     access.require_own_origin(request, shared.context.host_names)
+    require_known_parameters(_METRICS, request.query)
     shared.broker.scheduler.read_clock()
     info = RequestInfo(path, [("scope", "node")], None, Actor("", "HTTP"), request)
     call = Call(shared, info, _METRICS, {}, User(UserRecord(0, "", "", "")))

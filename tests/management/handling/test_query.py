@@ -44,7 +44,7 @@ def test_a_filter_that_does_not_exist_is_refused(api, target, name, likely):
         "health/checks/local-alarms?timeout=5000",
         "queues?_=1700000000&t=1&timestamp=2&cacheBuster=3&no-cache=1&0.1234",
         "queues?foo=bar&utm_campaign=x",
-        "/metrics/detailed?family=queue_coarse_metrics&vhost=%2F",
+        "/metrics/detailed?family=queue_coarse_metrics&vhost=%2F&queue=.*",
     ],
 )
 def test_what_tools_send_is_accepted(api, target):

@@ -75,6 +75,11 @@ CONDITIONS = {
         "Messages with a new de-duplication key are refused: the node can remember no more keys.",
         "Shorten the queues' de-duplication windows, or raise deduplication_keys_max.",
     ),
+    "reload_failed": ConditionType(
+        "warning",
+        "The last reload changed nothing, and a restart would probably fail.",
+        "Run 'leveretctl reload' to see the cause, fix it, and reload again.",
+    ),
     "unacked_limit": ConditionType(
         "warning",
         "Deliveries are held back: the node has reached its limit on unacknowledged messages.",

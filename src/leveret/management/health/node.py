@@ -46,9 +46,12 @@ class NodeObserver:
         found.add("unacked_limit", not broker.unacked_budget.has_room(1))
         failed = [repr(plugin.name) for plugin in context.plugins() if plugin.services_failed]
         found.add("plugin_failed", failed, ", ".join(failed))
+        found.add("reload_failed", bool(context.settings.reload_problem))
         if self._expiries:
             now = broker.scheduler.wall_ms() / 1000
-            expired = [str(path) for path, at in self._expiries.items() if at.timestamp() < now]
+            in_use = context.certificate_paths()  # A reload may have replaced a path.
+            past = [path for path, at in self._expiries.items() if at.timestamp() < now]
+            expired = [str(path) for path in past if path in in_use]
             found.add("certificate_expired", expired, ", ".join(expired))
 
     def read_certificates(self) -> None:

@@ -42,6 +42,7 @@ _PARAMETERS = {
     "strict": ("boolean", "Refuse a file that is not meant for this scope, or has a misspelling."),
     "report": ("boolean", "Also say what became of the message in each queue."),
     "typed": ("boolean", "Add `typed_headers` and `typed_properties`."),
+    "reset": ("boolean", "Also end the overrides of the log level and the alarms' thresholds."),
     "rights": ("boolean", "Add `may_unbind`."),
     "memory": ("boolean", "Add the field `memory`."),
     "offset": ("integer", "How many messages to pass over."),
