@@ -91,7 +91,7 @@ async def _reload_when_asked(node: Node, asked: asyncio.Event) -> None:
     while await asked.wait():
         asked.clear()
         try:
-            await node.settings.reload(BROKER.because("SIGHUP"))
+            await node.settings.reload(BROKER.because(signal.SIGHUP.name))
         except RefusalError:
             pass  # The cause has been logged.
         except Exception as error:
