@@ -160,10 +160,10 @@ def test_the_cluster_limits_count_all_virtual_hosts(api, dial):
     with closes_channel(channel, 406, detail):
         channel.queue_declare("more")
     channel = connection.channel()
-    detail = "cannot declare exchange 'more': exchange limit in cluster (13) is reached"
+    detail = "cannot declare exchange 'more' in vhost '/': exchange limit of 13 is reached"
     with closes_channel(channel, 406, detail):
         channel.exchange_declare("more")
-    assert "vhost limit in cluster (2)" in api.send("PUT", "vhosts/third").json["reason"]
+    assert "vhost limit of 2" in api.send("PUT", "vhosts/third").json["reason"]
     api.delete("queues/second/q")
     api.delete("exchanges/second/x")
 

@@ -1,7 +1,7 @@
 """One broker: everything that its clients share."""
 
 from random import Random
-from typing import final
+from typing import Final, final
 
 from leveret.broker.access.logins import Logins
 from leveret.broker.access.passwords import SHA256, hash_password
@@ -50,6 +50,14 @@ from leveret.message.table import to_bytes
 from leveret.runtime.future import Future, wait_all
 from leveret.runtime.scheduler import Scheduler
 from leveret.storage.store import Store
+
+_LIMIT_TEXTS: Final = {
+    "vhost": "cannot create vhost '{name}': vhost limit of {limit} is reached",
+    "queue": "cannot declare queue '{name}': queue limit in cluster ({limit}) is reached",
+    "exchange": (
+        "cannot declare exchange '{name}' in vhost '{vhost}': exchange limit of {limit} is reached"
+    ),
+}
 
 
 @final
@@ -142,7 +150,7 @@ class Broker(BrokerContext):
         """
         self.admin_records.require_valid(record)
         if isinstance(record, VhostRecord) and record.name not in self.vhosts:
-            self.require_room_for("vhost", record.name)
+            self.require_room_for("vhost", record.name, record.name)
         events = admin_events.put_events(self.admin_records.current(record), record, actor)
         change = self.registry.put(record)
         self.events.emit_after(self.registry.in_effect(change), events)
@@ -167,12 +175,11 @@ class Broker(BrokerContext):
         """Return the record of a virtual host that has the node's defaults."""
         return VhostRecord(0, name, description, default_queue_type=self.options.default_queue_type)
 
-    def require_room_for(self, kind: str, name: str, pending: int = 0) -> None:
+    def require_room_for(self, kind: str, name: str, vhost: str, pending: int = 0) -> None:
         limit = self._reached_cluster_limit(kind, pending)
         if limit is not None:
-            raise precondition_failed(
-                f"cannot declare {kind} '{name}': {kind} limit in cluster ({limit}) is reached"
-            ).because("limit_reached", kind=kind, limit=limit)
+            detail = _LIMIT_TEXTS[kind].format(name=name, vhost=vhost, limit=limit)
+            raise precondition_failed(detail).because("limit_reached", kind=kind, limit=limit)
 
     def reached_limits(self) -> list[str]:
         """Return the names of the settings whose limit now refuses clients something."""

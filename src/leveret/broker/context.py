@@ -72,7 +72,7 @@ class BrokerContext:
     def on_consumer_timeouts_changed(self) -> None:
         """React to a change of the timeout of any consumer."""
 
-    def require_room_for(self, kind: str, name: str, pending: int = 0) -> None:
+    def require_room_for(self, kind: str, name: str, vhost: str, pending: int = 0) -> None:
         """Refuse a new "vhost", "queue" or "exchange" beyond the limit for the whole cluster.
 
         `pending` others are about to be created too.

@@ -115,7 +115,7 @@ def test_an_unknown_argument_does_nothing_and_is_not_compared(channel, new_queue
 @pytest.mark.parametrize("kind", ["", "undefined"])
 def test_an_empty_queue_type_means_the_default(channel, new_queue, kind):
     queue = new_queue({"x-queue-type": kind}, durable=True)
-    channel.queue_declare(queue, durable=True, arguments={"x-queue-type": "classic"})
+    channel.queue_declare(queue, durable=True, arguments={"x-queue-type": kind})
     assert_works(channel, queue)
 
 

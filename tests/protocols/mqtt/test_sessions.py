@@ -154,6 +154,14 @@ def test_a_queue_imported_from_rabbitmq_becomes_the_session(mqtt, amqp):
     assert mqtt().publish("a/b") == 0x10
 
 
+def test_a_sessions_queues_are_classic_whatever_the_default_type(mqtt, operator):
+    operator.put(f"vhosts/{operator.vhost}", {"default_queue_type": "quorum"})
+    client = mqtt("s", persistent=True)
+    assert (client.subscribe("a", 0), client.subscribe("b", 1)) == (0, 1)
+    queues = operator.request("GET", f"queues/{operator.vhost}")[1]
+    assert [queue["type"] for queue in queues] == ["classic", "classic"]
+
+
 def test_an_imported_subscription_keeps_its_options(mqtt, amqp):
     name, options = "mqtt-subscription-sqos1", {"id": 3, "no-local": True, "qos": 1}
     amqp.queue_declare(name, durable=True)

@@ -197,7 +197,7 @@ class VirtualHost(VhostView):
         if not declaration.ignore_limit:
             for limit in (self.record.queues_max, self.context.limits.queues_max):
                 require_below_limit("queue", name, self.name, count=len(self.queues), limit=limit)
-            self.context.require_room_for("queue", name)
+            self.context.require_room_for("queue", name, self.name)
         subject = describe("queue", name, self.name)
         options = self.parse_queue_options(name, arguments)
         if options.backoff is not None:
@@ -239,7 +239,7 @@ class VirtualHost(VhostView):
             existing.require_equivalent(exchange)
             return existing.committed or Future(done=True)
         require_unreserved_name("exchange", name)
-        self.context.require_room_for("exchange", name)
+        self.context.require_room_for("exchange", name, self.name)
         Arguments(arguments, exchange.description).warn_of_misspellings(
             (ALTERNATE_EXCHANGE_ARGUMENT,), self.context.hint_log
         )

@@ -166,7 +166,7 @@ class Plan:
     def _add_vhost(self, entry: entries.VhostEntry) -> None:
         record = self._vhost_if_any(entry.name)
         if record is None:
-            self._count_in_cluster("vhost", entry.name)
+            self._count_in_cluster("vhost", entry.name, entry.name)
             record = self._broker.new_vhost_record(entry.name)
         try:
             limits = schemas.limit_fields(schemas.VHOST_LIMITS, entry.given_limits())
@@ -257,7 +257,7 @@ class Plan:
         if not self._has_queue(vhost.name, name):
             self.queues[vhost.name, name] = queue
             self._count_against_limit(vhost)
-            self._count_in_cluster("queue", name)
+            self._count_in_cluster("queue", name, vhost.name)
         elif (vhost.name, name) not in self.queues:
             current = self._broker.vhosts[vhost.name].queues[name]
             is_same = is_allowed(lambda: declaration.require_equivalent(current, table))
@@ -268,9 +268,9 @@ class Plan:
         if not is_same and len(self.omissions) < LISTED_MAX:
             self.omissions.append(note("kept_as_is", kind=kind, name=name))
 
-    def _count_in_cluster(self, kind: str, name: str) -> None:
+    def _count_in_cluster(self, kind: str, name: str, vhost: str) -> None:
         """Refuse a new vhost, queue or exchange beyond the limit in the broker's settings."""
-        self._broker.require_room_for(kind, name, self._new_counts[kind])
+        self._broker.require_room_for(kind, name, vhost, self._new_counts[kind])
         self._new_counts[kind] += 1
         if kind == "vhost":
             self._new_counts["exchange"] += len(BUILT_IN_EXCHANGES)
@@ -307,7 +307,7 @@ class Plan:
         scratch = self._scratch_exchange(vhost, name, exchange)
         if self._exchange(vhost, name) is None:
             self.exchanges[vhost, name] = exchange
-            self._count_in_cluster("exchange", name)
+            self._count_in_cluster("exchange", name, vhost)
         elif (vhost, name) not in self.exchanges:
             current = self._broker.vhosts[vhost].exchanges[name]
             self._note_existing(

@@ -15,6 +15,7 @@ from leveret.broker.queue.queue import Queue
 from leveret.broker.session import queue_operations
 from leveret.broker.session.session import Session
 from leveret.broker.session.subscription import Subscription
+from leveret.message.table import encode_table
 from leveret.protocols.common.queue_access import require_readable_sources
 from leveret.protocols.mqtt.codec.codes import QUOTA_EXCEEDED, MqttError, unavailable
 from leveret.protocols.mqtt.codec.topics import EXCHANGE, TopicFilter, queue_name, shared_queue_name
@@ -107,6 +108,9 @@ class Subscriptions:
         if qos not in self.own:
             # A session's queues must share a journal with its packet ids.
             arguments = self._registry.placement.pinning_arguments
+            vhost = self._client.vhost
+            if vhost.record.default_queue_type != "classic" and name not in vhost.queues:
+                arguments = arguments or encode_table({"x-queue-type": "classic"})
             await self._declare(name, arguments, durable=self._session.is_persistent)
             await self._consume_own(self._client.queue(name), qos)
         source = self.own[qos]
