@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from leveret.broker.access.users import ADMINISTRATOR
+from leveret.broker.errors import RefusalError
 from leveret.broker.records import ParameterRecord, PolicyRecord
 from leveret.management.definitions import changes
 from leveret.management.definitions.schemas import ParameterBody, PolicyBody
@@ -35,6 +36,13 @@ class _Upstream(Struct):
     """What is checked of a federation upstream, which is only stored."""
 
     uri: str | list[str] = ""
+
+
+def _require_valid_upstream(value: object) -> None:
+    try:
+        from_json(to_json(value if isinstance(value, dict) else {}), _Upstream)
+    except RefusalError as refusal:
+        raise refusal.with_detail(f"Validation failed: {refusal.detail}") from None
 
 
 def _is_operator_policy(call: Call) -> bool:
@@ -182,7 +190,7 @@ async def put_parameter(call: Call, body: ParameterBody) -> Impact | Stored:
     parameter = changes.read_parameter(path["vhost"], path["component"], path["name"], value)
     _require_unmasked(value)
     if path["component"] == "federation-upstream":
-        from_json(to_json(value if isinstance(value, dict) else {}), _Upstream)
+        _require_valid_upstream(value)
     if isinstance(parameter, ParameterRecord):
         parameter = call.broker.parameters.validate(parameter, call.user, call.broker.vhosts)
     return await _put(call, parameter) or Stored(is_new)
