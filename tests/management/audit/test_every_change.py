@@ -90,6 +90,8 @@ STEPS = [
     ),
     ("DELETE /api/queues/{vhost}/{name}/delayed/{message_id}", None, "messages.cancelled"),
     ("DELETE /api/exchanges/{vhost}/{name}/delayed/{message_id}", None, "messages.cancelled"),
+    ("POST /api/queues/{vhost}/{name}/convert", {}, "queue.converted"),
+    ("POST /api/convert/queues/{vhost}", {"pattern": "other"}, "queue.converted"),
     ("DELETE /api/queues/{vhost}/{name}/contents", None, "queue.purged"),
     ("DELETE /api/queues/{vhost}/{name}", None, "queue.deleted"),
     ("DELETE /api/exchanges/{vhost}/{name}", None, "exchange.deleted"),
@@ -127,6 +129,8 @@ IN_A_CLUSTER = {
     "POST /api/rebalance/queues": "leaders.rebalanced",
     "DELETE /api/nodes/{node}": "node.forgotten",
 }
+# `tests/cluster/replication/test_relocation.py` looks for the action of these.
+MOVING_QUEUES = {"POST /api/queues/{vhost}/{name}/relocate", "POST /api/relocate/queues/{vhost}"}
 # These change no definition or setting, and remove no message.
 NOT_RECORDED = {
     "PUT /api/feature-flags/{name}/enable",
@@ -142,7 +146,7 @@ NOT_RECORDED = {
 def test_no_route_that_changes_something_is_left_out():
     changing = {f"{r.method} {r.path}" for r in ROUTES if r.method != "GET" and not r.is_dry_run()}
     sent = {route for route, _, action in STEPS if action and not route.startswith("GET")}
-    assert changing == sent | IN_A_CLUSTER.keys() | NOT_RECORDED
+    assert changing == sent | IN_A_CLUSTER.keys() | MOVING_QUEUES | NOT_RECORDED
 
 
 def publish(api):

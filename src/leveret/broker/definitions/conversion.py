@@ -11,6 +11,8 @@ from leveret.broker.arguments import Arguments
 from leveret.broker.definitions.policy import QUEUE_KEYS, options_under
 from leveret.broker.definitions.vhost import vhost_of
 from leveret.broker.errors import not_found, precondition_failed
+from leveret.broker.queue.features.deduplication import Deduplication
+from leveret.broker.queue.local.local_queue import feature_of
 from leveret.broker.queue.options import CONVERTED_FROM, QueueOptions, usable_arguments
 from leveret.broker.queue.parking import PARKED_QUEUE
 from leveret.broker.queue.queue import Queue
@@ -87,6 +89,8 @@ async def convert_on_single_node(queue: Queue, *, may_change_policy: bool) -> No
     require_convertible(queue, may_change_policy=may_change_policy)
     context = queue.vhost.context
     await context.store.convert_to_replica(queue.backlog)
+    if (keys := feature_of(queue, Deduplication)) is not None:
+        await keys.make_keys_durable()
     if context.stopping:
         raise precondition_failed(f"cannot convert {queue.description()}: the broker is stopping")
     if not queue.options.quorum:  # Otherwise another request has come first.

@@ -42,6 +42,15 @@ SENTENCES: dict[str, tuple[Severity, str]] = {
         "Only {in_sync} of {members} replicas are in sync. One more failure would stop the queue.",
     ),
     "catching_up": ("info", "A replica is catching up, and cannot take over yet: {nodes}."),
+    "moving": (
+        "info",
+        "The queue is moving to node '{node}'. Messages left to copy: about {messages}.",
+    ),
+    "moving_awaits_acks": (
+        "info",
+        "The queue delivers nothing while it waits for its consumers, and then moves to node"
+        " '{node}'. Unacknowledged messages: {messages}.",
+    ),
     "misspelt_argument": (
         "warning",
         "The argument '{argument}' does nothing. Did you mean '{likely}'?",

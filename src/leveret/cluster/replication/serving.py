@@ -1,7 +1,8 @@
 """Opens a queue on its replica when this node becomes its leader, and closes it afterwards."""
 
+from leveret.broker.queue.features.deduplication import Deduplication
 from leveret.broker.queue.local.factory import make_local_queue
-from leveret.broker.queue.local.local_queue import local_queue
+from leveret.broker.queue.local.local_queue import feature_of, local_queue
 from leveret.broker.queue.queue import Queue
 from leveret.broker.queue.redelivery import flag_all_as_redelivered
 from leveret.cluster.forwarding.forwarding import NO_LEADER, Forwarding
@@ -53,6 +54,8 @@ class ServingSwitch:
                     local.close()
             if not is_wanted():
                 return
+        elif (keys := feature_of(queue, Deduplication)) is not None:
+            keys.make_keys_durable()
         assert backlog.replicator is not None
         backlog.replicator.on_commit = local.wake
         self._forwarding.lead(queue, local, epoch)

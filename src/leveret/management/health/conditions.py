@@ -151,7 +151,8 @@ CONDITIONS = {
     "queues_down": ConditionType(
         "error",
         "Unreplicated queues that are down with their node, and refuse messages: {count}.",
-        "Bring their node back. To survive this, use quorum queues or a mirroring policy.",
+        "Bring their node back. To survive this, run 'leveretctl convert_queue' or set a mirroring"
+        " policy.",
         is_cluster_wide=True,
     ),
     "queues_lost": ConditionType(

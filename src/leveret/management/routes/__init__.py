@@ -22,6 +22,7 @@ from leveret.management.routes.operations import (
     metrics,
     node,
     plugins,
+    relocation,
     replicas,
     settings,
 )
@@ -30,7 +31,7 @@ from leveret.management.routes.topology import bindings, clients, exchanges, map
 _MODULES = (
     node, checks, vhosts, users, parameters, exchanges, queues, bindings, messages, clients,
     inspection, delayed, definitions, backup, metrics, plugins, maps, tokens, members, replicas,
-    moves, features, logins, audit, settings,
+    relocation, moves, features, logins, audit, settings,
 )  # fmt: skip
 
 ROUTES = Routes(route for module in _MODULES for route in module.routes)

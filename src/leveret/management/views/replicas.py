@@ -42,6 +42,16 @@ def node_of(call: Call, queue: Queue) -> str:
     return queue.owner_node if group is None else group.leader or group.nodes[0]
 
 
+def moving_to(call: Call, queue: Queue) -> str:
+    group = group_of(call, queue)
+    return "" if group is None else group.destination
+
+
+def messages_to_copy(call: Call, queue: Queue) -> int:
+    cluster = call.context.cluster
+    return 0 if cluster is None else cluster.relocation.moves.messages_to_copy(queue)
+
+
 def is_served_here(queue: Queue) -> bool:
     """Whether this node has the queue's messages, and so can count them."""
     return queue.is_local() and queue.down_reason is None
@@ -114,7 +124,11 @@ def replica_findings(call: Call, queue: Queue) -> Iterator[Finding]:
         yield finding("no_leader", nodes=", ".join(sorted(set(group.in_sync.values()))))
     elif is_unprotected(call, queue):
         yield finding("unprotected", **counts)
-    if replicas.leader and (
-        behind := [node for node in replicas.online if node not in replicas.in_sync]
-    ):
+    node, cluster = group.destination, call.context.cluster
+    if cluster is not None and cluster.relocation.moves.awaits_acks(queue):
+        yield finding("moving_awaits_acks", node=node, messages=queue.unacked)
+    elif node and node != group.leader:
+        yield finding("moving", node=node, messages=messages_to_copy(call, queue))
+    behind = [other for other in replicas.online if other not in (*replicas.in_sync, node)]
+    if replicas.leader and behind:
         yield finding("catching_up", nodes=", ".join(behind))

@@ -40,6 +40,8 @@ from leveret.management.views.diagnosis import diagnosis_of
 from leveret.management.views.replicas import (
     is_countable,
     is_served_here,
+    messages_to_copy,
+    moving_to,
     node_of,
     queue_state,
     replica_status,
@@ -74,6 +76,8 @@ class Queue(stats.Lengths, kw_only=True):
     members: list[str]
     online: list[str]
     in_sync: list[str]
+    moving_to: str
+    messages_to_copy: int
     slave_nodes: list[str]
     synchronised_slave_nodes: list[str]
     mirror_nodes: list[str]
@@ -226,6 +230,8 @@ def queue_view(call: Call, queue: BrokerQueue) -> Queue:
         members=replicas.members,
         online=replicas.online,
         in_sync=replicas.in_sync,
+        moving_to=moving_to(call, queue),
+        messages_to_copy=messages_to_copy(call, queue),
         slave_nodes=mirrors,
         synchronised_slave_nodes=synchronised,
         mirror_nodes=mirrors,

@@ -58,6 +58,7 @@ class Deduplication(Feature):
         self._next_shard: i64 = 0
         self._sweeps_again = False  # After this round of the shards.
         self._compaction = Future(done=True)
+        self.making_durable = Future(done=True)
         self._is_loaded = False
         self._is_stopped = False
 
@@ -82,6 +83,11 @@ class Deduplication(Feature):
             for subqueue in _key_subqueues(self._backlog):
                 read_all_blocking(subqueue, self._restore)
             self._on_loaded()
+
+    def make_keys_durable(self) -> Future:
+        """Store the keys of the messages that were transient. Those must be durable by now."""
+        self.making_durable = self._scheduler.spawn(self._store_transient_keys())
+        return self.making_durable
 
     def count(self) -> i64:
         return self._table.count
@@ -269,6 +275,20 @@ class Deduplication(Feature):
             index += 1
             if index < len(self._table.shards):
                 await next_turn()
+
+    async def _store_transient_keys(self) -> None:
+        index = 0
+        while index < len(self._table.shards) and not (self._is_stopped or self._broker.stopping):
+            self._store_transient_keys_of(index)
+            index += 1
+            await next_turn()
+
+    def _store_transient_keys_of(self, index: i64) -> None:
+        words = self._table.shards[index].words
+        for at in range(0, i64(len(words)), 3):
+            if words[at + 2] and not words[at + 1] & DURABLE:
+                words[at + 1] = words[at + 1] | DURABLE
+                self._write(words[at], words[at + 1], words[at + 2])
 
     def _copy_shard(self, index: i64) -> None:
         words = self._table.shards[index].words

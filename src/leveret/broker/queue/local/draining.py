@@ -6,6 +6,7 @@ A cluster's deletion takes the queue's replicas away at once, and whatever they 
 from typing import Final
 
 from leveret.broker.errors import not_found, precondition_failed
+from leveret.broker.queue.features.deduplication import Deduplication
 from leveret.broker.queue.local.local_queue import feature_of
 from leveret.broker.queue.moves.mover import Mover
 from leveret.broker.queue.queue import Queue
@@ -39,5 +40,7 @@ def prepare_hand_over(queue: Queue) -> bool:
 
     The next leader or start would send a dead letter that is still in flight again.
     """
-    mover = feature_of(queue, Mover)
+    keys, mover = feature_of(queue, Deduplication), feature_of(queue, Mover)
+    if keys is not None and not keys.making_durable.done:
+        return False
     return mover is None or mover.prepare_hand_over()

@@ -10,12 +10,17 @@ from leveret.cli.api import ApiError
 from leveret.cli.ctl.output import Table, Value
 from leveret.cli.ctl.verb import Invocation, Item, Verb
 from leveret.cli.ctl.verbs.cluster import confirm, describe_queue
+from leveret.cli.ctl.verbs.relocation import BULK_TIMEOUT_S, is_moving, problem_of_move, watch
 from leveret.cli.errors import CommandError, ExitStatus
 from leveret.cli.text import print_notice, printable
 
 _MEMBERS = "queues/quorum/{vhost}/{queue}/replicas"
 _ON_NODE = "queues/quorum/replicas/on/{member}"
 _UNREPLICATED_SHOWN = 100
+_REMEDY = (
+    "In a cluster, 'leveretctl drain --move-unreplicated' moves the durable ones away, and"
+    " 'leveretctl convert_queue' replicates one."
+)
 _PATTERNS = {"vhost_pattern": "", "queue_pattern": ""}
 _NO_QUEUE = ("Queue or node not found", ExitStatus.UNAVAILABLE)
 _NO_NODE = ("The node is not in the cluster", ExitStatus.UNAVAILABLE)
@@ -131,14 +136,31 @@ def _node_path(call: Invocation, action: str) -> str:
 
 
 def _drain(call: Invocation) -> Value | None:
-    alone = []
-    for kept in call.api.request_json("POST", _node_path(call, "drain")):
+    path, alone = _node_path(call, "drain"), []
+    query = "?move_unreplicated=true" if call["move_unreplicated"] else ""
+    staying = call.api.request_json("POST", path + query)
+    if query:
+        staying = _after_moves(call, staying)
+    for kept in staying:
         if kept.get("is_replicated", True):  # An earlier release lists no other kind.
             print_notice(f"Warning: no other node can take {describe_queue(kept)}")
         else:
             alone.append(kept)
     lines = _list_unreplicated(list(map(describe_queue, alone)), len(alone))
-    return Value("\n  ".join(lines), {"unreplicated_queues": alone}) if alone else None
+    text = "\n  ".join(lines) + ("" if query else f"\n{_REMEDY}")
+    return Value(text, {"unreplicated_queues": alone}) if alone else None
+
+
+def _after_moves(call: Invocation, kept: list[Item]) -> list[Item]:
+    """Wait for the moves that a drain has begun. Return the queues that stay, and say why."""
+    moving = {(item["vhost"], item["name"]): item for item in kept if item["moving_to"]}
+    queues = watch(call, "queues", set(moving), is_moving) if moving else {}
+    for key, item in moving.items():
+        item["problem"] = problem_of_move(queues[key], item["moving_to"]) if key in queues else ""
+    for item in [item for item in kept if item["problem"]][:_UNREPLICATED_SHOWN]:
+        subject = f"{describe_queue(item)}: " if item["moving_to"] else ""
+        print_notice(f"Warning: {subject}{item['problem']}")
+    return [item for item in kept if item["problem"] or not item["moving_to"]]
 
 
 def _list_unreplicated(names: list[str], count: int) -> list[str]:
@@ -166,7 +188,8 @@ def check_critical(call: Invocation, check: str, success: str) -> Value:
         if not (lines := unreplicated(error.body)):
             raise
         raise ApiError(f"{error}. {lines[0]} {', '.join(lines[1:])}", error.http_status) from None
-    text = "\n".join(filter(None, [success, "\n  ".join(unreplicated(answer))]))
+    lines = unreplicated(answer)
+    text = "\n".join([success, "\n  ".join(lines), _REMEDY]) if lines else success
     queues = answer.get("unreplicated_queues", [])
     return Value(text, {"message": success, "unreplicated_queues": queues})
 
@@ -269,7 +292,9 @@ VERBS = [
         "Hand a node's queues over to others",
         "Draining ...",
         _drain,
+        {"move_unreplicated": False, "no_wait": False},
         if_not_found=_NO_NODE,
+        timeout_s=BULK_TIMEOUT_S,
     ),
     Verb(
         "revive [member]",

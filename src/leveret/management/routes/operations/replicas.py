@@ -15,10 +15,11 @@ from leveret.management.handling.call import Call
 from leveret.management.http.routing import Right, Routes
 from leveret.management.routes.operations.checks.queues import unreplicated_queues
 from leveret.management.routes.operations.members import Holding, member_in_path
+from leveret.management.routes.operations.relocation import move_to_other_nodes
 from leveret.management.routes.topology.exchanges import exchange_in_path
 from leveret.management.routes.topology.queues import queue_in_path
 from leveret.management.statistics.readings import queues_in
-from leveret.management.views.replicas import group_of, replica_status
+from leveret.management.views.replicas import group_of, moving_to, node_of, replica_status
 from leveret.management.views.topology import kind_and_name
 
 if TYPE_CHECKING:
@@ -64,6 +65,8 @@ class KeptQueue(Holding):
     """A queue, or a delayed exchange, that a drained node still serves."""
 
     is_replicated: bool  # Whether it has a member on another node.
+    moving_to: str  # The node that it is on its way to, if any.
+    problem: str  # Why it could not be moved, if that was asked for.
 
 
 class ReplicaState(Struct):
@@ -215,23 +218,35 @@ async def rebalance_queues(call: Call) -> None:
         call.record("leaders.rebalanced", moved=await _maintenance(call).rebalance(queues))
 
 
-@routes.add("POST /api/nodes/{node}/drain", Right.ADMINISTRATOR)
+@routes.add("POST /api/nodes/{node}/drain", Right.ADMINISTRATOR, query=("move_unreplicated",))
 async def drain(call: Call) -> list[KeptQueue]:
     """Move leaders off that node and place nothing new on it.
 
     List the queues that will go down with it: unreplicated ones, and those no replica can take.
+    With `move_unreplicated`, the unreplicated ones begin to move to the other nodes.
     """
     call.forward_if_remote(member_in_path(call))
+    moves_unreplicated = call.flag("move_unreplicated")
     call.record("node.drained", call.node)
     cluster = call.context.cluster
     kept = [] if cluster is None else await cluster.maintenance.drain(_DRAIN_SECONDS)
-    is_replicated = dict.fromkeys(kept, True) | dict.fromkeys(
-        await unreplicated_queues(call), False
-    )
-    return [
-        KeptQueue(queue.vhost.name, *kind_and_name(queue), False, is_replicated[queue])
-        async for queue in call.slicer.iterate(is_replicated)
-    ]
+    alone = await unreplicated_queues(call)
+    problems = await move_to_other_nodes(call, alone) if moves_unreplicated else {}
+    is_replicated = dict.fromkeys(kept, True) | dict.fromkeys(alone, False)
+
+    def view(queue: Queue) -> KeptQueue:
+        # A quick move may have ended already.
+        place = moving_to(call, queue) or node_of(call, queue)
+        return KeptQueue(
+            queue.vhost.name,
+            *kind_and_name(queue),
+            has_stale_copy=False,
+            is_replicated=is_replicated[queue],
+            moving_to="" if place == call.node else place,
+            problem=problems.get(queue, ""),
+        )
+
+    return [view(queue) async for queue in call.slicer.iterate(is_replicated) if not queue.deleted]
 
 
 @routes.add("POST /api/nodes/{node}/revive", Right.ADMINISTRATOR)

@@ -2,6 +2,7 @@ import { NewBinding } from "../forms/binding.js";
 import { MoveMessages } from "../forms/move.js";
 import { Publish } from "../forms/publish.js";
 import { DeleteQueue, PurgeQueue } from "../forms/queue.js";
+import { CancelQueueMove, ConvertQueue, isRelocatable, MoveQueue } from "../forms/relocation.js";
 import { queuePath } from "../lib/api.js";
 import { bytes, count, yesOrNo } from "../lib/format.js";
 import { t } from "../lib/i18n.js";
@@ -9,7 +10,7 @@ import { policyKeys, QUEUE_ARGUMENTS } from "../lib/known-arguments.js";
 import { useApi } from "../lib/polling.js";
 import { href, useRoute } from "../lib/router.js";
 import { html } from "../lib/ui.js";
-import { useHasRight, useRights } from "../lib/user.js";
+import { useHasRight, usePlaces, useRights, useUser } from "../lib/user.js";
 import { Button, Card, Empty, Facts, Loaded, Page, Tabs, Tiles } from "../parts/basics.js";
 import { LengthsChart, RatesChart, useSamples } from "../parts/chart.js";
 import { Replicas } from "../parts/replicas.js";
@@ -60,6 +61,17 @@ const byPriority = (queue) =>
     .map(([priority, ready]) => `${priority}: ${count(ready)}`)
     .join(" · ");
 
+function Relocation({ queue }) {
+  const isClustered = usePlaces().nodes.length > 1;
+  if (!useUser().administers || !isRelocatable(queue)) return null;
+  const button = (form, text) =>
+    html`<${Button} tone="small" onClick=${() => openDialog(form, { queue })}>${text}<//>`;
+  const move = queue.moving_to
+    ? button(CancelQueueMove, t("Cancel the move…"))
+    : button(MoveQueue, t("Change node…"));
+  return html`${isClustered && move}${!queue.auto_delete && button(ConvertQueue, t("Convert to quorum…"))}`;
+}
+
 function Summary({ queue }) {
   const owner = queue.owner_pid_details;
   const unacked = count(queue.messages_unacknowledged);
@@ -81,7 +93,7 @@ function Summary({ queue }) {
       </div>`
     }
     <div class="columns">
-      <${Card} title=${t("Settings")}>
+      <${Card} title=${t("Settings")} actions=${html`<${Relocation} queue=${queue} />`}>
         <${Facts} facts=${[
           [t("Virtual host"), vhostLink(queue.vhost)],
           queue.members.length > 1

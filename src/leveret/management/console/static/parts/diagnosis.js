@@ -12,6 +12,8 @@ const TITLES = {
   minority: t("Too few replicas"),
   unprotected: t("Unprotected"),
   catching_up: t("Catching up"),
+  moving: t("Moving"),
+  moving_awaits_acks: t("Moving"),
   misspelt_argument: t("Misspelt argument"),
   dead_letter_exchange_missing: t("Exchange missing"),
   dead_letter_exchange_unbound: t("No dead-letter route"),
