@@ -23,6 +23,10 @@ def row(console, name):
     return console.rows.filter(has=console.page.get_by_role("link", name=name, exact=True))
 
 
+def banners(console):
+    return console.main.get_by_role("alert")
+
+
 def test_what_is_on_a_down_node_is_shown_as_unknown(tmp_path, new_console):
     with Cluster(tmp_path, size=2, password_hashing="sha256") as cluster:
         api = Api.of(cluster.nodes[0])
@@ -48,9 +52,14 @@ def test_what_is_on_a_down_node_is_shown_as_unknown(tmp_path, new_console):
         Api.of(cluster.nodes[1]).put("exchanges/%2F/later", durable=True, **DELAYING)
         console.visit("queues")
         expect(console.rows).to_contain_text(["n2", "2 of 2 in sync", "n1"])
-        expect(console.main.get_by_role("alert")).to_have_count(0)
+        expect(banners(console)).to_have_count(0)
         cluster.nodes[1].kill()
-        expect(console.main.get_by_role("alert")).to_contain_text("Node n2 is down")
+        expect(banners(console).first).to_contain_text("down or out of reach: n2.")
+        queues_down = banners(console).filter(has_text="down with their node")
+        queues_down.locator("summary").click()
+        expect(queues_down.get_by_text("Bring their node back")).to_be_visible()
+        expect(queues_down.get_by_role("link", name="far")).to_be_visible()
+        queues_down.locator("summary").click()
         expect(console.rows).to_contain_text(["Down", "Unprotected", "No consumer"])
         expect(row(console, "far").locator(".figures")).to_have_text(["Unknown"] * 6)
         console.follow("mirrored")
@@ -80,9 +89,9 @@ def test_what_is_on_a_down_node_is_shown_as_unknown(tmp_path, new_console):
         api.put("permissions/%2F/ann", configure="", write="", read="")
         console = new_console(api.as_user("ann"))
         console.visit("exchanges")
-        expect(console.main.get_by_role("alert")).to_contain_text("Node n2 is down")
+        expect(banners(console).first).to_contain_text("down or out of reach: n2.")
         cluster.nodes[1].start()
-        expect(console.main.get_by_role("alert")).to_have_count(0)
+        expect(banners(console)).to_have_count(0)
         console.page.close()
 
 
@@ -107,7 +116,7 @@ def test_too_few_replicas_and_no_leader_are_reported(tmp_path, new_console):
         console = new_console(api)
         console.page.problems.allow("status of 503")
         console.visit("queues", attention="true")
-        expect(console.main.get_by_role("alert")).to_contain_text("Nodes n2, n3 are down")
+        expect(banners(console).first).to_contain_text("down or out of reach: n2, n3.")
         expect(row(console, "quorum")).to_contain_text("Too few replicas")
         expect(row(console, "mirrored")).to_contain_text("No leader")
         expect(row(console, "mirrored").locator(".figures").first).to_have_text("Unknown")
