@@ -94,7 +94,7 @@ def test_sighup_applies_what_can_change_and_names_the_rest(broker):
     reloaded, waiting = [json.loads(line) for line in log.splitlines() if line[0] == "{"][:2]
     assert reloaded["event"]["details"] == {  # The variable still beats the file.
         "anonymous_login_pass": "changed",
-        "log_format": '"text" -> "json"',
+        "log_format": "text -> json",
         "body_bytes_max": "134217728 -> 5",
     }
     assert waiting["message"] == "These changed settings need a restart: bind."
@@ -120,6 +120,8 @@ def test_a_bad_file_or_certificate_changes_nothing(broker, tmp_path):
         broker.write(log_level="error", memory_alarm_bytes=1, **bad)
         assert cause in broker.hang_up("Nothing was reloaded")
         assert broker.node("log_level", "mem_alarm") == ("info", False)
+    broker.file.write_text("")
+    assert "has become empty" in broker.hang_up("Nothing was reloaded")
     broker.file.write_text("log_level = ")
     assert "is not valid TOML" in broker.ctl.failure(78, "reload")
     assert "is not valid TOML" in broker.node("reload_problem")[0]

@@ -20,7 +20,7 @@ class Threshold(Struct, forbid_unknown_fields=True):
 
 
 class SettingChange(Struct):
-    """A setting that a reload has changed. Its values are in JSON, and empty if they are secret."""
+    """A setting that a reload has changed. Its values are empty if they are secret."""
 
     name: str
     old: str

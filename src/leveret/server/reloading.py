@@ -204,7 +204,11 @@ class Reloader:
 def _change(name: str, old: Settings, new: Settings) -> SettingChange:
     if is_secret(name):
         return SettingChange(name, "", "")
-    return SettingChange(name, json.dumps(getattr(old, name)), json.dumps(getattr(new, name)))
+    return SettingChange(name, _shown(getattr(old, name)), _shown(getattr(new, name)))
+
+
+def _shown(value: object) -> str:
+    return value if isinstance(value, str) and value else json.dumps(value)
 
 
 def _one_line(text: str) -> str:

@@ -24,22 +24,33 @@ _PATHS = ("definitions", "tls_certificate", "tls_key", "_ca")
 _MISSPELT_SIMILARITY = 0.8  # Too high to flag the variables of other commands or of Kubernetes.
 
 
-@dataclass(frozen=True)
+@dataclass
 class SettingSources:
     """Where the settings of a process come from."""
 
     config: Path | None
     environment: Mapping[str, str]
     options: Mapping[str, str | None]
+    _was_file_empty: bool = False
 
     def load(self) -> Settings:
-        return load_settings(self.config, self.environment, self.options)
+        settings = load_settings(self.config, self.environment, self.options)
+        self._was_file_empty = self._is_file_empty()
+        return settings
 
     def load_again(self) -> Settings:
-        # A pipe would now be empty, which would put every setting back to its default.
+        """Load the settings, unless the file has lost its content, which would reset them all."""
         if self.config is not None and os.path.exists(self.config) and not self.config.is_file():
             raise SettingError(f"cannot read {self.config} again: it is not a regular file")
+        if self._is_file_empty() and not self._was_file_empty:
+            raise SettingError(f"{self.config} has become empty; if that is meant, add a comment")
         return self.load()
+
+    def _is_file_empty(self) -> bool:
+        try:
+            return self.config is not None and not self.config.stat().st_size
+        except OSError:
+            return False
 
 
 def is_secret(name: str) -> bool:
