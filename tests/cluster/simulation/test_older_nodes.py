@@ -76,3 +76,23 @@ def test_a_quorum_queue_stores_nothing_new_while_an_older_node_may_lead_it():
             assert [properties.priority for _, properties, _ in got] == [1, 5, 9, 1, 0]
 
     play(OlderMember)
+
+
+def test_no_queue_is_moved_or_converted_while_an_older_node_may_be_a_member():
+    """b2f73c3 would drop a group's destination, and ignore a queue's changed record."""
+
+    class OlderMember(Script):
+        async def run(self):
+            node = self.world.nodes["a"]
+            with Connection(self.world, node, "script") as client:
+                await client.call(spec.Queue.Declare(0, "q", durable=True))
+                clocks = node._process.broker.scheduler.peer_clocks
+                real, clocks.may_be_outdated = clocks.may_be_outdated, lambda: True
+                for destination in ("b", None):
+                    answer = await node.relocate("q", destination)
+                    assert answer.endswith("until every node runs this release")
+                clocks.may_be_outdated = real
+                assert await node.relocate("q", "b") == "accepted"
+                await client.call(spec.Queue.Delete(0, "q"))
+
+    play(OlderMember)
