@@ -31,6 +31,12 @@ class Destination:
         self.inbound_bindings: dict[Binding, None] = {}
         self.last_routing_id: i64 = 0  # Lets the router visit it only once for a message.
 
+    def note_deleter(self, actor: Actor | None) -> None:
+        self.deleted_by = actor
+
+    def mark_deletion_emitted(self) -> None:
+        self.is_deletion_emitted = True
+
 
 class BindingSource(Destination):
     """What a binding starts from: the part of an exchange that holds bindings."""

@@ -284,7 +284,7 @@ class Broker(BrokerContext):
         for vhost in self.vhosts.values():
             for queue in vhost.queues.values():
                 if not queue.stored and queue.is_local():
-                    queue.deleted_by = stopping
+                    queue.note_deleter(stopping)
                     emit_queue_deleted(queue)
         self._clock.stop()
         await self.store.stop().wait()

@@ -50,9 +50,9 @@ async def forget_node(cluster: ClusterNode, node: str, actor: Actor) -> None:
         if has_stale_replica(cluster, queue, node):
             continue
         if exchange is None:
-            queue.deleted_by = cascade
+            queue.note_deleter(cascade)
             if not await propose(partial(_plan_deletion, cluster, queue, node)):
-                queue.deleted_by = None
+                queue.note_deleter(None)
         elif queue.id in cluster.replication.groups:
             await cluster.maintenance.force_promote(queue, members.local_name)
         else:

@@ -79,7 +79,7 @@ def note_vhost_deleter(vhost: VirtualHost, actor: Actor, event: Event) -> Callab
 
     That function gives `event` the number of messages, if every node that had some has counted.
     """
-    vhost.deleted_by = actor.because("its vhost was deleted")
+    vhost.deleter = actor.because("its vhost was deleted")
     vhost.is_deletion_requested_here = True
     queues = vhost.queues_and_delay_queues()
     local = count_local_messages(queues)

@@ -188,5 +188,5 @@ class Removals:
             cascade.last_commit = self._context.record_store.remove(binding.id)
         is_unused = source.auto_delete and not source.bindings and not source.deleted
         if is_unused and self._registry.on_exchange_unused(source):
-            source.deleted_by = topology_events.UNUSED_EXCHANGE
+            source.note_deleter(topology_events.UNUSED_EXCHANGE)
             self._unlist(source, cascade)

@@ -43,7 +43,7 @@ def emit_queue_deleted(queue: Queue) -> None:
     vhost, actor, is_local = queue.vhost, queue.deleted_by, queue.is_local()
     if queue.is_deletion_emitted or queue.delayed_exchange is not None:
         return
-    queue.is_deletion_emitted = True  # Also if by another node: once dropped, it seems local.
+    queue.mark_deletion_emitted()  # Also if by another node: once dropped, it seems local.
     if vhost.is_being_deleted():
         actor = _cascade_actor(vhost, queue)
     if actor is None and not is_local:
@@ -92,7 +92,7 @@ def emit_exchange_deleted(vhost: VhostView, exchange: Exchange) -> None:
         actor = _cascade_actor(vhost, queue)
     if actor is None or exchange.is_deletion_emitted or not exchange.id:  # A built-in has no id.
         return
-    exchange.is_deletion_emitted = True
+    exchange.mark_deletion_emitted()
     if queue is not None and queue.is_local():
         messages = int(queue.delayed_or_outgoing())
     category = TEMPORARY if exchange.auto_delete else CHANGE
@@ -140,7 +140,7 @@ def forget_deleter_if_refused(destination: Destination, deletion: Future) -> Non
 
 def _forget_deleter(destination: Destination, actor: Actor | None, deletion: Future) -> None:
     if is_refused(deletion) and destination.deleted_by is actor:
-        destination.deleted_by = None
+        destination.note_deleter(None)
 
 
 def _cascade_actor(vhost: VhostView, holder: Queue | None) -> Actor | None:
@@ -149,6 +149,6 @@ def _cascade_actor(vhost: VhostView, holder: Queue | None) -> Actor | None:
     That falls to the node of `holder`. With none in reach, it falls to the node of the request.
     """
     if holder is not None and holder.is_local():
-        return vhost.deleted_by
+        return vhost.deleter
     is_left_to_holder = holder is not None and holder.owner_node in vhost.nodes_told_of_deleter
-    return vhost.deleted_by if vhost.is_deletion_requested_here and not is_left_to_holder else None
+    return vhost.deleter if vhost.is_deletion_requested_here and not is_left_to_holder else None

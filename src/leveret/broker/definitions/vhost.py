@@ -154,7 +154,7 @@ class VirtualHost(VhostView):
 
     def _note_deleter(self, queue: Queue, actor: Actor) -> None:
         if queue.pending_delete is None:  # Otherwise an earlier request is deleting it.
-            queue.deleted_by = actor
+            queue.note_deleter(actor)
 
     def parse_queue_options(self, name: str, table: bytes) -> QueueOptions:
         if not table:
@@ -256,7 +256,7 @@ class VirtualHost(VhostView):
             return self.registry.last_removal()
         if if_unused:
             exchange.require_unused()
-        exchange.deleted_by = actor
+        exchange.note_deleter(actor)
         deletion = self.registry.delete_exchange(exchange, if_unused=if_unused)
         topology_events.forget_deleter_if_refused(exchange, deletion)
         return deletion
@@ -378,7 +378,7 @@ class VirtualHost(VhostView):
 
     def delete_unused_queue(self, queue: Queue) -> Future | None:
         if queue.delayed_exchange is not None:
-            queue.delayed_exchange.deleted_by = topology_events.UNUSED_EXCHANGE
+            queue.delayed_exchange.note_deleter(topology_events.UNUSED_EXCHANGE)
             return self.removals.remove(queue.delayed_exchange)
         if queue.is_local():
             self._note_deleter(queue, topology_events.UNUSED_QUEUE)

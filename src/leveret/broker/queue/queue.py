@@ -369,7 +369,7 @@ class VhostView(ABC):
         self.dispatcher = dispatcher
         self.discards = discards
         self.parking = Parking(context.scheduler)
-        self.deleted_by: Actor | None = None
+        self.deleter: Actor | None = None
         self.is_deletion_requested_here = False
         self.nodes_told_of_deleter: dict[str, int] = {}  # With how many messages each had then.
 

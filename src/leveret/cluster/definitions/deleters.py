@@ -40,15 +40,16 @@ class Deleters:
 
     def hand_to_owner(self, queue: Queue) -> None:
         """Leave the event of another node's queue to that node. Call it before the deletion."""
-        actor, queue.deleted_by = queue.deleted_by, None
+        actor = queue.deleted_by
+        queue.note_deleter(None)
         if actor is not None:
             self._members.send(queue.owner_node, _OF_QUEUE, _Deleter(queue.id, actor.encode()))
 
     async def tell_peers(self, vhost: VirtualHost) -> None:
         """Tell every node that is up who deletes a virtual host, and note which have answered."""
-        if vhost.deleted_by is None:
+        if vhost.deleter is None:
             return
-        deleter = _Deleter(vhost.record.id, vhost.deleted_by.encode())
+        deleter = _Deleter(vhost.record.id, vhost.deleter.encode())
 
         async def tell(node: str) -> None:
             with contextlib.suppress(PeerDownError, RefusalError, TimeoutError):
@@ -62,13 +63,13 @@ class Deleters:
     def _on_queue_deleter(self, peer: Peer, deleter: _Deleter) -> None:
         queue = self._local_queues.get(deleter.id)
         if queue is not None and queue.pending_delete is None:
-            queue.deleted_by = decode_actor(deleter.actor)
+            queue.note_deleter(decode_actor(deleter.actor))
 
     def _on_vhost_deleter(self, peer: Peer, deleter: _Deleter) -> int:
         """Note the deleter, and return how many messages this node has in the virtual host."""
         for vhost in self._vhosts.values():
             if vhost.record.id == deleter.id and vhost.deletion is None:
-                vhost.deleted_by = decode_actor(deleter.actor)
+                vhost.deleter = decode_actor(deleter.actor)
                 vhost.is_deletion_requested_here = False
                 return count_local_messages(vhost.queues_and_delay_queues())
         return 0

@@ -162,7 +162,7 @@ class ExchangeDeletions:
         # Every node tries to auto-delete it, and the one that succeeds emits that.
         vhost = self._auto_deleting.get(exchange)
         if await self._proposer.propose(plan) and vhost is not None:
-            exchange.deleted_by = exchange.deleted_by or UNUSED_EXCHANGE
+            exchange.note_deleter(exchange.deleted_by or UNUSED_EXCHANGE)
             emit_exchange_deleted(vhost, exchange)
         binding_keys = [
             binding_key(exchange.vhost_name, binding)

@@ -166,7 +166,7 @@ class QueueProxy(QueueBackend):
             return None
         is_replicated = self._queue.is_replicated
         if is_replicated and not (if_unused or if_empty) and self._find_owner() is None:
-            self._queue.deleted_by = actor
+            self._queue.note_deleter(actor)
             deletion = self._delete_leaderless(self._queue)
             forget_deleter_if_refused(self._queue, deletion)
             await deletion
