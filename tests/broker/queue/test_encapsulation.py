@@ -11,6 +11,7 @@ SOURCE = Path(__file__).parents[3] / "src" / "leveret"
 QUEUE_FOLDER = SOURCE / "broker" / "queue"
 
 NOT_QUEUES = {
+    "attempt",
     "binding",
     "context",
     "entry",
@@ -24,6 +25,7 @@ NOT_QUEUES = {
     "session",
     "summary",
     "totals",
+    "traffic",
 }
 
 

@@ -1,7 +1,9 @@
 """In a cluster an act is recorded once, with its node's counts, and outlives that node."""
 
 import shutil
+import socket
 from collections import defaultdict
+from urllib.parse import urlsplit
 
 import pika
 import pytest
@@ -18,7 +20,9 @@ LATER = {"headers": {"x-deliver-after": 3_600_000}}
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    with Cluster(tmp_path_factory.mktemp("audit"), password_hashing="sha256") as cluster:
+    with Cluster(
+        tmp_path_factory.mktemp("audit"), password_hashing="sha256", stomp_port=0
+    ) as cluster:
         yield cluster
 
 
@@ -58,6 +62,21 @@ def test_the_node_of_a_queue_counts_what_a_client_of_another_node_removes(
         assert (entry["user"], entry["via"], entry["node"]) == ("guest", "AMQP 0-9-1", "n2")
     line = f"queue.deleted vhost=/ name={name} "
     assert [node.log().count(line) for node in cluster.nodes] == [0, 1, 0]
+
+
+def test_a_stomp_client_is_named_when_it_deletes_the_queue_of_another_node(cluster, apis):
+    fill(apis[1], "inbox", 0)
+    subscription = "id:1\ndurable:true\nauto-delete:false\nx-queue-name:inbox\n"
+    frames = [
+        "CONNECT\nlogin:guest\npasscode:guest\n",
+        f"SUBSCRIBE\ndestination:/topic/news\n{subscription}",
+        f"UNSUBSCRIBE\n{subscription}",
+    ]
+    port = urlsplit(cluster.nodes[0].listener("stomp")).port
+    with socket.create_connection(("127.0.0.1", port)) as client:
+        client.sendall("".join(f"{frame}\n\0" for frame in frames).encode())
+        entry = only(apis[2], action="queue.deleted", name="inbox")
+    assert (entry["user"], entry["via"], entry["node"]) == ("guest", "STOMP 1.0", "n2")
 
 
 def test_exchanges_are_recorded_once(apis):
