@@ -7,6 +7,7 @@ from leveret.management.routes.administration import (
     backup,
     definitions,
     parameters,
+    permissions,
     tokens,
     users,
     vhosts,
@@ -31,7 +32,7 @@ from leveret.management.routes.topology import bindings, clients, exchanges, map
 _MODULES = (
     node, checks, vhosts, users, parameters, exchanges, queues, bindings, messages, clients,
     inspection, delayed, definitions, backup, metrics, plugins, maps, tokens, members, replicas,
-    relocation, moves, features, logins, audit, settings,
+    relocation, moves, features, logins, permissions, audit, settings,
 )  # fmt: skip
 
 ROUTES = Routes(route for module in _MODULES for route in module.routes)
