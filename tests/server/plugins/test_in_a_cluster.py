@@ -51,6 +51,10 @@ def test_channels_and_a_back_ends_users_reach_another_nodes_queue(tmp_path, inst
         assert len(api.as_user("ada", "^far$").get("queues/%2F/far/messages")) == 1
         assert api.as_user("ada", "^near$").status("GET", "queues/%2F/far/messages") == 401
         assert api.as_user("ada", "^near$").get("queues")[0]["messages"] == 1
+        bearer = {"Authorization": f"Bearer {api.as_user('ada', '^far$').post('token')['token']}"}
+        elsewhere = Api(cluster.nodes[0].http_url)
+        assert elsewhere.status("GET", "queues/%2F/far/messages", headers=bearer) == 200
+        assert elsewhere.status("DELETE", "queues/%2F/far", headers=bearer) == 401
         cluster.nodes[0].kill()
         for path in ("send/%2F", "receive/%2F"):
             assert "down" in api.send("POST", path).json["reason"]
