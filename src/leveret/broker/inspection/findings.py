@@ -41,6 +41,15 @@ SENTENCES: dict[str, tuple[Severity, str]] = {
         "warning",
         "Only {in_sync} of {members} replicas are in sync. One more failure would stop the queue.",
     ),
+    "depends_on_zone": (
+        "warning",
+        "{count} of its {members} replicas are in the zone '{zone}', so the loss of that zone would"
+        " stop the queue. Run nodes in more zones.",
+    ),
+    "shared_zone": (
+        "info",
+        "{count} of its {members} replicas are in the zone '{zone}'. The others could go on alone.",
+    ),
     "catching_up": ("info", "A replica is catching up, and cannot take over yet: {nodes}."),
     "moving": (
         "info",

@@ -39,6 +39,7 @@ class Members:
     def __init__(self, options: ClusterOptions, host: BrokerHost, environment: Environment) -> None:
         self.local_name = options.node_name
         self.boot_id = environment.random.randbytes(8).hex()
+        self._zone = options.zone
         self.timing = timing = options.timing
         self.is_founder = False  # The founder must upload its definitions, and then `mark_ready`.
         self._tasks = tasks = Tasks(host)
@@ -97,6 +98,11 @@ class Members:
     def pause_reason(self) -> str | None:
         """Why this node may not route, or None if it may."""
         return self.routing_lease.pause_reason
+
+    def zones(self) -> dict[str, str]:
+        """Return the zone of each node, by name. It is empty for a node that has none."""
+        peers = self.peers.values()
+        return {self.local_name: self._zone} | {peer.name: peer.record.zone for peer in peers}
 
     # Joining and leaving
 

@@ -1,5 +1,7 @@
 """Chooses the nodes that should have a replica of a queue."""
 
+from collections import Counter
+
 from leveret.cluster.membership.members import Members
 from leveret.cluster.replica_group import ReplicaGroup, TargetPlacement
 from leveret.cluster.replication_policy import ReplicationPolicy
@@ -12,7 +14,10 @@ def choose_placement(
     leader: str,
     group: ReplicaGroup | None,
 ) -> TargetPlacement:
-    """Return the placement that satisfies a policy and keeps the most of the group's nodes."""
+    """Return the placement that satisfies a policy, and spreads the replicas over the zones.
+
+    Of such placements, it keeps the most of the group's nodes.
+    """
     if policy is None:
         return TargetPlacement((leader,), by_majority=False)
     known = sorted([members.local_name, *members.peers])
@@ -38,4 +43,20 @@ def choose_placement(
     # The sort is stable, so this rotation spreads the queues over equally good nodes.
     start = queue_id % len(known)
     ranked = sorted(known[start:] + known[:start], key=rank, reverse=True)
-    return TargetPlacement(tuple(ranked[: size or policy.replica_count]), policy.is_quorum, size)
+    count, zones = size or policy.replica_count, members.zones()
+    # An operator's own choice of members stays. So do all groups while only some nodes have zones.
+    if all(zones.values()) and not size:
+        # A member that is away keeps its place, unless the group is in the middle of a change.
+        kept = current if policy.is_quorum and len(current) <= count else ()
+        usable = [node for node in ranked if node in (*kept, *in_sync) or is_serving(node)]
+        ranked = _across_zones(usable, zones) + [node for node in ranked if node not in usable]
+    return TargetPlacement(tuple(ranked[:count]), policy.is_quorum, size)
+
+
+def _across_zones(ranked: list[str], zones: dict[str, str]) -> list[str]:
+    """Reorder nodes so that the best of each zone comes first, then the second best, and so on."""
+    seen, places = Counter[str](), {}
+    for node in ranked:
+        places[node] = seen[zones[node]]
+        seen[zones[node]] += 1
+    return sorted(ranked, key=places.__getitem__)

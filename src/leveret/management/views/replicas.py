@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -125,6 +126,8 @@ def replica_findings(call: Call, queue: Queue) -> Iterator[Finding]:
     elif is_unprotected(call, queue):
         yield finding("unprotected", **counts)
     node, cluster = group.destination, call.context.cluster
+    if cluster is not None and not node:
+        yield from _zone_findings(group, cluster.members.zones())
     if cluster is not None and cluster.relocation.moves.awaits_acks(queue):
         yield finding("moving_awaits_acks", node=node, messages=queue.unacked)
     elif node and node != group.leader:
@@ -132,3 +135,12 @@ def replica_findings(call: Call, queue: Queue) -> Iterator[Finding]:
     behind = [other for other in replicas.online if other not in (*replicas.in_sync, node)]
     if replicas.leader and behind:
         yield finding("catching_up", nodes=", ".join(behind))
+
+
+def _zone_findings(group: ReplicaGroup, zones: dict[str, str]) -> Iterator[Finding]:
+    per_zone = Counter(zones[node] for node in group.nodes if zones.get(node))
+    for zone, count in per_zone.most_common(1):
+        if count > 1:
+            survives = len(group.nodes) - count >= group.minimum
+            code = "shared_zone" if survives else "depends_on_zone"
+            yield finding(code, zone=zone, count=count, members=len(group.nodes))

@@ -11,6 +11,8 @@ const TITLES = {
   etcd_restored: t("No leader"),
   minority: t("Too few replicas"),
   unprotected: t("Unprotected"),
+  depends_on_zone: t("Shared zone"),
+  shared_zone: t("Shared zone"),
   catching_up: t("Catching up"),
   moving: t("Moving"),
   moving_awaits_acks: t("Moving"),
