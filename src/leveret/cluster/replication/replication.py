@@ -222,6 +222,8 @@ class Replication:
             clock_ahead_ms=self._scheduler.peer_clocks.ahead_ms(node),
         )
         self._on_link_changed(node)
+        if self._is_running and self.members.zones().get(node):
+            self._reconcile_all()  # Groups that have no replica in its zone can now have one.
         return self._links[node]
 
     def _on_link_lost(self, node: str) -> None:
