@@ -1,9 +1,13 @@
 """Classic queues move between nodes, and become quorum queues, under their clients."""
 
+import itertools
+import threading
+from functools import partial
+
 import pytest
 
 from tests.cli.commands import Ctl
-from tests.cluster.clients import consume_all, dead_letters_to, durable, fresh
+from tests.cluster.clients import at_once, consume_all, dead_letters_to, durable, fresh
 from tests.cluster.harness import Cluster
 from tests.cluster.replicas import all_running
 from tests.management.audit.searching import entries
@@ -129,6 +133,33 @@ def test_consumers_on_every_node_carry_on_and_get_nothing_twice(nodes, api, on):
 
     assert sorted(seen) == list(range(1, flood.sent + 1))
     consume_until(lambda: view(api, queue)["consumers"] == 3)
+
+
+def test_transactions_on_every_node_commit_once_while_a_queue_moves(nodes, api, on):
+    channel, is_over = on(nodes[0]), threading.Event()
+    moving, fixed = durable(channel), durable(on(nodes[1]))
+
+    def commit_until_over(own):
+        own.tx_select()
+        for count in itertools.count():
+            if is_over.is_set():
+                return count
+            for queue in (moving, fixed):
+                publish(own, queue, b"")
+            own.tx_commit()
+
+    def move_about():
+        try:
+            for node in ("n2", "n3", "n1"):
+                api.post(f"queues/%2F/{moving}/relocate", node=node)
+                wait_until_on(api, moving, node)
+        finally:
+            is_over.set()
+
+    publishers = [partial(commit_until_over, on(node, confirms=False)) for node in nodes]
+    _, *counts = at_once(move_about, *publishers)
+
+    assert depth(channel, moving) == depth(channel, fixed) == sum(counts)
 
 
 def test_what_the_features_of_a_queue_hold_comes_along(nodes, api, on):

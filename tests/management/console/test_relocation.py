@@ -23,7 +23,7 @@ def test_a_queue_is_moved_kept_back_and_converted(tmp_path, new_console):
 
         console.click("Change node…")
         console.submit("Move queue")
-        console.expect_text("waits for its consumers, and then moves to node")
+        console.expect_text("waits for its consumers to settle 1 message, and then moves to node")
         console.click("Cancel the move…")
         console.submit("Keep it there")
         wait_until(lambda: api.get("queues/%2F/orders")["members"] == ["n1"])

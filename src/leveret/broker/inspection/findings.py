@@ -53,12 +53,12 @@ SENTENCES: dict[str, tuple[Severity, str]] = {
     "catching_up": ("info", "A replica is catching up, and cannot take over yet: {nodes}."),
     "moving": (
         "info",
-        "The queue is moving to node '{node}'. Messages left to copy: about {messages}.",
+        "The queue is moving to node '{node}'. It has about {messages} left to copy.",
     ),
     "moving_awaits_acks": (
         "info",
-        "The queue delivers nothing while it waits for its consumers, and then moves to node"
-        " '{node}'. Unacknowledged messages: {messages}.",
+        "The queue delivers nothing while it waits for its consumers to settle {messages}, and then"
+        " moves to node '{node}'.",
     ),
     "misspelt_argument": (
         "warning",

@@ -31,6 +31,9 @@ from leveret.message.message import HAS_DUE_TIME, Message
 from leveret.runtime.future import Future, next_turn
 from leveret.storage.entry import QueueEntry
 
+# Nothing has been applied by then. Other nodes know this refusal by its text.
+LEADER_CHANGED: Final = "a queue of the transaction has changed its leader"
+
 _IN_DOUBT: Final = "a queue has changed its leader; the commit may or may not have happened"
 _OPERATIONS_PER_MOVE: Final = 16  # Dead-lettering costs about this many publishes.
 
@@ -170,7 +173,7 @@ class Transaction:
             for queue in publish.queues
         )
         if has_new_leader:
-            raise precondition_failed("a queue of the transaction has changed its leader")
+            raise precondition_failed(LEADER_CHANGED)
 
     async def _apply(self, committed: Future) -> None:
         store, is_large = self._context.store, self._is_large()

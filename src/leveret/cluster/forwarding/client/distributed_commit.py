@@ -2,7 +2,8 @@
 
 A transaction whose queues are unreplicated and share one owner is sent there whole, and is atomic.
 Any other commits its publishes everywhere first, and only then its settlements. So a failure in
-between may repeat a message, and never loses one.
+between may repeat a message, and never loses one. Publishes that a node has refused because it no
+longer leads their queue go to the next leader.
 """
 
 from collections.abc import Coroutine
@@ -11,8 +12,9 @@ from typing import Any, Final, final
 from mypy_extensions import i64
 
 from leveret.broker.errors import RefusalError, ReplyCode, precondition_failed
+from leveret.broker.queue.queue import Queue
 from leveret.broker.session.subscription import ACK, REQUEUE_ON_CLOSE
-from leveret.broker.session.transaction import Settlement, Transaction
+from leveret.broker.session.transaction import LEADER_CHANGED, Settlement, Transaction
 from leveret.cluster.forwarding import frames
 from leveret.cluster.forwarding.client.peer_client import PeerClient
 from leveret.cluster.forwarding.client.queue_proxy import QueueProxy
@@ -23,6 +25,8 @@ from leveret.runtime.future import Future, next_turn, wait_all
 
 _STAGED_BYTES_PER_TURN: Final = 2 << 20
 _BYTES_PER_SETTLEMENT: Final = 256
+_RETRY_MS_MIN: Final = 5
+_RETRY_MS_MAX: Final = 5120  # The pauses double, so all of them take about 10 s.
 
 
 @final
@@ -32,6 +36,7 @@ class _RemotePart:
     def __init__(self, peer: PeerClient) -> None:
         self.peer = peer
         self.publishes: list[tuple[int, bool, Message]] = []  # Queue key, is replicated, message.
+        self.queues: set[Queue] = set()  # Those of the publishes.
         self.settlements: list[tuple[int, Settlement]] = []  # Consumer id, settlement.
 
     async def stage_publishes(self, transaction_id: i64) -> None:
@@ -68,15 +73,8 @@ class DistributedCommit:
 
     async def run(self) -> None:
         transaction = self._transaction
-        while (owner_found := self._split_by_node()) is not None:
-            await owner_found.wait()
-        is_atomic = (
-            len(self._parts) == 1
-            and not self._has_local_part
-            and not any(queue.is_replicated for queue in transaction.queues())
-        )
-        transaction.require_room()
-        await self._commit_remotely(publishes=True, settlements=is_atomic)
+        transaction.committed_remotely.clear()
+        is_atomic = await self._commit_remote_publishes()
         # The local publishes are committed without the settlements, which must come last.
         settlements, transaction.settlements = transaction.settlements, []
         try:
@@ -92,12 +90,41 @@ class DistributedCommit:
         finally:
             self._release_remote_settlements()
 
+    async def _commit_remote_publishes(self) -> bool:
+        """Follow the queues to their leaders. Return whether the settlements went along."""
+        transaction, pause_ms = self._transaction, _RETRY_MS_MIN
+        while True:
+            while (owner_found := self._split_by_node()) is not None:
+                await owner_found.wait()
+            is_atomic = (
+                len(self._parts) == 1
+                and not self._has_local_part
+                and not any(queue.is_replicated for queue in transaction.queues())
+            )
+            transaction.require_room()
+            is_whole = await self._commit_remotely(publishes=True, settlements=is_atomic)
+            if is_whole and not self._has_queue_left_this_node():
+                return is_atomic
+            if pause_ms > _RETRY_MS_MAX:
+                raise precondition_failed(LEADER_CHANGED)
+            await transaction.session.context.scheduler.sleep(pause_ms)
+            pause_ms *= 2
+
+    def _has_queue_left_this_node(self) -> bool:
+        committed = self._transaction.committed_remotely
+        return any(
+            not (queue.deleted or queue.is_local() or queue in committed)
+            for publish in self._transaction.publishes
+            for queue in publish.queues
+        )
+
     def _split_by_node(self) -> Future | None:
         """Sort the transaction's parts by node, or return what to wait for before trying again."""
         transaction, self._parts, self._has_local_part = self._transaction, {}, False
-        transaction.committed_remotely.clear()
         for publish in transaction.publishes:
-            for queue in [queue for queue in publish.queues if not queue.deleted]:
+            for queue in publish.queues:
+                if queue.deleted or queue in transaction.committed_remotely:
+                    continue
                 proxy = queue.backend
                 if isinstance(proxy, QueueProxy):
                     found = proxy.wait_for_owner()
@@ -105,7 +132,7 @@ class DistributedCommit:
                         return found
                     part, queue_key = self._part(proxy.require_owner()), proxy.address.queue_key
                     part.publishes.append((queue_key, queue.is_replicated, publish.message))
-                    transaction.committed_remotely.add(queue)
+                    part.queues.add(queue)
                 else:
                     self._has_local_part = True
         for settlement in transaction.settlements:
@@ -128,8 +155,11 @@ class DistributedCommit:
             part = self._parts[peer] = _RemotePart(peer)
         return part
 
-    async def _commit_remotely(self, *, publishes: bool, settlements: bool) -> None:
-        """Stage and commit the chosen halves of the transaction on every other node at once."""
+    async def _commit_remotely(self, *, publishes: bool, settlements: bool) -> bool:
+        """Stage and commit the chosen halves of the transaction on every other node at once.
+
+        Return False if a node has applied none of its publishes, since a queue has left it.
+        """
         if settlements:
             self._require_same_leaders()
         commits: dict[PeerClient, Future[Reply]] = {}
@@ -144,11 +174,19 @@ class DistributedCommit:
                 frames.write_commit(peer.writer.begin(), request_id, transaction_id)
                 commits[peer] = peer.reply_to(request_id)
         await wait_all(commits.values())
+        is_whole = True
         for peer, commit in commits.items():
-            if commit.error is not None and not peer.is_up:
+            error, queues = commit.error, self._parts[peer].queues
+            if publishes and queues and _is_change_of_leader(error):
+                is_whole = False
+                continue
+            if error is not None and not peer.is_up:
                 detail = f"{peer.link_lost_error().detail}; the commit may or may not have happened"
                 raise RefusalError(ReplyCode.INTERNAL_ERROR, detail)
             commit.result()
+            if publishes:
+                self._transaction.committed_remotely.update(queues)
+        return is_whole
 
     def _require_same_leaders(self) -> None:
         for part in self._parts.values():
@@ -169,6 +207,10 @@ class DistributedCommit:
                 # This outcome sends the owner nothing.
                 settlement.subscription.settle(settlement.entry, REQUEUE_ON_CLOSE)
         session.resume_consumers()
+
+
+def _is_change_of_leader(error: Exception | None) -> bool:
+    return isinstance(error, RefusalError) and error.detail == LEADER_CHANGED
 
 
 def distributed_commit_of(transaction: Transaction) -> Coroutine[Any, Any, None] | None:

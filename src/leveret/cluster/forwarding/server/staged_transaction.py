@@ -11,7 +11,7 @@ from leveret.broker.queue.queue import Queue
 from leveret.broker.session.client import Client
 from leveret.broker.session.null_sink import NullSink
 from leveret.broker.session.session import Session
-from leveret.broker.session.transaction import Transaction
+from leveret.broker.session.transaction import LEADER_CHANGED, Transaction
 from leveret.cluster.forwarding.server.served_queues import ServedQueues
 from leveret.message.message import Message
 
@@ -32,7 +32,7 @@ class StagedTransaction:
     def publish(self, queue_key: i64, message: Message | None, *, is_replicated: bool) -> None:
         queue = self._queues.find(queue_key)
         if queue is None and (is_replicated or self._queues.may_have_left(queue_key)):
-            self._refusal = precondition_failed("a queue of the transaction has changed its leader")
+            self._refusal = precondition_failed(LEADER_CHANGED)
         if message is None:
             self._refusal = RefusalError(
                 ReplyCode.RESOURCE_ERROR, "the disk of a queue's node is full"
