@@ -258,8 +258,6 @@ class Subqueue(TimedSubqueue):
     def finish_replay(self) -> None:
         """Count the ready messages anew."""
         self._prune_tail()
-        if self.is_empty():  # A crash may have lost what `make_durable` had already counted.
-            self.durable_bytes = 0
         ready: i64 = len(self.tail)
         if self.segment_list is not None:
             ready += self.segment_list.paged_out
@@ -306,6 +304,8 @@ class Subqueue(TimedSubqueue):
         if self.segment_list is not None:
             self.segment_list.page_out_all()
         self._deadline_ms = self._taken_durable_bytes = self._taken_transient_bytes = 0
+        if self.is_empty():  # A crash may have lost what `make_durable` had already counted.
+            self.durable_bytes = 0
         self.finish_replay()
 
     def _is_durable(self, entry: QueueEntry) -> bool:
