@@ -39,7 +39,6 @@ def test_a_login_and_its_end_reach_every_node_at_once(cluster):
     endings = [
         lambda bearer: api_at(second).send("DELETE", "token", headers=bearer),
         lambda _: admin.put("users/ann", password="other", tags="management"),
-        lambda _: admin.put("users/ann", **admin.get("users/ann") | {"tags": "monitoring"}),
         lambda _: admin.delete("users/ann"),
     ]
     for end in endings:
@@ -50,6 +49,18 @@ def test_a_login_and_its_end_reach_every_node_at_once(cluster):
         assert statuses(cluster, bearer) == ENDED
         admin.put("users/ann", **record)
         assert statuses(cluster, bearer) == ENDED
+
+
+def test_a_login_has_its_users_new_tags_on_every_node(cluster):
+    first, _, third = cluster.nodes
+    admin = api_at(third)
+    admin.put("users/cy", password="secret", tags="administrator")
+    bearer = log_in(first, "cy", "secret")
+    for tags, status in (("management", 401), ("administrator", 200)):
+        admin.put("users/cy", **admin.get("users/cy") | {"tags": tags})
+        for node in cluster.nodes:
+            assert api_at(node).send("GET", "whoami", headers=bearer).json["tags"] == [tags]
+            assert api_at(node).status("GET", "users", headers=bearer) == status
 
 
 def test_the_session_that_changes_its_own_password_goes_on(cluster):

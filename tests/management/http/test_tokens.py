@@ -13,11 +13,11 @@ def bearer_of(user):
     return {"Authorization": f"Bearer {user.post('token')['token']}"}
 
 
-def test_a_token_has_its_users_rights_until_it_is_revoked(api, new_user):
-    user = new_user("management")
+def test_a_token_has_its_users_present_rights_until_it_is_revoked(api, new_user):
+    user = new_user("administrator")
     name, bearer, other = user.credentials[0], bearer_of(user), bearer_of(user)
     assert api.send("GET", "whoami", headers=bearer).json["name"] == name
-    api.put(f"users/{name}", **api.get(f"users/{name}"))
+    api.put(f"users/{name}", **api.get(f"users/{name}") | {"tags": "management"})
     assert api.send("GET", "users", headers=bearer).refusal == (401, "Not administrator user")
     assert api.status("DELETE", "token", headers=bearer) == 204
     assert api.send("GET", "whoami", headers=bearer).refusal == (401, "The token is not valid")
@@ -35,16 +35,6 @@ def test_a_new_password_or_a_new_user_of_that_name_ends_it(api, new_user, is_del
         f"users/{name}", **record if is_deleted_first else {"password": "new", "tags": "management"}
     )
     assert api.status("GET", "whoami", headers=bearer) == 401
-
-
-def test_other_tags_end_it_for_good_unless_it_set_them(api, new_user):
-    user = new_user("administrator")
-    path, own, other = f"users/{user.credentials[0]}", bearer_of(user), bearer_of(user)
-    record = api.get(path)
-    assert api.status("PUT", path, record | {"tags": "management"}, own) == 204
-    assert api.send("GET", "users", headers=own).refusal == (401, "Not administrator user")
-    api.put(path, **record)
-    assert api.send("GET", "whoami", headers=other).refusal == (401, "The token is not valid")
 
 
 def test_a_token_cannot_prolong_itself(api):

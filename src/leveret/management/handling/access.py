@@ -113,7 +113,7 @@ async def _log_in(shared: SharedState, request: web.BaseRequest, is_known: bool)
 
 
 async def keep_session(call: Call, record: UserRecord) -> None:
-    """Keep the request's token valid when the request changes its own user's password or tags."""
+    """Keep the request's token valid when the request changes its own user's password."""
     token = None if call.is_relayed else bearer_token(call.request)
     if token is not None and record.name == call.user.name:
         await call.shared.tokens.extend_to(token, record)

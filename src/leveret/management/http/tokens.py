@@ -5,8 +5,6 @@ import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
-import msgspec
-
 from leveret.broker.access.users import User
 from leveret.broker.records import UserRecord
 
@@ -20,7 +18,7 @@ class Grant:
     """What a token allows: whose it is, from where it may be used, and until when."""
 
     user: User
-    fingerprints: tuple[bytes, ...]  # The token is valid while its user has one of these.
+    fingerprints: tuple[bytes, ...]  # The token is valid while its user's password has one.
     is_loopback: bool
     expires_at_ms: int
 
@@ -49,7 +47,7 @@ class Tokens:
         return token
 
     def holder(self, token: str, is_loopback: bool, now_ms: int) -> User | None:
-        """Return a valid token's user."""
+        """Return a valid token's user, who has their present tags and permissions."""
         grant = self.grants.get(_digest(token))
         if grant is None or grant.expires_at_ms <= now_ms:
             return None
@@ -57,7 +55,7 @@ class Tokens:
         return None if grant.is_loopback and not is_loopback else grant.user
 
     async def extend_to(self, token: str, record: UserRecord) -> None:
-        """Keep a token valid under the password and tags that its user is about to be given."""
+        """Keep a token valid under the password that its user is about to be given."""
         if (grant := self.grants.get(digest := _digest(token))) is not None:
             fingerprints = _fingerprint(grant.user.record), _fingerprint(record)
             self.grants[digest] = replace(grant, fingerprints=fingerprints)
@@ -68,7 +66,7 @@ class Tokens:
         await self._share(_digest(token))
 
     def add(self, digest: bytes, grant: Grant) -> None:
-        """Keep a grant, unless its token was revoked or its user has changed since."""
+        """Keep a grant, unless its token was revoked or its user's password has changed since."""
         if digest in self.revoked or _fingerprint(grant.user.record) not in grant.fingerprints:
             return
         self.grants[digest] = grant
@@ -87,7 +85,7 @@ class Tokens:
             del self.revoked[next(iter(self.revoked))]
 
     def on_user_changed(self, name: str, record: UserRecord | None) -> None:
-        """Revoke the tokens of a user who was deleted, or has another password or other tags."""
+        """Revoke the tokens of a user who was deleted, or has another password."""
         for digest in list(self._by_user.get(name, ())):
             if record is None or _fingerprint(record) not in self.grants[digest].fingerprints:
                 self.remove(digest)
@@ -98,9 +96,8 @@ class Tokens:
 
 
 def _fingerprint(record: UserRecord) -> bytes:
-    """Hash those fields of a user whose change ends their tokens."""
-    fields = record.password_hash, sorted(set(record.tags))
-    return hashlib.sha256(msgspec.msgpack.encode(fields)).digest()
+    """Return a value that changes with a user's password, and is safe to send to other nodes."""
+    return _digest(record.password_hash)
 
 
 def _digest(token: str) -> bytes:
