@@ -11,6 +11,8 @@ from leveret.message.table import split_table, value_in
 DEFAULT_REPLICAS = 3
 
 _ON_EVERY_NODE = 1 << 16
+_MQTT_SESSION_PREFIX = "mqtt-subscription-"
+_MQTT_PREFIXES = (_MQTT_SESSION_PREFIX, "mqtt-shared-")
 
 
 @dataclass(frozen=True)
@@ -26,26 +28,32 @@ class ReplicationPolicy:
 BY_MAJORITY = ReplicationPolicy(DEFAULT_REPLICAS, is_quorum=True)
 
 
-def replication_policy_of(queue: Queue) -> ReplicationPolicy | None:
+def replication_policy_of(queue: Queue, *, has_group: bool = False) -> ReplicationPolicy | None:
     """Return how a queue should be replicated, or None if it should not be."""
     if not queue.stored:
         return None
     if queue.delayed_exchange is not None:
         return BY_MAJORITY
     policy = queue.policy.definition if queue.policy else {}
-    return parse_replication_policy(queue.name, queue.arguments, policy)
+    has_group = has_group or queue.is_replicated
+    return parse_replication_policy(queue.name, queue.arguments, policy, has_group=has_group)
 
 
 def parse_replication_policy(
-    name: str, arguments: bytes, policy: Mapping[str, Any]
+    name: str, arguments: bytes, policy: Mapping[str, Any], *, has_group: bool = False
 ) -> ReplicationPolicy | None:
     """Return how a durable queue with those arguments and that policy should be replicated."""
     fields = split_table(arguments)
     if value_in(fields, "x-queue-type") == "quorum":
         count = _positive_or_zero(value_in(fields, "x-quorum-initial-group-size"))
         return ReplicationPolicy(count or DEFAULT_REPLICAS, is_quorum=True)
-    # These must stay on their node, whatever a policy says. MQTT keeps its packet ids there.
-    if value_in(fields, "x-ha-policy") == "none" or name.startswith("mqtt-subscription-"):
+    # MQTT has a queue replicated only once the session's state is in it: by this argument if the
+    # queue is new, and otherwise by asking for a group. Until then, no policy may move the queue.
+    asks_for_majority = name.startswith(_MQTT_PREFIXES) and (
+        has_group or value_in(fields, "x-ha-policy") == "majority"
+    )
+    is_pinned = value_in(fields, "x-ha-policy") == "none" or name.startswith(_MQTT_SESSION_PREFIX)
+    if is_pinned and not asks_for_majority:
         return None
     mode, parameters = policy.get("ha-mode"), policy.get("ha-params")
     if mode == "all" or value_in(fields, "x-ha-policy") == "all":
@@ -54,7 +62,7 @@ def parse_replication_policy(
         return ReplicationPolicy(_positive_or_zero(parameters))
     if mode == "nodes" and isinstance(parameters, list):
         return ReplicationPolicy(len(parameters), nodes=tuple(map(str, parameters)))
-    return BY_MAJORITY if name == PARKED_QUEUE else None
+    return BY_MAJORITY if asks_for_majority or name == PARKED_QUEUE else None
 
 
 def _positive_or_zero(value: object) -> int:

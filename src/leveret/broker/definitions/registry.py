@@ -4,6 +4,7 @@
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from mypy_extensions import mypyc_attr
 
@@ -27,6 +28,16 @@ class QueuePlacement:
         self.journal_covers_all_queues = True
         # The arguments that keep a new queue on this node and unreplicated, whatever a policy says.
         self.pinning_arguments = b""
+        # Called when a queue's node or replication may have changed, and when it is deleted. The
+        # change may be half made, so a watcher only takes note, and looks in a later turn.
+        self.watchers: list[Callable[[Queue], None]] = []
+
+    def notify_watchers(self, queue: Queue) -> None:
+        for watcher in self.watchers:
+            watcher(queue)
+
+    def replicate(self, queue: Queue) -> None:
+        """Begin to give replicas to an unreplicated queue of this node that no policy mirrors."""
 
     def may_drain_after_deletion(self, queue: Queue) -> bool:
         """Return whether a deletion may end while the queue's dead letters wait for a node."""
@@ -40,6 +51,7 @@ class QueuePlacement:
 
     def on_queue_dropped(self, queue: Queue) -> None:
         """Forget a deleted queue."""
+        self.notify_watchers(queue)
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)

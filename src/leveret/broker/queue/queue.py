@@ -39,6 +39,7 @@ from leveret.message.message import Message
 from leveret.runtime.future import Future
 from leveret.storage.entry import QueueEntry
 from leveret.storage.queue.backlog import Backlog
+from leveret.storage.queue.stored_state import StoredState
 
 
 @final
@@ -90,6 +91,7 @@ class Queue(Destination):
         self.unacked: i64 = 0
         self.unacked_bytes: i64 = 0
         self._discards: Discards | None = None
+        self.stored_state: StoredState | None = None  # Set by `open_stored_state`.
 
     def description(self) -> str:
         if self.delayed_exchange is not None:
@@ -218,6 +220,17 @@ class Queue(Destination):
     def has_messages_to_move(self) -> bool:
         return self.backend.moving_count() > 0 and self.backlog.damage is None
 
+    def open_stored_state(self) -> StoredState:
+        """Return the table that is kept with a local queue's messages. A new backend closes it."""
+        if self.stored_state is None:
+            self.stored_state = StoredState(self.backlog)
+        return self.stored_state
+
+    def _close_stored_state(self) -> None:
+        if self.stored_state is not None:
+            self.stored_state.close()
+            self.stored_state = None
+
     def count_unacked(self, change: i64, entry: QueueEntry) -> None:
         self.unacked += change
         self.unacked_bytes += change * i64(entry.size)
@@ -273,6 +286,7 @@ class Queue(Destination):
 
     def switch_backend(self, backend: QueueBackend, backlog: Backlog) -> None:
         """Serve the queue through another backend. Its consumers must have been taken off."""
+        self._close_stored_state()
         self.backend.close()
         self.backend, self.backlog = backend, backlog
         if self.pending_delete is None:
@@ -331,6 +345,7 @@ class Queue(Destination):
     def drop(self) -> None:
         """Discard all that a deleted queue still holds, and break its reference cycles."""
         self.discards().count(QUEUE_DELETED, self._held_count())
+        self._close_stored_state()
         self.backend.close()
         self.vhost.on_queue_dropped(self)
         self.backend = NullBackend(self.vhost.dispatcher)

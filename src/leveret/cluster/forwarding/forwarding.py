@@ -55,6 +55,7 @@ class Forwarding(QueuePlacement):
         self.replicated_ids = self.served.replicated_ids
         self.queue_counts: dict[str, int] = {}  # How many queues each node owns.
         self.on_options: Callable[[Queue], None] = _ignore  # Set by `cluster/replication`.
+        self.start_replicating: Callable[[Queue], None] = _ignore  # So is this.
         self.delete_leaderless: Callable[[Queue], Future]  # Set by `cluster/definitions`.
         self._delivered_positions = DeliveredPositions(broker.scheduler)
         self._links: dict[str, ForwardingLink] = {}
@@ -105,6 +106,11 @@ class Forwarding(QueuePlacement):
 
     def on_queue_configured(self, queue: Queue) -> None:
         self.on_options(queue)
+        self.notify_watchers(queue)
+
+    def replicate(self, queue: Queue) -> None:
+        if queue.stored and queue.is_local() and not queue.is_replicated:
+            self.start_replicating(queue)
 
     def on_queue_dropped(self, queue: Queue) -> None:
         self._count_queue(queue.owner_node, -1)
@@ -113,6 +119,7 @@ class Forwarding(QueuePlacement):
         self.served.remove(queue)
         if isinstance(queue.backend, QueueProxy):
             queue.backend.stop_failover()
+        self.notify_watchers(queue)
 
     # Changes of leader
 
@@ -197,6 +204,7 @@ class Forwarding(QueuePlacement):
         self._count_queue(queue.owner_node, -1)
         self._count_queue(node, 1)
         queue.set_owner_node(node)
+        self.notify_watchers(queue)
 
     def _count_queue(self, node: str, change: int) -> None:
         self.queue_counts[node] = self.queue_counts.get(node, 0) + change

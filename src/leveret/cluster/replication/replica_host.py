@@ -63,7 +63,7 @@ class ReplicaHost:
         self.queue = queue
         self._serving = ServingSwitch(context.forwarding, queue)
         self.node, self.boot_id = self._members.local_name, self._members.boot_id
-        self.policy = replication_policy_of(queue)
+        self.policy = replication_policy_of(queue, has_group=True)
         self.requested_placement: TargetPlacement | None = None  # An operator's, until reached.
         # The revision at which this node has been holding back a proposal, and since when.
         self._held_back_revision, self._held_back_since = 0, 0.0

@@ -76,6 +76,7 @@ class Replication:
         self._awaiting_tick: dict[ReplicaHost, None] = {}
         self._tick_timer = Timer(self._scheduler, self._tick_all, steady=True)
         self._is_running = False
+        forwarding.start_replicating = self.replicate
         members.serve_replication(self._connect)
         members.on_gone.append(self._on_peer_gone)
         members.on_up.append(self._on_peer_up)
@@ -202,7 +203,7 @@ class Replication:
     def _on_options_changed(self, queue: Queue) -> None:
         host = self.hosts.get(queue.id)
         if host is not None:
-            host.policy = replication_policy_of(queue)
+            host.policy = replication_policy_of(queue, has_group=True)
             self._request_ticks(host)
         elif (
             queue.id not in self.groups

@@ -38,7 +38,7 @@ from leveret.cluster.definitions.registry import ClusterRegistry
 from leveret.cluster.metadata.operations import MetadataEntry, Put
 from leveret.cluster.restore.repair_plan import assumed_group
 from leveret.storage.queue.backlog import Backlog
-from leveret.storage.subqueue_keys import DEDUPLICATION_SUBQUEUES
+from leveret.storage.subqueue_keys import DEDUPLICATION_SUBQUEUES, STATE_SUBQUEUE
 
 _NAME_STEM_BYTES_MAX = 200
 
@@ -46,10 +46,10 @@ _log = logging.getLogger("leveret.cluster")
 
 
 def has_messages(backlog: Backlog | None) -> bool:
-    """Return whether a backlog holds anything but de-duplication keys."""
+    """Return whether a backlog holds anything but de-duplication keys and its stored state."""
     subqueues = {} if backlog is None else backlog.subqueues
     return any(
-        key not in DEDUPLICATION_SUBQUEUES and not subqueue.is_empty()
+        key not in (*DEDUPLICATION_SUBQUEUES, STATE_SUBQUEUE) and not subqueue.is_empty()
         for key, subqueue in subqueues.items()
     )
 

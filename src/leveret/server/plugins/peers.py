@@ -40,7 +40,7 @@ class PluginPeers:
         self._prefix = f"plugin.{plugin_name}."
         self.name = members.local_name
         # Each reachable node, with the timeouts of the calls to it, which expire if it goes away.
-        self._calls: dict[str, set[asyncio.Timeout]] = {}
+        self._calls: dict[str, dict[asyncio.Timeout, None]] = {}
         self._watchers: list[tuple[_Watcher, _Watcher]] = []
         members.on_up.append(lambda _: self._update_reachable())
         members.on_down.append(lambda _: self._update_reachable())
@@ -70,14 +70,14 @@ class PluginPeers:
             if calls is None:
                 raise PeerDownError(node)
             async with timeout:
-                calls.add(timeout)
+                calls[timeout] = None
                 await self._members.wait_writable(node)
                 return await self._members.call(node, self._prefix + topic, message, answer)
         except (PeerDownError, TimeoutError):
             raise not_found(str(PeerDownError(node))) from None
         finally:
             if calls is not None:
-                calls.discard(timeout)
+                calls.pop(timeout, None)
             self._scheduler.read_clock()
 
     def watch(self, up: _Watcher, down: _Watcher) -> None:
@@ -101,7 +101,7 @@ class PluginPeers:
             for _, down in self._watchers:
                 self._guard(partial(down, name))
         for name in [name for name in usable if name not in self._calls]:
-            self._calls[name] = set()
+            self._calls[name] = {}
             for up, _ in self._watchers:
                 self._guard(partial(up, name))
 

@@ -34,6 +34,7 @@ from leveret.storage.subqueue_keys import (
     DELAY_SUBQUEUE,
     METADATA_SUBQUEUES,
     OUTBOX_SUBQUEUE,
+    STATE_SUBQUEUE,
     TARGET_NAMES_SUBQUEUE,
     is_target_subqueue,
 )
@@ -101,8 +102,9 @@ class DirectoryScan:
         for key, subqueue in backlog.subqueues.items():
             if key not in METADATA_SUBQUEUES:
                 self.report.messages += self._keep_subqueue(subqueue, key, name)
-        if target_names := backlog.subqueues.get(TARGET_NAMES_SUBQUEUE):
-            self._keep_subqueue(target_names, target_names.key, name)
+        for key in (TARGET_NAMES_SUBQUEUE, STATE_SUBQUEUE):
+            if key in backlog.subqueues:
+                self._keep_subqueue(backlog.subqueues[key], key, name)
         keys = [key for key in DEDUPLICATION_SUBQUEUES if key in backlog.subqueues]
         # A key that outlived its message would have the message dropped when it is republished.
         if self.report.lost[name] == lost_before and not self._has_unknown_losses:

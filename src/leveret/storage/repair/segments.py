@@ -18,6 +18,7 @@ from leveret.storage.store import Store
 from leveret.storage.subqueue_keys import (
     DEDUPLICATION_SUBQUEUES,
     DELAYED_SUBQUEUES,
+    STATE_SUBQUEUE,
     TARGET_NAMES_SUBQUEUE,
 )
 
@@ -70,6 +71,8 @@ class SegmentRepairer:
                 findings[-1].effects.append(f"queue {queue!r} forgets some de-duplication keys")
             elif subqueue.key == TARGET_NAMES_SUBQUEUE:
                 findings[-1].effects.append(f"queue {queue!r} may park dead letters that it holds")
+            elif subqueue.key == STATE_SUBQUEUE:
+                findings[-1].effects.append(f"queue {queue!r} forgets part of its MQTT session")
             else:
                 self._report.add_loss(findings[-1], queue, segment.live - readable)
         if file.label is None and file.blocks:

@@ -17,6 +17,7 @@ from leveret.broker.queue.consumers import Consumer
 from leveret.broker.queue.feature import ADMIT, REFUSE, Feature
 from leveret.broker.queue.features.auto_delete import AutoDelete
 from leveret.broker.queue.features.deduplication import Deduplication
+from leveret.broker.queue.features.expiry_exemption import restore_exemption
 from leveret.broker.queue.features.registry import FEATURES
 from leveret.broker.queue.leadership import barrier, holds_leader_lease, lagging_commit
 from leveret.broker.queue.lifecycle import RUNNING, QueueEvent, QueueState
@@ -33,6 +34,7 @@ from leveret.runtime.future import Future, do_nothing
 from leveret.runtime.scheduler import NEVER
 from leveret.storage.entry import QueueEntry
 from leveret.storage.queue.backlog import Backlog
+from leveret.storage.queue.stored_state import has_stored_state
 from leveret.storage.subqueue_keys import (
     DELAYED_SUBQUEUES,
     RETRY_SUBQUEUE,
@@ -76,6 +78,9 @@ class LocalQueue(FeatureHost):
         if has_stored_moves(backlog):
             self.open_mover()
         self.queue.switch_backend(self, backlog)
+        if has_stored_state(backlog):
+            self.queue.open_stored_state()
+            restore_exemption(self.queue)
         if backlog.ready:  # Recovered messages may have deadlines.
             self.on_ready(0)
 
