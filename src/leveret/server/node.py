@@ -21,7 +21,7 @@ from leveret.server.loop_host import LoopHost
 from leveret.server.memory.alarm import MemoryAlarm
 from leveret.server.network.client_socket import Sockets
 from leveret.server.network.listeners import Listeners
-from leveret.server.network.tls import Certificates
+from leveret.server.network.tls import ReloadingTlsContext
 from leveret.server.network.websocket import WebSockets
 from leveret.server.plugins.loading import load_plugins
 from leveret.server.plugins.registry import Plugin
@@ -73,12 +73,15 @@ async def run_node(settings: Settings, node_options: NodeOptions) -> AsyncIterat
 
     The AMQP port opens last, when everything else is ready.
     """
-    certificates = amqp_tls = https_tls = None
-    all_certificates = []
+    messaging_tls = amqp_tls = https_tls = None
+    tls_contexts = []
     if settings.tls_certificate:
-        certificates = Certificates(settings, asks_for_client_certificate=True)
-        all_certificates = [certificates, Certificates(settings, asks_for_client_certificate=False)]
-        amqp_tls, https_tls = (each.context for each in all_certificates)
+        messaging_tls = ReloadingTlsContext(settings, asks_for_client_certificate=True)
+        tls_contexts = [
+            messaging_tls,
+            ReloadingTlsContext(settings, asks_for_client_certificate=False),
+        ]
+        amqp_tls, https_tls = (each.context for each in tls_contexts)
     definitions = _read_definitions(settings)
     with contextlib.ExitStack() as resources:
         host = LoopHost(node_options.clock_ahead_ms)
@@ -94,7 +97,7 @@ async def run_node(settings: Settings, node_options: NodeOptions) -> AsyncIterat
         alarm.check()
         descriptors_max = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         listeners = Listeners(
-            descriptors_max, broker.connection_log, settings.tls_login_field(), certificates
+            descriptors_max, broker.connection_log, settings.tls_login_field(), messaging_tls
         )
         sockets = Sockets(host, broker, listeners.describe)
         host_names = frozenset(map(str.lower, settings.http_host_names))
@@ -107,7 +110,7 @@ async def run_node(settings: Settings, node_options: NodeOptions) -> AsyncIterat
             settings,
             node_options.read_settings or (lambda: settings),
             ConfigurableParts(
-                host, broker, audit, alarm, listeners, websockets, all_certificates, cluster
+                host, broker, audit, alarm, listeners, websockets, tls_contexts, cluster
             ),
         )
         service = Service(

@@ -27,7 +27,7 @@ from leveret.server import logs
 from leveret.server.loop_host import LoopHost
 from leveret.server.memory.alarm import MemoryAlarm, available_memory
 from leveret.server.network.listeners import Listeners
-from leveret.server.network.tls import Certificates
+from leveret.server.network.tls import ReloadingTlsContext
 from leveret.server.network.websocket import WebSockets
 from leveret.server.settings import SettingError, Settings, is_secret
 from leveret.server.settings.changes import Changes, compare
@@ -53,7 +53,7 @@ class ConfigurableParts:
     alarm: MemoryAlarm
     listeners: Listeners
     websockets: WebSockets
-    certificates: list[Certificates]
+    tls_contexts: list[ReloadingTlsContext]
     cluster: ClusterNode | None
 
 
@@ -129,9 +129,9 @@ class Reloader:
         changes = compare(self._settings, wanted)
         switches = []
         if "tls_" not in changes.held_prefixes:
-            switches += [each.prepare(changes.effective) for each in parts.certificates]
+            switches += [each.prepare(changes.effective) for each in parts.tls_contexts]
         elif wanted.tls_certificate:  # The restart would fail with a bad one.
-            Certificates(wanted, asks_for_client_certificate=True)
+            ReloadingTlsContext(wanted, asks_for_client_certificate=True)
         if parts.cluster is not None:
             from leveret.server.clustering import prepare_credentials
 

@@ -16,7 +16,7 @@ from leveret.management.context import Listener
 from leveret.runtime.rate_limited_log import RateLimitedLog
 from leveret.server.control_socket import short_path
 from leveret.server.errors import StartError
-from leveret.server.network.tls import Certificates, describe_tls
+from leveret.server.network.tls import ReloadingTlsContext, describe_tls
 from leveret.storage.layout import CONTROL_SOCKET
 
 _BACKLOG = 4096
@@ -43,9 +43,9 @@ class Listeners:
         descriptors_max: int,
         log: RateLimitedLog,
         login_from: CertificateField,
-        certificates: Certificates | None,
+        tls: ReloadingTlsContext | None,
     ) -> None:
-        self._certificates = certificates
+        self._tls = tls
         self._log = log
         self.login_from = login_from
         self._servers: list[asyncio.Server] = []
@@ -106,7 +106,7 @@ class Listeners:
         endpoint = Endpoint(peer[0], peer[1], own[0], own[1], _is_loopback(peer[0]))
         connection = transport.get_extra_info("ssl_object")
         if connection is not None:
-            if self._certificates is not None and not self._certificates.still_trusts(connection):
+            if self._tls is not None and not self._tls.still_trusts(connection):
                 return None
             describe_tls(endpoint, connection, self.login_from)
         return endpoint

@@ -34,8 +34,8 @@ _FileVersions = list[tuple[int, int, int]]
 _log = logging.getLogger("leveret.tls")
 
 
-class Certificates:
-    """Provides `context` for a listener. Each handshake uses the files as they are at that time."""
+class ReloadingTlsContext:
+    """A listener's TLS `context`, which loads the certificate files again when they change."""
 
     def __init__(self, settings: Settings, *, asks_for_client_certificate: bool) -> None:
         self._settings = settings
