@@ -1,6 +1,7 @@
 """Converts between JSON and the broker's data: field tables, and text that need not be UTF-8."""
 
 import json
+from collections.abc import Callable
 from decimal import Decimal
 from typing import Any, TypeVar
 
@@ -16,6 +17,16 @@ TABLE_BYTES_MAX = 127 << 10  # A table must fit in an AMQP frame.
 Table = dict[str, Any]
 
 _T = TypeVar("_T")
+
+
+def schema_name(name: str) -> Callable[[type[_T]], type[_T]]:
+    """Give a struct another name in the OpenAPI document, where generated clients rely on it."""
+
+    def rename(struct: type[_T]) -> type[_T]:
+        struct.__name__ = name  # msgspec names a schema after this, and has no option for it.
+        return struct
+
+    return rename
 
 
 def to_json(value: object) -> bytes:

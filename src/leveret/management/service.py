@@ -20,7 +20,7 @@ from leveret.management.handling.conditions import conditions_met, etag_header
 from leveret.management.handling.listing import Listing, list_chunks, select_fields
 from leveret.management.handling.query import require_known_parameters
 from leveret.management.http import bodies
-from leveret.management.http.routing import Router, Stored, Stream, without_marks
+from leveret.management.http.routing import Router, Stream, WriteResult, without_marks
 from leveret.management.http.sockets import HttpSocket, SocketRegistry
 from leveret.management.routes import ROUTES
 from leveret.runtime.rate_limited_log import RateLimitedLog
@@ -158,7 +158,7 @@ class Service:
                 answer = Stream[object](list_chunks(call, answer), etag)
         if isinstance(answer, Stream):
             return await bodies.stream_response(request, answer, route.media_type)
-        if answer is None or isinstance(answer, Stored):
+        if answer is None or isinstance(answer, WriteResult):
             return bodies.empty_response(answer)
         return bodies.json_response(select_fields(call, answer), headers=etag)
 

@@ -99,6 +99,12 @@ def test_the_description_has_every_route_once(api):
     assert len({operation["operationId"] for operation in operations}) == len(ROUTES)
 
 
+def test_renamed_classes_keep_their_released_schema_names(api):
+    schemas = api.get("openapi.json")["components"]["schemas"]
+    assert "has_stale_copy" in schemas["Holding"]["required"]
+    assert "moved" in schemas["Moved"]["required"]
+
+
 def test_four_routes_need_no_credentials(api, path_of):
     assert_all_are(200, statuses(api.anonymous(), path_of, [r for r in ROUTES if r.path in OPEN]))
     guarded = [route for route in ROUTES if route.path not in OPEN]

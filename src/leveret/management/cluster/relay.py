@@ -22,7 +22,7 @@ from leveret.management.cluster import lists, metrics, wire
 from leveret.management.errors import ApiError, missing, node_down
 from leveret.management.handling.call import Call, PeerNodes, SharedState
 from leveret.management.handling.listing import Listing
-from leveret.management.http.routing import Stored, Stream
+from leveret.management.http.routing import Stream, WriteResult
 from leveret.management.json_codec import to_json
 from leveret.message.table import to_bytes
 
@@ -94,7 +94,7 @@ class Relay(PeerNodes):
                 return Stream[object](_data_of(first, parts))
             await parts.aclose()
             if first.status < 300:
-                return Stored(first.status == 201)
+                return WriteResult(first.status == 201)
             if first.status != 404 or len(nodes) == 1:
                 raise ApiError(first.status, msgspec.Raw(first.data))
         raise missing()

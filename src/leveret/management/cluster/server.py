@@ -14,7 +14,7 @@ from leveret.management.errors import ApiError, from_refusal, unavailable
 from leveret.management.handling import access
 from leveret.management.handling.call import Call, RequestInfo, SharedState
 from leveret.management.handling.listing import Listing, list_chunks, select_fields
-from leveret.management.http.routing import Router, Stored, Stream
+from leveret.management.http.routing import Router, Stream, WriteResult
 from leveret.management.impact import counting
 from leveret.management.json_codec import from_json, to_json
 from leveret.message.table import to_text
@@ -84,7 +84,7 @@ class RelayServer:
             parts = _split_into_parts(
                 answer.chunks if isinstance(answer, Stream) else list_chunks(call, answer)
             )
-        elif answer is None or isinstance(answer, Stored):
+        elif answer is None or isinstance(answer, WriteResult):
             yield wire.ResponsePart(201 if answer and answer.is_new else 204, is_last=True)
             return
         else:

@@ -13,7 +13,7 @@ import msgspec
 
 from leveret.management.errors import ApiError, bad_request
 from leveret.management.handling.listing import Listing
-from leveret.management.http.routing import DRY_RUN_PREFIX, Route, Stored
+from leveret.management.http.routing import DRY_RUN_PREFIX, Route, WriteResult
 from leveret.management.statistics.history import Details
 
 _LIST = ("page", "page_size", "name", "use_regex", "search", "sort", "sort_reverse")
@@ -67,7 +67,7 @@ def parameters_of(route: Route) -> list[str]:
 
 def takes_at_most(route: Route) -> bool:
     """Whether a route takes `at_most`, and then answers with its impact in place of 201 or 204."""
-    is_plain = {Stored, type(None)} & set(get_args(route.answer_type()))
+    is_plain = {WriteResult, type(None)} & set(get_args(route.answer_type()))
     return route.has_dry_run and not route.is_dry_run() and bool(is_plain)
 
 

@@ -3,13 +3,15 @@
 from msgspec import UNSET, Struct, UnsetType
 
 from leveret.broker.inspection.move import Move
+from leveret.management.json_codec import schema_name
 
 _KEPT_MAX = 1000
 
 Key = tuple[str, str, str, str]  # The user, the virtual host, the queue and the id.
 
 
-class Moved(Struct):
+@schema_name("Moved")
+class MoveResult(Struct):
     """The result of a move.
 
     `problem` says why some messages did not move. `blocked` are the targets that were full or down.
@@ -24,15 +26,15 @@ class Moved(Struct):
     done: bool | UnsetType = UNSET
 
 
-def progress_of(move: Move | Moved) -> Moved:
-    if isinstance(move, Moved):
+def progress_of(move: Move | MoveResult) -> MoveResult:
+    if isinstance(move, MoveResult):
         return move
     problem = move.problem
     texts = ("", "") if problem is None else (problem.detail, problem.cause or "refused")
-    return Moved(move.moved, move.skipped, *texts, list(move.blocked), move.done.done)
+    return MoveResult(move.moved, move.skipped, *texts, list(move.blocked), move.done.done)
 
 
-class RecentMoves(dict[Key, Move | Moved]):
+class RecentMoves(dict[Key, Move | MoveResult]):
     """The latest moves that have an id. Of a finished one, only the result is kept."""
 
     def remember(self, key: Key, move: Move) -> None:

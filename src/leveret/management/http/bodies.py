@@ -90,7 +90,7 @@ def json_response(
     )
 
 
-def empty_response(stored: routing.Stored | None) -> web.Response:
+def empty_response(stored: routing.WriteResult | None) -> web.Response:
     location = {"Location": stored.location} if stored and stored.location else {}
     return web.Response(status=201 if stored and stored.is_new else 204, headers=HEADERS | location)
 

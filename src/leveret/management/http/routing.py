@@ -34,7 +34,7 @@ class Right(Enum):
 
 
 @dataclass(frozen=True)
-class Stored:
+class WriteResult:
     """A handler's answer to a write: 201 if the object is new, otherwise 204."""
 
     is_new: bool

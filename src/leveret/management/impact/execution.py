@@ -7,7 +7,7 @@ from leveret.management.errors import ApiError, bad_request
 from leveret.management.handling.call import Call, whole_number
 from leveret.management.impact.analysis import ImpactAnalysis
 from leveret.management.impact.counting import QueueCounter
-from leveret.management.impact.report import Grown, Impact, Totals
+from leveret.management.impact.report import AtMostExceeded, Impact, Totals
 from leveret.management.views.replicas import node_of
 from leveret.runtime.future import Future, do_nothing
 
@@ -101,4 +101,4 @@ def _require_within(impact: Impact, bounds: dict[str, int]) -> None:
         grown.append("some queues cannot be counted")
     if grown:
         reason = f"Nothing was done, since what it would remove has grown: {', '.join(grown)}"
-        raise ApiError(409, Grown("conflict", reason, "grown", {}, impact=impact))
+        raise ApiError(409, AtMostExceeded("conflict", reason, "grown", {}, impact=impact))

@@ -155,7 +155,7 @@ class Impact(Struct):
     imported: Imported | None
 
 
-class Grown(Problem, kw_only=True):
+class AtMostExceeded(Problem, kw_only=True):
     """The refusal of a request that would remove more than its `at_most` allows."""
 
     impact: Impact

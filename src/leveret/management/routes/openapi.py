@@ -9,8 +9,8 @@ from leveret import __version__
 from leveret.management.errors import Problem
 from leveret.management.handling.listing import PAGE_SIZE_MAX, Listing, Page
 from leveret.management.handling.query import parameters_of, structs_in, takes_at_most
-from leveret.management.http.routing import JSON, Right, Route, Stored, Stream, Upload
-from leveret.management.impact.report import Grown, Impact
+from leveret.management.http.routing import JSON, Right, Route, Stream, Upload, WriteResult
+from leveret.management.impact.report import AtMostExceeded, Impact
 from leveret.management.json_codec import Table
 from leveret.management.routes.operations.checks.answers import Healthy, Unhealthy
 
@@ -154,12 +154,12 @@ def _responses(route: Route, schemas: _Schemas) -> Table:
         if route.is_dry_run():
             return responses
         if takes_at_most(route):
-            responses["409"] = with_json("More than `at_most`", schemas.of_answer(Grown))
+            responses["409"] = with_json("More than `at_most`", schemas.of_answer(AtMostExceeded))
         answer = next(kind for kind in get_args(answer) if kind is not Impact)
         answer = None if answer is type(None) else answer
-    if answer is Stored:
+    if answer is WriteResult:
         responses["201"] = {"description": "Created"}
-    if answer in (Stored, None):
+    if answer in (WriteResult, None):
         responses["204"] = {"description": "Done"}
     elif route.media_type != JSON:
         responses["200"] = {"description": "OK", "content": {route.media_type: {}}}

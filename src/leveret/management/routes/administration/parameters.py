@@ -14,7 +14,7 @@ from leveret.management.errors import bad_request, found
 from leveret.management.handling.access import require_tag
 from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, listed
-from leveret.management.http.routing import Right, Routes, Stored
+from leveret.management.http.routing import Right, Routes, WriteResult
 from leveret.management.impact.analysis import ImpactAnalysis
 from leveret.management.impact.components import analyse_parameter
 from leveret.management.impact.execution import execute
@@ -77,11 +77,11 @@ async def get_policy(call: Call) -> views.Policy:
 
 @routes.add("PUT /api/operator-policies/{vhost}/{name}", Right.ADMINISTRATOR, **_POLICY_CHANGE)
 @routes.add("PUT /api/policies/{vhost}/{name}", Right.POLICYMAKER, **_POLICY_CHANGE)
-async def put_policy(call: Call, body: PolicyBody) -> Impact | Stored:
+async def put_policy(call: Call, body: PolicyBody) -> Impact | WriteResult:
     """Create or replace a policy. It is in effect by the time of the response."""
     vhost, name, operator = call.vhost(), call.path["name"], _is_operator_policy(call)
     is_new = (operator, name) not in vhost.policies.by_name
-    return await _put(call, body.record(vhost.name, name, operator=operator)) or Stored(is_new)
+    return await _put(call, body.record(vhost.name, name, operator=operator)) or WriteResult(is_new)
 
 
 async def _put(call: Call, parameter: changes.Parameter) -> Impact | None:
@@ -182,7 +182,7 @@ async def get_parameter(call: Call) -> views.Parameter:
 @routes.add(
     f"PUT {_PARAMETER}", Right.POLICYMAKER, etag_source=_current_parameter, has_dry_run=True
 )
-async def put_parameter(call: Call, body: ParameterBody) -> Impact | Stored:
+async def put_parameter(call: Call, body: ParameterBody) -> Impact | WriteResult:
     """Store a parameter. A shovel's is validated and started. A federation's is only stored."""
     _require_may_change(call)
     path, is_new = call.path, not _parameters(call)
@@ -193,7 +193,7 @@ async def put_parameter(call: Call, body: ParameterBody) -> Impact | Stored:
         _require_valid_upstream(value)
     if isinstance(parameter, ParameterRecord):
         parameter = call.broker.parameters.validate(parameter, call.user, call.broker.vhosts)
-    return await _put(call, parameter) or Stored(is_new)
+    return await _put(call, parameter) or WriteResult(is_new)
 
 
 @routes.add(
@@ -238,13 +238,13 @@ async def get_global_parameter(call: Call) -> views.GlobalParameter:
 
 
 @routes.add("PUT /api/global-parameters/{name}", Right.POLICYMAKER)
-async def put_global_parameter(call: Call, body: ParameterBody) -> Stored:
+async def put_global_parameter(call: Call, body: ParameterBody) -> WriteResult:
     """Store a global parameter."""
     is_new = ("", "", call.path["name"]) not in call.broker.parameters.by_key
     parameter = changes.read_parameter("", "", call.path["name"], body.value)
     _require_unmasked(body.value)
     await call.wait(changes.put_parameter(call.broker, parameter, call.actor))
-    return Stored(is_new)
+    return WriteResult(is_new)
 
 
 @routes.add("DELETE /api/global-parameters/{name}", Right.POLICYMAKER)

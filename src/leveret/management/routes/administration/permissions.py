@@ -6,7 +6,7 @@ from leveret.management.definitions import schemas
 from leveret.management.errors import bad_request, found
 from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, listed
-from leveret.management.http.routing import Right, Routes, Stored
+from leveret.management.http.routing import Right, Routes, WriteResult
 from leveret.management.impact.execution import execute
 from leveret.management.impact.removal import analyse_user_removal
 from leveret.management.impact.report import Impact
@@ -72,13 +72,13 @@ async def get_permission(call: Call) -> views.Permission:
 @routes.add(
     f"PUT {_PERMISSION}", Right.ADMINISTRATOR, etag_source=_current_permission, checks_vhost=False
 )
-async def put_permission(call: Call, body: schemas.PermissionBody) -> Stored:
+async def put_permission(call: Call, body: schemas.PermissionBody) -> WriteResult:
     """Set what a user may do in a virtual host. This also applies to their open connections."""
     user, vhost = _grantee(call)
     is_new = vhost not in user.permissions
     record = PermissionRecord(0, user.name, vhost, body.configure, body.write, body.read)
     await call.wait(call.broker.put_definition(record, call.actor))
-    return Stored(is_new)
+    return WriteResult(is_new)
 
 
 @routes.add(
@@ -114,14 +114,14 @@ async def get_topic_permissions(call: Call) -> list[views.TopicPermission]:
 
 
 @routes.add(f"PUT {_TOPICS}", Right.ADMINISTRATOR, etag_source=_current_topics, checks_vhost=False)
-async def put_topic_permission(call: Call, body: schemas.TopicPermissionBody) -> Stored:
+async def put_topic_permission(call: Call, body: schemas.TopicPermissionBody) -> WriteResult:
     """Set which routing keys a user may use with a topic exchange."""
     user, vhost = _grantee(call)
     exchange = require_short("an exchange name", body.exchange, "exchange")
     is_new = (vhost, exchange) not in user.topic_permissions
     record = TopicPermissionRecord(0, user.name, vhost, exchange, body.write, body.read)
     await call.wait(call.broker.put_definition(record, call.actor))
-    return Stored(is_new)
+    return WriteResult(is_new)
 
 
 @routes.add(f"DELETE {_TOPICS}/{{exchange}}", Right.ADMINISTRATOR)

@@ -17,7 +17,7 @@ from leveret.management.handling.access import keep_session
 from leveret.management.handling.call import Call
 from leveret.management.handling.conditions import require_conditions
 from leveret.management.handling.listing import Listing, listed
-from leveret.management.http.routing import Right, Routes, Stored
+from leveret.management.http.routing import Right, Routes, WriteResult
 from leveret.management.impact.execution import execute
 from leveret.management.impact.removal import analyse_user_removal
 from leveret.management.impact.report import Impact
@@ -137,7 +137,7 @@ async def get_user(call: Call) -> views.User:
 
 
 @routes.add("PUT /api/users/{user}", Right.ADMINISTRATOR, etag_source=_current_user)
-async def put_user(call: Call, body: schemas.UserBody) -> Stored:
+async def put_user(call: Call, body: schemas.UserBody) -> WriteResult:
     """Create a user, or replace their password and tags."""
     hashed = await changes.hash_password(call.context, body.password)
     async with call.shared.user_changes:
@@ -152,7 +152,7 @@ async def put_user(call: Call, body: schemas.UserBody) -> Stored:
         await call.wait(changes.put_user(call.broker, record, body.password, call.actor))
         async for permission in call.slicer.iterate(permissions):
             await call.wait(call.broker.put_definition(permission, call.actor))
-    return Stored(current is None)
+    return WriteResult(current is None)
 
 
 def _first_permissions(call: Call, body: schemas.UserBody) -> list[PermissionRecord]:

@@ -8,7 +8,7 @@ from leveret.management.definitions import changes, schemas
 from leveret.management.errors import ApiError, Problem, bad_request
 from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, listed
-from leveret.management.http.routing import Right, Routes, Stored
+from leveret.management.http.routing import Right, Routes, WriteResult
 from leveret.management.impact.execution import execute
 from leveret.management.impact.removal import analyse_vhost_removal
 from leveret.management.impact.report import Impact
@@ -72,7 +72,7 @@ async def get_vhost(call: Call) -> Vhost:
 @routes.add(
     "PUT /api/vhosts/{vhost}", Right.ADMINISTRATOR, etag_source=_current, checks_vhost=False
 )
-async def put_vhost(call: Call, body: schemas.VhostBody | None) -> Stored:
+async def put_vhost(call: Call, body: schemas.VhostBody | None) -> WriteResult:
     """Create or change a virtual host. Its creator gets every right in it."""
     body = body or schemas.VhostBody()
     if schemas.is_set(body.tracing):
@@ -82,7 +82,7 @@ async def put_vhost(call: Call, body: schemas.VhostBody | None) -> Stored:
         current.record if current else call.broker.new_vhost_record(call.path["vhost"])
     )
     await call.wait(changes.put_vhost(call.broker, record, call.user, call.actor))
-    return Stored(current is None)
+    return WriteResult(current is None)
 
 
 @routes.add(

@@ -12,7 +12,7 @@ from leveret.broker.inspection.reachability import Reachability, dead_letter_rou
 from leveret.broker.queue.queue import Queue
 from leveret.management.errors import bad_request, found
 from leveret.management.handling.call import Call
-from leveret.management.handling.recent_moves import Key, Moved, progress_of
+from leveret.management.handling.recent_moves import Key, MoveResult, progress_of
 from leveret.management.http.routing import Right, Routes
 from leveret.management.impact.analysis import ImpactAnalysis
 from leveret.management.impact.counting import QueueCounter
@@ -60,7 +60,7 @@ class DeadLetters(Struct):
 
 
 @routes.add(f"POST {_QUEUE}/move", Right.MANAGEMENT, has_dry_run=True)
-async def move_messages(call: Call, body: MoveRequest) -> Moved | Impact:
+async def move_messages(call: Call, body: MoveRequest) -> MoveResult | Impact:
     """Move ready messages to another queue, or back to where they died."""
     source = readable_queue_in_path(call).name
     if is_bounded(call):
@@ -76,11 +76,11 @@ async def move_messages(call: Call, body: MoveRequest) -> Moved | Impact:
     if isinstance(move, Move):
         await call.wait(move.done)
     result = progress_of(move)
-    return Moved(result.moved, result.skipped, result.problem) if key is None else result
+    return MoveResult(result.moved, result.skipped, result.problem) if key is None else result
 
 
 @routes.add(f"GET {_QUEUE}/moves/{{id}}", Right.MANAGEMENT)
-async def get_move(call: Call) -> Moved:
+async def get_move(call: Call) -> MoveResult:
     """Show the progress of the user's move with this id. 404 if the queue's node knows of none."""
     readable_queue_in_path(call)
     return progress_of(found(call.shared.moves.get(_key(call, call.path["id"]))))

@@ -7,12 +7,14 @@ from leveret.management.errors import bad_request, missing
 from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, by_names, listed
 from leveret.management.http.routing import Right, Routes
+from leveret.management.json_codec import schema_name
 from leveret.management.views.topology import kind_and_name
 
 routes = Routes()
 
 
-class Holding(Struct):
+@schema_name("Holding")
+class QueueOnOneNode(Struct):
     """A queue, or a delayed exchange, whose messages are on one node only.
 
     With `has_stale_copy` it is not deleted with its node, but stays down until that stale replica
@@ -26,15 +28,15 @@ class Holding(Struct):
 
 
 @routes.add("GET /api/nodes/{node}/holdings", Right.ADMINISTRATOR)
-async def list_holdings(call: Call) -> Listing[Holding]:
+async def list_holdings(call: Call) -> Listing[QueueOnOneNode]:
     """List the queues and delayed exchanges whose messages would be lost with that node."""
     node, cluster = member_in_path(call), call.context.cluster
     if cluster is None:
         return listed([])
     from leveret.cluster.forget_node import has_stale_replica, queues_only_on
 
-    def view(call: Call, queue: Queue) -> Holding:
-        return Holding(
+    def view(call: Call, queue: Queue) -> QueueOnOneNode:
+        return QueueOnOneNode(
             queue.vhost.name, *kind_and_name(queue), has_stale_replica(cluster, queue, node)
         )
 

@@ -14,7 +14,7 @@ from leveret.management.errors import bad_request, unavailable
 from leveret.management.handling.call import Call
 from leveret.management.http.routing import Right, Routes
 from leveret.management.routes.operations.checks.queues import unreplicated_queues
-from leveret.management.routes.operations.members import Holding, member_in_path
+from leveret.management.routes.operations.members import QueueOnOneNode, member_in_path
 from leveret.management.routes.operations.relocation import move_to_other_nodes
 from leveret.management.routes.topology.exchanges import exchange_in_path
 from leveret.management.routes.topology.queues import queue_in_path
@@ -61,7 +61,7 @@ class Outcome(Struct):
     problem: str
 
 
-class KeptQueue(Holding):
+class KeptQueue(QueueOnOneNode):
     """A queue, or a delayed exchange, that a drained node still serves."""
 
     is_replicated: bool  # Whether it has a member on another node.

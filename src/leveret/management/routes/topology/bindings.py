@@ -12,7 +12,7 @@ from leveret.management.definitions.schemas import BindingBody
 from leveret.management.errors import found, is_allowed
 from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, by_names
-from leveret.management.http.routing import Right, Routes, Stored
+from leveret.management.http.routing import Right, Routes, WriteResult
 from leveret.management.impact.analysis import ImpactAnalysis
 from leveret.management.impact.execution import execute
 from leveret.management.impact.removal import analyse_removal
@@ -140,7 +140,7 @@ async def list_bindings_between(call: Call) -> Listing[Binding]:
 
 @routes.add(f"POST {_TO_EXCHANGE}", Right.MANAGEMENT)
 @routes.add(f"POST {_TO_QUEUE}", Right.MANAGEMENT)
-async def bind(call: Call, body: BindingBody) -> Stored:
+async def bind(call: Call, body: BindingBody) -> WriteResult:
     """Create a binding. `Location` ends in its `properties_key`, escaped for a URL."""
     source, destination, to_queue = _ends(call)
     key, arguments = body.key(), to_table(body.arguments)
@@ -156,7 +156,7 @@ async def bind(call: Call, body: BindingBody) -> Stored:
     stored = vhost.find_binding(start, end, key, arguments)  # A cluster adds a new one only later.
     await call.wait(committed)
     props = properties_key(key, arguments if stored is None else stored.arguments)
-    return Stored(True, f"{quote(destination, safe='')}/{quote(props, safe='')}")
+    return WriteResult(True, f"{quote(destination, safe='')}/{quote(props, safe='')}")
 
 
 @routes.add(f"GET {_TO_EXCHANGE}/{{props}}", Right.MANAGEMENT)

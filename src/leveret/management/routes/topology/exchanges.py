@@ -8,7 +8,7 @@ from leveret.management.definitions.schemas import ExchangeBody, is_set, new_nam
 from leveret.management.errors import found
 from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, by_names
-from leveret.management.http.routing import Right, Routes, Stored
+from leveret.management.http.routing import Right, Routes, WriteResult
 from leveret.management.impact.analysis import ImpactAnalysis
 from leveret.management.impact.execution import Check, execute_async, forward_if_bounded
 from leveret.management.impact.removal import analyse_removal, require_deletable
@@ -70,7 +70,7 @@ async def get_exchange(call: Call) -> ExchangeInFull:
 
 
 @routes.add("PUT /api/exchanges/{vhost}/{name}", Right.MANAGEMENT, etag_source=_current)
-async def put_exchange(call: Call, body: ExchangeBody) -> Stored:
+async def put_exchange(call: Call, body: ExchangeBody) -> WriteResult:
     """Declare an exchange."""
     name = exchange_name(new_name("exchange", call.path["name"]))
     arguments, is_new = to_table(body.arguments), name not in call.vhost().exchanges
@@ -84,7 +84,7 @@ async def put_exchange(call: Call, body: ExchangeBody) -> Stored:
         arguments=arguments,
     )
     await call.wait(await call.run(declare))
-    return Stored(is_new)
+    return WriteResult(is_new)
 
 
 @routes.add(

@@ -14,7 +14,7 @@ from leveret.management.definitions.schemas import QueueBody, is_set, new_name
 from leveret.management.errors import bad_request, found
 from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, by_names
-from leveret.management.http.routing import Right, Routes, Stored
+from leveret.management.http.routing import Right, Routes, WriteResult
 from leveret.management.impact import execution
 from leveret.management.impact.analysis import ImpactAnalysis
 from leveret.management.impact.removal import analyse_removal, purged, require_deletable
@@ -167,7 +167,7 @@ async def get_queue(call: Call) -> QueueInFull:
 
 
 @routes.add("PUT /api/queues/{vhost}/{name}", Right.MANAGEMENT, etag_source=_current)
-async def put_queue(call: Call, body: PlacedQueueBody) -> Stored:
+async def put_queue(call: Call, body: PlacedQueueBody) -> WriteResult:
     """Declare a queue."""
     name = new_name("queue", call.path["name"])
     durable, auto_delete = is_set(body.durable), is_set(body.auto_delete)
@@ -185,7 +185,7 @@ async def put_queue(call: Call, body: PlacedQueueBody) -> Stored:
         )
     )
     await call.wait(declared.committed)
-    return Stored(is_new)
+    return WriteResult(is_new)
 
 
 @routes.add(
