@@ -73,7 +73,7 @@ def decoded(reads):
 
 
 def test_every_message_is_pinned():
-    assert {type(message) for message, _ in PINNED} == set(get_args(messages.Message))
+    assert {type(message) for message, _ in PINNED} == set(get_args(messages.ReplicationMessage))
 
 
 @pytest.mark.parametrize(("message", "sent"), PINNED, ids=[sent[0] for _, sent in PINNED])

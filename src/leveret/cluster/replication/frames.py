@@ -11,7 +11,7 @@ from typing import Protocol
 import msgspec
 
 from leveret.cluster.errors import LinkError
-from leveret.cluster.replication.protocol.messages import Message
+from leveret.cluster.replication.protocol.messages import ReplicationMessage
 from leveret.protocols.common.input_buffer import InputBuffer
 
 _HEADER = struct.Struct(">BIqq")
@@ -23,7 +23,7 @@ _RELEASE = 4
 _VERSION = 1  # Release b2f73c3 reads this in a MESSAGE, and takes 0 for a node that cannot share.
 _PAYLOAD_BYTES_MAX = 1 << 30  # One entry holds a whole transaction.
 
-_DECODER = msgspec.msgpack.Decoder(Message)
+_DECODER = msgspec.msgpack.Decoder(ReplicationMessage)
 # `Operations.shared` travels in a frame of its own, so a message says only that it is set.
 _ENCODER = msgspec.msgpack.Encoder(enc_hook=bool)
 
@@ -31,7 +31,7 @@ _ENCODER = msgspec.msgpack.Encoder(enc_hook=bool)
 class FrameHandler(Protocol):
     """Receives the frames of a replication link."""
 
-    def on_message(self, queue_id: int, message: Message, size: int) -> None:
+    def on_message(self, queue_id: int, message: ReplicationMessage, size: int) -> None:
         """Take a protocol message for one queue's member. It had `size` bytes on the link."""
 
     def on_body_start(self, file_id: int, body_bytes: int) -> None:
@@ -47,7 +47,7 @@ class FrameHandler(Protocol):
         """Release the body files and shared messages, which nothing more will refer to."""
 
 
-def encode_message(queue_id: int, message: Message) -> tuple[bytes, bytes]:
+def encode_message(queue_id: int, message: ReplicationMessage) -> tuple[bytes, bytes]:
     """Return the header and the payload, which may be too large to copy."""
     payload = _ENCODER.encode(message)
     return _HEADER.pack(_MESSAGE, len(payload), queue_id, _VERSION), payload

@@ -11,13 +11,13 @@ from leveret.broker.link import Link
 from leveret.cluster.replication import frames
 from leveret.cluster.replication.protocol.messages import (
     AppendEntry,
-    Message,
     Operations,
+    ReplicationMessage,
     SnapshotChunk,
     SnapshotEnd,
 )
 from leveret.cluster.replication.receive_buffer import Receive, ReceiveBuffer
-from leveret.message.message import Message as BodyCarrier
+from leveret.message.message import Message
 from leveret.protocols.common.input_buffer import InputBuffer
 from leveret.protocols.common.output_buffer import OutputBuffer
 from leveret.runtime.future import do_nothing
@@ -82,7 +82,7 @@ class ReplicationLink:
 
     # Sending
 
-    def send(self, queue_id: int, message: Message, source: Backlog | None) -> None:
+    def send(self, queue_id: int, message: ReplicationMessage, source: Backlog | None) -> None:
         """Send a message after the data that it names. `source` is told of a damaged body file."""
         operations = _operations_in(message)
         if operations is not None:
@@ -96,12 +96,12 @@ class ReplicationLink:
 
     def _send_frame(self, header: bytes, payload: bytes) -> None:
         self.output.send(header)
-        self.output.send_body(BodyCarrier(b"", b"", payload), None)
+        self.output.send_body(Message(b"", b"", payload), None)
 
     def _send_file(self, file_id: int, source: Backlog | None) -> None:
         if file_id in self._sent_file_ids:
             return
-        carrier = BodyCarrier(b"", b"", b"")
+        carrier = Message(b"", b"", b"")
         carrier.file = file = self._bodies.files[file_id]
         self.output.send(frames.encode_body_start(file_id, file.size))
         self.output.send_framed_body(carrier, source, frames.encode_body_chunk)
@@ -114,7 +114,7 @@ class ReplicationLink:
 
     # Receiving
 
-    def on_message(self, queue_id: int, message: Message, size: int) -> None:
+    def on_message(self, queue_id: int, message: ReplicationMessage, size: int) -> None:
         operations = _operations_in(message)
         if operations is None:
             self._receive(queue_id, message)
@@ -159,7 +159,7 @@ class ReplicationLink:
             operations.shared = self._shared
 
 
-def _operations_in(message: Message) -> Operations | None:
+def _operations_in(message: ReplicationMessage) -> Operations | None:
     if isinstance(message, SnapshotEnd):
         return message.tail.operations
     return message.operations if isinstance(message, AppendEntry | SnapshotChunk) else None

@@ -8,13 +8,13 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from leveret.cluster.replication.protocol.messages import Message
+from leveret.cluster.replication.protocol.messages import ReplicationMessage
 from leveret.message.message import BodyFile
 from leveret.runtime.future import next_turn
 from leveret.storage.store import Store
 
 # Takes a queue's id and a message for it, or None if this node had no room for the message.
-Receive = Callable[[int, Message | None], None]
+Receive = Callable[[int, ReplicationMessage | None], None]
 
 _BYTES_MAX = 128 << 20  # Twice what a leader leaves uncommitted.
 _OVERHEAD_BYTES = 512
@@ -24,7 +24,7 @@ _RETRY_MS = 2
 
 class _Buffered(NamedTuple):
     queue_id: int
-    message: Message
+    message: ReplicationMessage
     files: list[BodyFile]
     size: int
 
@@ -38,7 +38,9 @@ class ReceiveBuffer:
         self.messages: deque[_Buffered] = deque()
         self._bytes = 0
 
-    def add(self, queue_id: int, message: Message, files: list[BodyFile], size: int) -> None:
+    def add(
+        self, queue_id: int, message: ReplicationMessage, files: list[BodyFile], size: int
+    ) -> None:
         """Keep a message and its body files, or report that there is no room for it."""
         size += _OVERHEAD_BYTES
         is_first = not self.messages

@@ -17,7 +17,7 @@ from leveret.cluster.replication.link import ReplicationLink
 from leveret.cluster.replication.placement import choose_placement
 from leveret.cluster.replication.protocol.interfaces import Replica
 from leveret.cluster.replication.protocol.member import GroupMember
-from leveret.cluster.replication.protocol.messages import Message
+from leveret.cluster.replication.protocol.messages import ReplicationMessage
 from leveret.cluster.replication.protocol.state import GroupTiming
 from leveret.cluster.replication.protocol.throttle import CatchUpThrottle
 from leveret.cluster.replication.serving import ServingSwitch
@@ -95,7 +95,7 @@ class ReplicaHost:
         peer = self._members.peers.get(node)
         return peer.boot_id if peer and peer.is_live else ""
 
-    def send(self, node: str, message: Message) -> None:
+    def send(self, node: str, message: ReplicationMessage) -> None:
         link, leader = self._context.links.get(node), self.member.leader
         if link is not None:
             replica = None if leader is None else leader.replica

@@ -23,7 +23,7 @@ from leveret.cluster.replica_group import ReplicaGroup
 from leveret.cluster.replication.group_creation import GroupCreation
 from leveret.cluster.replication.group_store import GroupStore
 from leveret.cluster.replication.link import ReplicationLink
-from leveret.cluster.replication.protocol.messages import Message
+from leveret.cluster.replication.protocol.messages import ReplicationMessage
 from leveret.cluster.replication.protocol.state import GroupTiming
 from leveret.cluster.replication.protocol.throttle import CatchUpThrottle
 from leveret.cluster.replication.replica_host import HostContext, ReplicaHost
@@ -237,7 +237,7 @@ class Replication:
             for host in list(self.hosts.values()):
                 host.member.on_link(node)
 
-    def _on_message(self, node: str, queue_id: int, message: Message | None) -> None:
+    def _on_message(self, node: str, queue_id: int, message: ReplicationMessage | None) -> None:
         host = self.hosts.get(queue_id)
         if host is None:  # Once the watch shows the queue, its new member polls the leader.
             return

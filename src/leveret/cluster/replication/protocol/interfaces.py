@@ -4,7 +4,12 @@ from collections.abc import Callable
 from typing import Protocol
 
 from leveret.cluster.replica_group import ReplicaGroup, TargetPlacement
-from leveret.cluster.replication.protocol.messages import Cursors, Message, Operations, SnapshotTail
+from leveret.cluster.replication.protocol.messages import (
+    Cursors,
+    Operations,
+    ReplicationMessage,
+    SnapshotTail,
+)
 
 
 class Replica(Protocol):
@@ -116,7 +121,7 @@ class Environment(Protocol):
     def boot_id_of(self, node: str) -> str:
         """Return any node's boot id. It is empty for another node whose lease has ended."""
 
-    def send(self, node: str, message: Message) -> None:
+    def send(self, node: str, message: ReplicationMessage) -> None:
         """Send a message, or drop it if there is no link."""
 
     def is_overloaded(self, node: str) -> bool:

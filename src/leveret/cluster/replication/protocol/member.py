@@ -13,7 +13,7 @@ from leveret.cluster.replication.protocol.messages import (
     Fenced,
     FromFollower,
     LastInSync,
-    Message,
+    ReplicationMessage,
     Status,
     StatusRequest,
 )
@@ -85,7 +85,7 @@ class GroupMember(MemberState):
                 self._election.on_link(node)
             self.reconcile()
 
-    def on_message(self, node: str, message: Message) -> None:
+    def on_message(self, node: str, message: ReplicationMessage) -> None:
         leader = self.leader
         if isinstance(message, FromFollower):
             if leader is not None:

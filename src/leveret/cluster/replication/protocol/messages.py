@@ -137,4 +137,4 @@ class Status(_Message, tag="Standing"):
 
 FromLeader = BeginSession | SnapshotChunk | SnapshotEnd | AppendEntry
 FromFollower = SessionAccepted | ChunkAck | Ack | SessionAborted
-Message = FromLeader | FromFollower | Fenced | StatusRequest | Status
+ReplicationMessage = FromLeader | FromFollower | Fenced | StatusRequest | Status
