@@ -54,8 +54,8 @@ class ServingSwitch:
                     local.close()
             if not is_wanted():
                 return
-        elif (keys := feature_of(queue, Deduplication)) is not None:
-            keys.make_keys_durable()
+        elif (deduplication := feature_of(queue, Deduplication)) is not None:
+            deduplication.make_keys_durable()
         assert backlog.replicator is not None
         backlog.replicator.on_commit = local.wake
         self._forwarding.lead(queue, local, epoch)

@@ -89,7 +89,7 @@ class Channel:
         self._vhost = client.vhost
         self._sink = ChannelSink(connection.output, connection.client_info, number)
         self._session = Session(client, self._sink, number)
-        self._sink.listen(self._notify, self._fail_without_method)
+        self._sink.listen(self._send_cancel, self._fail_without_method)
         self._context = ChannelContext(connection, connection.client_info, self._session)
         self._expects: i64 = METHOD
         self._has_ended = False
@@ -102,7 +102,7 @@ class Channel:
         self._is_answering = False
         self._request: Future[Reply | None] | None = None  # Its handler, if that is waiting.
         self._reply: Reply | None = None  # Its reply, if that is waiting.
-        self._notices = b""  # Consumer cancellations, which must follow its reply.
+        self._held_cancels = b""  # `basic.cancel` frames, which must follow its reply.
         # The publish in progress.
         self._address = NO_ADDRESS  # Its exchange and routing key, still encoded.
         self._scan_cache = ScanCache()
@@ -154,7 +154,7 @@ class Channel:
         """Stop publishing and consuming. The future is done when its messages are requeued."""
         request = self._request
         self._has_ended, self._is_answering = True, False
-        self._request, self._reply, self._notices = None, None, b""
+        self._request, self._reply, self._held_cancels = None, None, b""
         if self.awaited is not None:
             self.awaited.remove_callback(self._wake)
             self._wake()
@@ -254,7 +254,7 @@ class Channel:
             self._fail(as_refusal(request.error), self._method_id)
 
     def _answer(self, reply: Reply | None) -> None:
-        """Send the reply as soon as it is due, and then the notices that waited for it."""
+        """Send the reply as soon as it is due, and then the cancels that waited for it."""
         if reply is not None:
             after = reply.after
             if after is not None and not after.done:
@@ -267,14 +267,14 @@ class Channel:
             if len(reply.frame):
                 self._connection.output.send(reply.frame)
         self._is_answering = False
-        if len(self._notices):
-            self._connection.output.send(self._notices)
-            self._notices = b""
+        if len(self._held_cancels):
+            self._connection.output.send(self._held_cancels)
+            self._held_cancels = b""
 
-    def _notify(self, frame: bytes) -> None:
-        """Send a frame after any reply in progress: `delete-ok` precedes the cancel it causes."""
+    def _send_cancel(self, frame: bytes) -> None:
+        """Send a `basic.cancel` after any reply in progress, such as its queue's `delete-ok`."""
         if self._is_answering:
-            self._notices += frame
+            self._held_cancels += frame
         else:
             self._connection.output.send(frame)
 

@@ -16,7 +16,7 @@ from leveret.runtime.scheduler import STORE, PhaseTask, Scheduler
 
 
 @final
-class _Run:
+class _PublishRange:
     """Consecutive publishes that wait for the same commit."""
 
     def __init__(self, first: i64, commit: Future) -> None:
@@ -34,8 +34,8 @@ class Confirms:
         self._session = session
         self._published: i64 = 0  # The last sequence number given out.
         self._answered: i64 = 0  # The last one acked or nacked.
-        self._runs: deque[_Run] = deque()
-        self._newest: _Run | None = None
+        self._ranges: deque[_PublishRange] = deque()
+        self._newest: _PublishRange | None = None
         self._refused: deque[int] = deque()
         self._task = PhaseTask(scheduler, STORE, self.flush)
 
@@ -56,17 +56,17 @@ class Confirms:
         elif newest.last + 1 == self._published:
             newest.last += 1
             return
-        self._newest = _Run(self._published, commit)
-        self._runs.append(self._newest)
+        self._newest = _PublishRange(self._published, commit)
+        self._ranges.append(self._newest)
 
     def flush(self) -> None:
         """Confirm every publish up to the first whose commit is not done."""
-        while self._runs and self._runs[0].commit.done:
-            run = self._runs.popleft()
-            if run.commit.error is not None:
-                self._answer_through(run.first - 1)
-                self._answer(NACK_ID, run.last)
-        self._answer_through(self._runs[0].first - 1 if self._runs else self._published)
+        while self._ranges and self._ranges[0].commit.done:
+            publishes = self._ranges.popleft()
+            if publishes.commit.error is not None:
+                self._answer_through(publishes.first - 1)
+                self._answer(NACK_ID, publishes.last)
+        self._answer_through(self._ranges[0].first - 1 if self._ranges else self._published)
 
     def stop(self) -> None:
         """Send the confirms that are due, and none later."""

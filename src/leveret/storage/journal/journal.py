@@ -95,7 +95,9 @@ class Journal:
 
     def before_sealing(self, write: Callable[[], None]) -> None:
         """Call `write` once, at the last chance to add to the open batch."""
-        if self._commit is None:  # Only open a batch. Cutting a part would break `merge_removal`.
+        # In an open batch `begin_operation` might empty `buffer`, where `merge_removal` in
+        # `writer.py` extends the last operation.
+        if self._commit is None:
             self.begin_operation()
         self._final_writes.append(write)
 

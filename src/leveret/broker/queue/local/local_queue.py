@@ -167,6 +167,7 @@ class LocalQueue(FeatureHost):
         return None
 
     def is_sealed_for(self, options: PublishOptions) -> bool:
+        """Return whether the queue refuses such a publish, as it is down or about to be deleted."""
         return (
             self.queue.state is not RUNNING and self.queue.is_sealed() and not options.ignore_limits
         )

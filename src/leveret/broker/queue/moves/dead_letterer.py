@@ -1,4 +1,4 @@
-"""Moves taken messages away from their position: as dead letters, for a retry, or to the back.
+"""Dead-letters a queue's messages, or requeues them to its back or for a delayed retry.
 
 One journal batch removes the old entry and stores the new one: in its target, or else in this queue
 for the `Mover`. So a crash leaves exactly one of the two. Moves wait here while their message is
@@ -49,7 +49,8 @@ class DeadLetterContext(MoveContext):
     def open_mover(self) -> Mover: ...
 
     @abstractmethod
-    def open_loops(self) -> LoopWatch: ...
+    def open_loops(self) -> LoopWatch:
+        """Return the watch for messages that keep coming back, and create it if there is none."""
 
 
 def _is_requeue(reason: str) -> bool:
@@ -68,7 +69,8 @@ class DeadLetterer(Feature):
         self._entries: list[QueueEntry] = []
         self._reasons: list[str] = []
         self._next: i64 = 0  # The index of the first move that has not been made.
-        self.requeuing: i64 = 0  # How many will be back in the queue as soon as they are read.
+        # The pending moves that end in this queue again, and so still count as its messages.
+        self.requeuing: i64 = 0
         self.requeuing_bytes: i64 = 0
         self._backpressure = Backpressure(queue)
 
@@ -98,6 +100,7 @@ class DeadLetterer(Feature):
         self._queue.mark_changed()
 
     def move_now(self, entry: QueueEntry, message: Message, reason: str) -> None:
+        """Requeue, dead-letter, park or discard a taken message that is in memory."""
         queue = self._queue
         if _is_requeue(reason):
             queue.enqueue_again(entry, message, reason)
@@ -117,6 +120,7 @@ class DeadLetterer(Feature):
         queue.remove(entry)
 
     def make_dead_letter(self, message: Message, reason: str) -> Message:
+        """Return a copy with `x-death` and the dead-letter address, and count it by its reason."""
         queue = self._queue
         exchange, counts = queue.options.dead_letter_exchange, queue.broker.dead_lettered
         counts[reason] = counts.get(reason, 0) + 1

@@ -46,7 +46,8 @@ class Outbox:
         self._position: i64 = 0
         # The version of the routes when the first message of this pass had none.
         self._routes_version: i64 = -1
-        self._skipped: dict[int, int] = {}  # The same for each address, by its hash.
+        # By the hash of an address: the version of the routes when a message for it had none.
+        self._skipped: dict[int, int] = {}
         self.is_stuck = False  # A message had no route, and the outbox has not emptied since.
 
     def add(self, dead_letter: Message) -> None:

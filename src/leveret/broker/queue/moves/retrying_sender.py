@@ -31,10 +31,10 @@ from leveret.message.message import Message
 from leveret.runtime.scheduler import NEVER, Timer
 from leveret.storage.entry import QueueEntry
 
-# The bytes that may await an answer: from one target, from one that may refuse, and from all.
-_WINDOW_BYTES: Final = 2 << 20
-_BURST_BYTES: Final = 64 << 10
-_IN_FLIGHT_BYTES_MAX: Final = 64 << 20
+_WINDOW_BYTES: Final = 2 << 20  # How much may be sent to one target, and not yet answered.
+_BURST_BYTES: Final = 64 << 10  # The smaller window for a target that may refuse.
+_IN_FLIGHT_BYTES_MAX: Final = 64 << 20  # The window for all targets together.
+# A message for several targets has a `CopyTally`, so that it is not parked if one has taken it.
 _TALLIED_COPIES_MAX: Final = 1 << 16
 _RETRY_MS: Final = 200
 _RETRIES_PER_MS: Final = 20

@@ -59,7 +59,7 @@ class PublishReceiver:
         if message is None:
             refusal = RefusalError(ReplyCode.RESOURCE_ERROR, "the disk of its node is full")
         elif queue is None or queue.deleted:
-            if self._needs_queue(queue_key, fields):
+            if self._must_refuse_if_missing(queue_key, fields):
                 confirm.refusal = not_found("the queue is not there")
             return
         elif fields.refuse_after_refusal and queue_key in self._refusals:
@@ -82,7 +82,7 @@ class PublishReceiver:
     def on_link_lost(self) -> None:
         self._is_up = False
 
-    def _needs_queue(self, queue_key: i64, fields: PublishFields) -> bool:
+    def _must_refuse_if_missing(self, queue_key: i64, fields: PublishFields) -> bool:
         """Return whether a publish must be refused if its queue is not here.
 
         Otherwise the queue was deleted, and the publish counts as having come just before that.

@@ -72,6 +72,7 @@ class Election:
         """Return whether to claim now. Each better candidate gets some time to claim first."""
         member, now = self._member, self._env.now()
         could_commit = 1 + sum(map(self._is_available, self._polled)) >= member.group.minimum
+        # Another member still has a leader, or knows of a commit that this replica lacks.
         is_overruled = any(
             status.has_leader or status.commit_index > replica.index
             for status in self._statuses.values()

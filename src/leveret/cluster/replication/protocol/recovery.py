@@ -1,8 +1,9 @@
 """Chooses a leader after etcd has been restored from a backup, when no in-sync set can be trusted.
 
 The replica with the highest index has all that was ever committed. The group's nodes and minimum
-may have changed since the backup, so every node of the cluster must answer. The exception is when
-all that were last in sync have kept running: they would know if another had taken over.
+may have changed since the backup, so every node of the cluster must answer. Fewer are enough if
+they include every node that was in sync just before the restore, and none of those has restarted
+since: they would know if another node had taken over.
 """
 
 import math
