@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import socket
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 from leveret.cluster.builtin_etcd.addresses import client_url
@@ -24,14 +25,16 @@ _log = logging.getLogger("leveret.cluster")
 
 
 def cluster_options(settings: Settings) -> ClusterOptions:
-    builtin = _builtin_etcd_options(settings) if settings.cluster_seeds else None
-    etcd, tls = etcd_options(settings, builtin), link_tls_files(settings)
     host, port = split_address(settings.cluster_address)
-    bind = settings.cluster_bind or _default_bind(settings, host, etcd.urls)
-    if not host and builtin is not None:
-        host = _own_seed(builtin, bind, settings.cluster_port)
-    if not host and bind in _EVERY_ADDRESS:
-        host = _address_towards(etcd.urls) or _host_name()
+    builtin = _builtin_etcd_options(settings) if settings.cluster_seeds else None
+    if builtin is not None:
+        bind, host = _seeded_addresses(settings, builtin, host)
+        builtin = _with_own_address(builtin, bind, settings.cluster_port)
+    else:
+        bind = settings.cluster_bind or _default_bind(settings, host, tuple(settings.etcd))
+        if not host and bind in _EVERY_ADDRESS:
+            host = _address_towards(tuple(settings.etcd)) or _host_name()
+    etcd, tls = etcd_options(settings, builtin), link_tls_files(settings)
     return ClusterOptions(
         etcd=etcd,
         node_name=settings.broker_options().node_name,
@@ -90,20 +93,59 @@ def _default_bind(settings: Settings, advertised: str, etcd_urls: tuple[str, ...
     return _address_towards(etcd_urls) or settings.bind
 
 
-def _own_seed(builtin: BuiltinEtcdOptions, bind: str, port: int) -> str:
-    """Return the host by which the seeds name this node, or "" unless exactly one does."""
-    hosts = [host for host, seed_port in builtin.seeds if seed_port == port]
-    own = [host for host in hosts if _is_served(host, bind)]
-    return own[0] if len(own) == 1 else ""
+def _seeded_addresses(
+    settings: Settings, builtin: BuiltinEtcdOptions, advertised: str
+) -> tuple[str, str]:
+    """Return the address to listen on and the host to advertise, for a node with seeds."""
+    is_bind_chosen = not is_loopback(settings.bind) and settings.bind not in _EVERY_ADDRESS
+    bind = settings.cluster_bind or (settings.bind if is_bind_chosen else "")
+    hosts = [host for host, port in builtin.seeds if port == settings.cluster_port]
+    own = [host for host in hosts if _is_local(host)]
+    if bind and bind not in _EVERY_ADDRESS:
+        own = [host for host in own if _resolve(host) == _resolve(bind)]
+        return bind, advertised or (own[0] if len(own) == 1 else bind)
+    first_seed = builtin.seeds[0][0]
+    host = (
+        advertised
+        or (own[0] if len(own) == 1 else "")
+        or _address_towards(tuple(client_url(*seed) for seed in builtin.seeds))
+        or (first_seed if is_loopback(first_seed) else _host_name())
+    )
+    address = _resolve(host)
+    if is_loopback(host) and is_loopback(settings.bind):
+        return bind or address, host
+    return bind or ("::" if ":" in (address or host) else "0.0.0.0"), host
 
 
-def _is_served(host: str, bind: str) -> bool:
-    """Return whether a socket that is bound to `bind` takes the connections to `host`."""
+def _with_own_address(builtin: BuiltinEtcdOptions, bind: str, port: int) -> BuiltinEtcdOptions:
+    """Replace this host's name among the seeds, if it leads to loopback and the node is not there.
+
+    Debian's /etc/hosts gives a host's own name the address 127.0.1.1.
+    """
+
+    def is_own_name(host: str, seed_port: int) -> bool:
+        return seed_port == port and not is_loopback(host) and is_loopback(_resolve(host))
+
+    if bind in _EVERY_ADDRESS or is_loopback(bind):
+        return builtin
+    seeds = [(bind, port) if is_own_name(*seed) else seed for seed in builtin.seeds]
+    return replace(builtin, seeds=tuple(dict.fromkeys(seeds)))
+
+
+def _resolve(host: str) -> str:
+    """Return a host's address, or "" if it has none now. Of both kinds, it takes IPv4."""
     with contextlib.suppress(OSError, UnicodeError):
-        family, *_, address = socket.getaddrinfo(host, 0)[0]
-        with socket.socket(family) as probe:
-            probe.bind(address)  # This fails unless the address is this host's.
-        return bind in _EVERY_ADDRESS or bind == address[0]
+        found = socket.getaddrinfo(host, None)
+        return str(min(found, key=lambda each: each[0] != socket.AF_INET)[4][0])
+    return ""
+
+
+def _is_local(host: str) -> bool:
+    address = _resolve(host)
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with contextlib.suppress(OSError), socket.socket(family) as probe:
+        probe.bind((address, 0))  # This fails unless the address is this host's.
+        return bool(address)
     return False
 
 

@@ -5,6 +5,7 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any
+from urllib.parse import urlsplit
 
 from leveret.broker.broker import Broker
 from leveret.cluster.builtin_etcd.certificates import write_certificates
@@ -40,8 +41,10 @@ def cluster_node(settings: Settings, broker: Broker, host: LoopHost) -> Iterator
         directory, builtin_etcd = EtcdDirectory(settings.data_path() / ETCD), None
         if options.builtin_etcd is not None:
             directory.create()
-            prefix = options.etcd.prefix
-            write_certificates(directory.tls, options.secret, prefix, options.advertised_host)
+            # Until they have a quorum, the other members still call this one by its former name.
+            former = [urlsplit(url).hostname or "" for url in directory.known_urls()]
+            hosts = list(dict.fromkeys(filter(None, [options.advertised_host, *former])))
+            write_certificates(directory.tls, options.secret, options.etcd.prefix, hosts)
         store = EtcdStore(options.etcd, options.timing)
         if options.builtin_etcd is not None:
             builtin_etcd = BuiltinEtcd(options, options.builtin_etcd, directory, store, host)

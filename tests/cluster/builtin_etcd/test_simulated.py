@@ -8,7 +8,13 @@ import pytest
 from msgspec.structs import replace
 
 from leveret.cluster.builtin_etcd.founding import Status, is_elected, vote_for
-from leveret.cluster.builtin_etcd.plan import Candidate, Member, chosen_nodes, surplus_member
+from leveret.cluster.builtin_etcd.plan import (
+    Candidate,
+    ClusterView,
+    Member,
+    chosen_nodes,
+    surplus_member,
+)
 
 pytestmark = pytest.mark.leveret_only
 
@@ -50,14 +56,17 @@ def take_a_step(random, nodes, members, wanted, ids):
     """Let one node do what `membership` would. Return the members afterwards."""
     node = random.choice([node for node in nodes if node.is_live])
     own = next((member for member in members if member.node == node.name), None)
+    live = {node.name for node in nodes if node.is_live}
+    probed = [m if m.node in live else m._replace(problem="down") for m in members]
+    view = ClusterView(nodes, probed, wanted)
     if own is None:
         may_add = not any(member.is_learner for member in members)
-        if may_add and node.name in chosen_nodes(nodes, members, wanted):
+        if may_add and node.name in chosen_nodes(view):
             return [*members, Member(next(ids), node.name, is_learner=True)]
     elif own.is_learner:
         return [member._replace(is_learner=False) for member in members]
-    elif (surplus := surplus_member(nodes, members, wanted)) is not None:
-        return [member for member in members if member != surplus]
+    elif (surplus := surplus_member(view)) is not None:
+        return [member for member in members if member.id != surplus.id]
     return members
 
 

@@ -1,5 +1,6 @@
 """The etcd that the nodes run themselves, when they are given seeds and no etcd of the user's.
 
-Start in `supervisor.py`. A starting node finds the store through `discovery`, and joins the cluster
-as a client of it. Only then may it become a member, as `plan` decides and `membership` carries out.
+Start in `supervisor.py`. A starting node finds or founds the store in `bootstrap`, and joins the
+cluster as a client of it. Only then may it become a member, as `plan` decides and `membership`
+carries out.
 """

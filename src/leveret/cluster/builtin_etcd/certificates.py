@@ -22,8 +22,8 @@ _NODE = x509.Name.from_rfc4514_string("O=Leveret node")
 _SEED_BYTES = 31  # So that the number is below the order of the curve.
 
 
-def write_certificates(files: TlsFiles, secret: str, key_prefix: str, host: str) -> None:
-    """Write the authority's certificate, and a key and certificate for the node at `host`."""
+def write_certificates(files: TlsFiles, secret: str, key_prefix: str, hosts: list[str]) -> None:
+    """Write the authority's certificate, and a key and a certificate that is valid for `hosts`."""
     seed = ClusterKeys.derive(secret, f"etcd authority of {key_prefix}").link[:_SEED_BYTES]
     authority_key = ec.derive_private_key(int.from_bytes(seed) + 1, ec.SECP256R1())
     node_key = ec.generate_private_key(ec.SECP256R1())
@@ -48,7 +48,7 @@ def write_certificates(files: TlsFiles, secret: str, key_prefix: str, host: str)
     node = (
         _builder(_NODE, node_key, authority_key)
         .add_extension(x509.ExtendedKeyUsage(usages), critical=False)
-        .add_extension(x509.SubjectAlternativeName([_general_name(host)]), critical=False)
+        .add_extension(x509.SubjectAlternativeName(map(_general_name, hosts)), critical=False)
     )
     contents = {
         files.ca: authority.sign(authority_key, SHA256()).public_bytes(Encoding.PEM),

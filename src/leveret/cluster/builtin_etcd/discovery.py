@@ -1,11 +1,13 @@
 """Asks the seeds where etcd is, and answers that question while this node runs no member.
 
 The question is etcd's own request for its members, sent to the port after a seed's cluster port.
-So either etcd answers there, or `StatusServer` does.
+So either etcd answers there, or `StatusServer` does. A node that belongs to a cluster announces
+that cluster's members in a header of the question.
 """
 
 import asyncio
 import errno
+import math
 import socket
 import ssl
 from collections.abc import Callable
@@ -23,7 +25,9 @@ from leveret.cluster.tls import TlsContextLoader
 
 _PATH = "/v3/cluster/member/list"
 _STATUS_TYPE = "application/vnd.leveret.status+json"
+_MEMBERS_HEADER = "Leveret-Members"
 _ANSWER_SECONDS = 2
+ANNOUNCE_SECONDS = 1.0  # The time between announcements.
 
 
 class Answer(NamedTuple):
@@ -39,11 +43,19 @@ class Answer(NamedTuple):
 class StatusServer:
     """Serves this node's `Status` on the client port of its etcd, while no member uses the port."""
 
-    def __init__(self, bind: str, cluster_port: int, status: Callable[[], Status]) -> None:
+    status: Status
+
+    def __init__(self, bind: str, cluster_port: int, now: Callable[[], float]) -> None:
         self._bind = bind
         self._port = cluster_port + 1
-        self._status = status
+        self._now = now
         self._runner: web.ServerRunner | None = None
+        self._announced: list[str] = []
+        self._announced_at = -math.inf
+
+    def announced_within(self, seconds: float) -> list[str]:
+        """Return the members that another node has announced so recently, if any."""
+        return self._announced if self._now() - self._announced_at < seconds else []
 
     def require_free_ports(self) -> None:
         for port in (self._port, self._port + 1):
@@ -66,7 +78,8 @@ class StatusServer:
     def _listen(self, port: int) -> socket.socket:
         try:
             family = socket.getaddrinfo(self._bind, port)[0][0]
-            return socket.create_server((self._bind, port), family=family)
+            is_dual = self._bind == "::"  # As etcd's own sockets are.
+            return socket.create_server((self._bind, port), family=family, dualstack_ipv6=is_dual)
         except OSError as error:
             problem = describe_socket_error(error)
             if error.errno == errno.EADDRINUSE:
@@ -76,13 +89,14 @@ class StatusServer:
     async def _answer(self, request: web.BaseRequest) -> web.Response:
         if request.path != _PATH:
             return web.Response(status=404, text="this node runs no member of etcd")
-        return web.Response(body=msgspec.json.encode(self._status()), content_type=_STATUS_TYPE)
+        if announced := request.headers.get(_MEMBERS_HEADER, "").split():
+            self._announced, self._announced_at = announced, self._now()
+        return web.Response(body=msgspec.json.encode(self.status), content_type=_STATUS_TYPE)
 
 
-async def ask_all(urls: list[str], tls: ssl.SSLContext) -> list[Answer]:
+async def ask_all(urls: list[str], tls: ssl.SSLContext, members: list[str]) -> list[Answer]:
     """Ask each address at once. Return early, with that answer alone, if one is etcd itself."""
-    timeout = aiohttp.ClientTimeout(_ANSWER_SECONDS)
-    async with aiohttp.ClientSession(timeout=timeout) as session:
+    async with _session(_ANSWER_SECONDS, members) as session:
         questions = [asyncio.create_task(_ask(session, url, tls)) for url in urls]
         try:
             for question in asyncio.as_completed(questions):
@@ -93,6 +107,18 @@ async def ask_all(urls: list[str], tls: ssl.SSLContext) -> list[Answer]:
             for question in questions:
                 question.cancel()
             await asyncio.gather(*questions, return_exceptions=True)
+
+
+async def announce(urls: list[str], tls: ssl.SSLContext, members: list[str]) -> None:
+    if urls:
+        async with _session(ANNOUNCE_SECONDS, members) as session:
+            await asyncio.gather(*[_ask(session, url, tls) for url in urls])
+
+
+def _session(seconds: float, members: list[str]) -> aiohttp.ClientSession:
+    # Without `hasleader`, a member that has been cut off or removed would give its old list.
+    headers = {"Grpc-Metadata-hasleader": "true", _MEMBERS_HEADER: " ".join(members)}
+    return aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(seconds), headers=headers)
 
 
 async def _ask(session: aiohttp.ClientSession, url: str, tls: ssl.SSLContext) -> Answer:
@@ -112,4 +138,4 @@ async def _ask(session: aiohttp.ClientSession, url: str, tls: ssl.SSLContext) ->
         return Answer(url, problem="its answer cannot be read")
     voters = [member for member in members if not member.is_learner]
     urls = tuple(url for member in voters for url in member.client_urls)
-    return Answer(url, member_urls=urls, problem="" if urls else "its etcd has no quorum")
+    return Answer(url, member_urls=urls, problem="" if urls else "it has no leader")

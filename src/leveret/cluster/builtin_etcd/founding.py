@@ -17,20 +17,24 @@ class Status(Struct, frozen=True):
     node: str
     boot_id: str
     cluster: str  # The UUID that its data directory has recorded, if any.
-    definition_count: int
+    definition_count: int  # Beyond those that a new data directory has.
     seed_boot_ids: list[str] = []  # Of its seeds, sorted. Empty until all of them have answered.
     vote: str = ""  # The boot id of the node that should found the cluster.
     member_urls: list[str] = []  # The members of etcd that it knows of.
+    etcd_version: tuple[int, int] = (0, 0)
 
 
 def vote_for(seeds: list[Status]) -> str:
     """Return the boot id of the seed that should found, or "" if a cluster exists already.
 
-    The founder's definitions become the cluster's, so it is the seed that has the most.
+    The founder's definitions become the cluster's, so it is the seed that has the most. Of equals
+    it is the one with the oldest etcd, since an older etcd cannot join a newer one.
     """
     if any(seed.cluster or seed.member_urls for seed in seeds):
         return ""
-    return min(seeds, key=lambda seed: (-seed.definition_count, seed.node, seed.boot_id)).boot_id
+    return min(
+        seeds, key=lambda seed: (-seed.definition_count, seed.etcd_version, seed.node, seed.boot_id)
+    ).boot_id
 
 
 def is_elected(own: Status, seeds: list[Status]) -> bool:

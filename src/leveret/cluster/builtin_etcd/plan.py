@@ -22,15 +22,35 @@ class Member(NamedTuple):
     id: int
     node: str | None  # None if the node that ran it has been forgotten.
     is_learner: bool
+    problem: str = ""  # Why it does not count as running.
 
 
-def chosen_nodes(nodes: list[Candidate], members: list[Member], count: int) -> set[str]:
+class ClusterView(NamedTuple):
+    """The nodes and etcd's members at one moment."""
+
+    nodes: list[Candidate]
+    members: list[Member]
+    wanted_count: int
+
+    def voters(self) -> list[Member]:
+        return [member for member in self.members if not member.is_learner]
+
+    def is_live(self, name: str | None) -> bool:
+        return any(node.is_live and node.name == name for node in self.nodes)
+
+    def missing_count(self) -> int:
+        """Return how many more voters there should be."""
+        voters = [voter for voter in self.voters() if voter.node is not None]
+        return max(min(self.wanted_count, len(self.nodes)) - len(voters), 0)
+
+
+def chosen_nodes(view: ClusterView) -> set[str]:
     """Return the nodes that should run etcd: in as many zones as possible, with few changes."""
-    voters = {member.node for member in members if not member.is_learner}
-    learners = {member.node for member in members if member.is_learner}
-    left = [node for node in nodes if node.is_live or node.name in voters]
+    voters = {member.node for member in view.voters()}
+    learners = {member.node for member in view.members if member.is_learner}
+    left = [node for node in view.nodes if node.is_live or node.name in voters]
     chosen, per_zone = set[str](), Counter[str]()
-    while left and len(chosen) < count:
+    while left and len(chosen) < view.wanted_count:
         best = min(
             left,
             key=lambda node: (
@@ -47,19 +67,46 @@ def chosen_nodes(nodes: list[Candidate], members: list[Member], count: int) -> s
     return chosen
 
 
-def surplus_member(nodes: list[Candidate], members: list[Member], count: int) -> Member | None:
+def surplus_member(view: ClusterView) -> Member | None:
     """Return a member to remove now, if there is one that the quorum does not need."""
-    chosen = chosen_nodes(nodes, members, count)
-    live = {node.name for node in nodes if node.is_live}
-    voters = [member for member in members if not member.is_learner]
-    is_complete = chosen <= {member.node for member in voters}
-    for member in sorted(members, key=lambda member: (member.node in live, member.id)):
+    chosen, voters = chosen_nodes(view), view.voters()
+    is_complete = chosen <= {voter.node for voter in voters}
+    for member in sorted(view.members, key=lambda member: (not member.problem, member.id)):
         if member.node in chosen:
             continue
         if member.is_learner:
             return member
-        rest = [voter for voter in voters if voter is not member]
-        keeps_quorum = 2 * sum(voter.node in live for voter in rest) > len(rest)
+        keeps_quorum = 2 * _others_running(member.id, view) > len(voters) - 1
         if keeps_quorum and (member.node is None or is_complete):
             return member
     return None
+
+
+def is_spare(member_id: int, view: ClusterView) -> bool:
+    """Return whether the other members have a quorum while this one is down."""
+    return 2 * _others_running(member_id, view) > len(view.voters())
+
+
+def is_critical(node: str, view: ClusterView) -> bool:
+    """Return whether other nodes would lose etcd if this node were stopped."""
+    voters = view.voters()
+    own = next((voter for voter in voters if voter.node == node), None)
+    if own is None or not any(other.is_live and other.name != node for other in view.nodes):
+        return False
+    can_leave = len(voters) == 2 and not any(voter.problem for voter in voters)  # See `leaving`.
+    return not can_leave and not is_spare(own.id, view)
+
+
+def successor_of(leader: int, view: ClusterView) -> Member | None:
+    """Return a running voter that can take over from etcd's leader."""
+    chosen = chosen_nodes(view)
+    others = [voter for voter in view.voters() if voter.id != leader and not voter.problem]
+    return min(
+        others,
+        key=lambda voter: (not view.is_live(voter.node), voter.node not in chosen),
+        default=None,
+    )
+
+
+def _others_running(member_id: int, view: ClusterView) -> int:
+    return sum(voter.id != member_id and not voter.problem for voter in view.voters())

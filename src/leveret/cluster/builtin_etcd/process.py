@@ -15,16 +15,17 @@ from leveret.cluster.builtin_etcd.addresses import client_url, peer_url
 from leveret.cluster.builtin_etcd.directory import EtcdDirectory
 from leveret.cluster.errors import ClusterError
 from leveret.cluster.options import BuiltinEtcdOptions, ClusterOptions
-from leveret.cluster.tasks import Tasks
+from leveret.cluster.tasks import BrokerHost, Tasks
 
 _VERSION_MIN = (3, 4)
 _HEARTBEAT_MS = 50
 _ELECTION_MS = 500
 _RESTART_SECONDS_MIN = 0.1
 _RESTART_SECONDS_MAX = 5.0
-_STABLE_SECONDS = 30  # An exit after this long does not add to the exits in a row.
-# Its input ends when this process does, even by SIGKILL.
-_WATCHDOG = 'read _; kill -9 "$1"'
+_POLL_SECONDS = 0.1
+# Its input ends when this process does, even by SIGKILL. It then kills its own process group.
+_WATCHDOG = "trap '' HUP INT TERM; read _; kill -9 0"
+_TOO_OLD = ("incompatible with current running cluster", "downgrade")  # In etcd's last words.
 
 _log = logging.getLogger("leveret.cluster")
 
@@ -37,16 +38,20 @@ class EtcdProcess:
         options: ClusterOptions,
         builtin: BuiltinEtcdOptions,
         directory: EtcdDirectory,
-        tasks: Tasks,
+        host: BrokerHost,
     ) -> None:
         self._options = options
         self._builtin = builtin
         self._directory = directory
-        self._tasks = tasks
-        self._program, self._version = _find_program()
+        self._tasks = Tasks(host)
+        self._program, self.version = _find_program()
         self._task: asyncio.Task[None] | None = None
-        self.exits_in_a_row = 0
+        self._bind = ""
+        self._may_restart = True
+        self._restart_reason = ""
+        self.failures = 0  # Since the member was last well for a while.
         self.last_error = ""
+        self.other_peers: dict[str, str] = {}  # A new member exits unless it is told them all.
         port = options.advertised_port or options.port
         self.client_url = client_url(options.advertised_host, port)
         self.peer_url = peer_url(options.advertised_host, port)
@@ -59,10 +64,13 @@ class EtcdProcess:
     def start(self, other_peers: dict[str, str], *, is_founding: bool = False) -> None:
         """Run the member until `stop`. A new member needs the others' peer URLs, by any names."""
         assert self._task is None
-        self.exits_in_a_row = 0
-        # Only the first run may found, or the loss of its data would create a second store.
-        first, later = self._command(other_peers, is_founding), self._command(other_peers, False)
-        self._task = self._tasks.spawn(self._keep_running(first, later))
+        self.failures = 0
+        self.other_peers = other_peers
+        # etcd takes no host name to listen on.
+        self._bind = bind = str(socket.getaddrinfo(self._options.bind, None)[0][4][0])
+        loopback = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bind, bind)
+        self.local_url = client_url(loopback, self._options.port)
+        self._task = self._tasks.spawn(self._keep_running(is_founding))
 
     async def stop(self) -> None:
         """Kill the member. That loses nothing, while etcd's clean stop waits for every watch."""
@@ -71,55 +79,57 @@ class EtcdProcess:
             task.cancel()
             await asyncio.wait([task])
 
-    async def _keep_running(self, first: list[str], later: list[str]) -> None:
-        for command in chain([first], repeat(later)):
-            began_at = self._tasks.now()
+    def restart(self, reason: str) -> None:
+        """Kill a member that hangs. That counts as a failure, and it starts again as after one."""
+        self._restart_reason = reason
+
+    def stop_restarting(self) -> None:
+        """Let the member run until `stop`, but take its next exit for its end."""
+        self._may_restart = False
+
+    async def _keep_running(self, is_founding: bool) -> None:
+        # Only the first run may found, or the loss of its data would create a second store.
+        for may_found in chain([is_founding], repeat(False)):
             try:
-                status = await self._run(command)
-                error = f"it exited with status {status}: {self._directory.last_log_line()!r}"
+                error = await self._run(self._command(may_found))
             except OSError as failure:
-                status, error = 1, f"it cannot be started: {failure}"
-            if self._tasks.now() - began_at > _STABLE_SECONDS:
-                self.exits_in_a_row = 0
-            if status and self.exits_in_a_row < 2:  # A member that is removed exits with 0.
+                error = f"it cannot be started: {failure}"
+            if not self._may_restart:
+                return
+            if error and (self.failures < 2 or error.startswith("it hangs")):
                 _log.warning("Restarting this node's etcd, because %s", error)
-            self.exits_in_a_row, self.last_error = self.exits_in_a_row + 1, error
-            delay = _RESTART_SECONDS_MIN * 2 ** min(self.exits_in_a_row - 1, 10)
+            self.failures, self.last_error = self.failures + 1, error or "it has been removed"
+            delay = _RESTART_SECONDS_MIN * 2 ** min(self.failures - 1, 10)
             await asyncio.sleep(min(delay, _RESTART_SECONDS_MAX))
 
-    async def _run(self, command: list[str]) -> int:
-        """Run etcd once, and return its exit status."""
+    async def _run(self, command: list[str]) -> str:
+        """Run etcd once, and return why it ended. That is "" if it was removed as a member."""
         self._directory.limit_log()
+        self._restart_reason = ""
         async with contextlib.AsyncExitStack() as children:
-            # Each gets a session of its own, so that Ctrl-C leaves it to this node to stop them.
+            # The watchdog comes first, so that etcd is never without it. Their process group also
+            # keeps Ctrl-C from them, which leaves it to this node to stop them.
+            watchdog = _spawn(children, ["/bin/sh", "-c", _WATCHDOG], 0, subprocess.PIPE)
             with self._directory.log.open("ab") as log:
-                etcd = await asyncio.create_subprocess_exec(
-                    *command,
-                    env=_environment(),
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,
-                )
-            children.push_async_callback(_kill, etcd)
-            watchdog = await asyncio.create_subprocess_exec(
-                *("/bin/sh", "-c", _WATCHDOG, "watchdog", str(etcd.pid)),
-                env={},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
+                log_start = log.tell()
+                etcd = _spawn(children, command, watchdog.pid, subprocess.DEVNULL, log.fileno())
+            while etcd.poll() is None:
+                if self._restart_reason or watchdog.poll() is not None:
+                    return self._restart_reason or "its watchdog was killed"
+                await asyncio.sleep(_POLL_SECONDS)
+        if etcd.returncode <= 0:
+            return f"it was ended by signal {-etcd.returncode}" if etcd.returncode else ""
+        cause = self._directory.last_error(log_start)
+        if any(text in cause for text in _TOO_OLD):
+            return "etcd {}.{} is older than that of the other nodes; upgrade it".format(
+                *self.version
             )
-            children.push_async_callback(_kill, watchdog)
-            return await etcd.wait()
+        return f"it exited with status {etcd.returncode}: {cause!r}"
 
-    def _command(self, other_peers: dict[str, str], is_founding: bool) -> list[str]:
-        options, tls = self._options, self._directory.tls
-        bind = str(socket.getaddrinfo(options.bind, None)[0][4][0])  # etcd takes no host name.
-        loopback = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bind, bind)
-        self.local_url = client_url(loopback, options.port)
-        peers = other_peers | {options.node_name: self.peer_url}
-        experimental = "experimental-" if self._version < (3, 6) else ""
+    def _command(self, is_founding: bool) -> list[str]:
+        options, tls, bind = self._options, self._directory.tls, self._bind
+        peers = self.other_peers | {options.node_name: self.peer_url}
+        experimental = "experimental-" if self.version < (3, 6) else ""
         flags = {
             "name": options.node_name,
             "data-dir": self._directory.data,
@@ -177,7 +187,26 @@ def _environment() -> dict[str, str]:
     return {"ETCD_UNSUPPORTED_ARCH": "arm64"} if platform.machine() in ("aarch64", "arm64") else {}
 
 
-async def _kill(process: asyncio.subprocess.Process) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        process.kill()
-    await process.wait()
+def _spawn(
+    children: contextlib.AsyncExitStack,
+    command: list[str],
+    process_group: int,
+    stdin: int,
+    output: int = subprocess.DEVNULL,
+) -> subprocess.Popen[bytes]:
+    """Start a process that is killed when `children` closes. uvloop cannot set its group."""
+    process = subprocess.Popen(
+        command,
+        env=_environment(),
+        stdin=stdin,
+        stdout=output,
+        stderr=output,
+        process_group=process_group,
+    )
+    children.push_async_callback(_kill, process)
+    return process
+
+
+async def _kill(process: subprocess.Popen[bytes]) -> None:
+    process.kill()
+    await asyncio.to_thread(process.communicate)

@@ -4,32 +4,36 @@ import asyncio
 import contextlib
 import logging
 import math
+from typing import Literal
 
 from msgspec.structs import replace
 
 from leveret.cluster.builtin_etcd.addresses import client_url
+from leveret.cluster.builtin_etcd.bootstrap import Bootstrap
 from leveret.cluster.builtin_etcd.directory import EtcdDirectory
-from leveret.cluster.builtin_etcd.discovery import Answer, StatusServer, ask_all
-from leveret.cluster.builtin_etcd.founding import Status, is_elected, vote_for
-from leveret.cluster.builtin_etcd.membership import ClusterView, LocalMember, remove_surplus
+from leveret.cluster.builtin_etcd.discovery import ANNOUNCE_SECONDS, StatusServer, announce
+from leveret.cluster.builtin_etcd.founding import Status
+from leveret.cluster.builtin_etcd.leaving import leave
+from leveret.cluster.builtin_etcd.membership import LocalMember, remove_surplus, view_of
+from leveret.cluster.builtin_etcd.monitor import MemberMonitor
+from leveret.cluster.builtin_etcd.plan import ClusterView, Member, surplus_member
 from leveret.cluster.builtin_etcd.process import EtcdProcess
-from leveret.cluster.builtin_etcd.space import needs_space, reclaim_space
+from leveret.cluster.builtin_etcd.space import SpaceKeeper
 from leveret.cluster.errors import ClusterError, MetadataError
 from leveret.cluster.membership.members import Members
-from leveret.cluster.membership.records import CLUSTER_KEY
 from leveret.cluster.metadata.etcd.admin import EtcdAdmin
+from leveret.cluster.metadata.etcd.replies import EtcdMember
 from leveret.cluster.metadata.etcd.store import EtcdStore
 from leveret.cluster.options import BuiltinEtcdOptions, ClusterOptions
-from leveret.cluster.tasks import BrokerHost, Tasks
+from leveret.cluster.tasks import BrokerHost, Signal, Tasks
 from leveret.cluster.tls import TlsContextLoader
 
 _BUSY_POLL_SECONDS = 0.05
 _IDLE_POLL_SECONDS = 1.0
-_FIRST_LOG_SECONDS = 2
-_NEXT_LOG_SECONDS = 60
-_SETTLE_SECONDS_MAX = 20
-_RECLAIM_INTERVAL_SECONDS = 10
-_HAND_OVER_SECONDS = 1
+_SETTLE_SECONDS_MAX = 10
+_LEAVE_SECONDS = 3
+
+Role = Literal["leader", "follower", "learner", "down"]
 
 _log = logging.getLogger("leveret.cluster")
 
@@ -45,114 +49,38 @@ class BuiltinEtcd:
         store: EtcdStore,
         host: BrokerHost,
     ) -> None:
-        self._builtin = builtin
+        self._options = options
         self._directory = directory
         self._store = store
-        self._tasks = Tasks(host)
-        self._seed_urls = [client_url(*seed) for seed in builtin.seeds]
-        self._member_urls: list[str] = []
-        self._status: Status  # Set by `open`.
-        self._process = process = EtcdProcess(options, builtin, directory, self._tasks)
-        self._server = StatusServer(options.bind, options.port, lambda: self._status)
+        self._tasks = tasks = Tasks(host)
+        self._process = process = EtcdProcess(options, builtin, directory, host)
+        self._server = server = StatusServer(options.bind, options.port, tasks.now)
         self._admin = EtcdAdmin(options.etcd, options.timing)
         self._local_admin = EtcdAdmin(options.etcd, options.timing)
-        self._member = LocalMember(options.node_name, self._admin, process, directory, self._server)
+        self._member = LocalMember(options, self._admin, process, directory, server, tasks.now)
+        self._monitor = MemberMonitor(options)
+        self._space = SpaceKeeper(self._local_admin, builtin.quota_bytes, tasks.now)
+        self._members: Members | None = None  # Set once the node has joined.
+        self._listed: list[EtcdMember] = []  # As etcd last listed them.
+        self._listing_changed = Signal()
         self._is_settled = asyncio.Event()
-        self._reclaimed_at = -math.inf
-        self.view: ClusterView | None = None  # The latest. It is None until the node has joined.
+        self._step_error = ""
 
     # Starting
 
     async def open(self, status: Status) -> None:
-        """Wait until etcd has a quorum and this node may join. Found it if this node is chosen.
-
-        There is no time limit, since a node that gave up would take its member from the quorum.
-        """
-        self._status = status
-        await self._wait_for_free_ports()
-        if self._directory.has_member():
-            self._process.start({})
-        else:
-            await self._server.open(self._directory.tls)
-        tls = TlsContextLoader(self._directory.tls).context()
-        began_at = self._tasks.now()
-        log_at = began_at + _FIRST_LOG_SECONDS
-        while True:
-            known = [self._process.local_url] if self._process.is_started else []
-            known += self._member_urls or self._directory.known_urls()
-            answers = await ask_all(list(dict.fromkeys([*self._seed_urls, *known])), tls)
-            obstacle = await self._act_on(answers)
-            if obstacle is None:
-                return
-            if self._tasks.now() > log_at:
-                _log.warning("Waiting to join the cluster: %s.", obstacle)
-                log_at = self._tasks.now() + _NEXT_LOG_SECONDS
-            is_early = self._tasks.now() - began_at < _SETTLE_SECONDS_MAX
-            await asyncio.sleep(_BUSY_POLL_SECONDS if is_early else _IDLE_POLL_SECONDS / 4)
-
-    async def _wait_for_free_ports(self) -> None:
-        """Require etcd's ports, which the etcd of a killed node holds for a moment longer."""
-        for _ in range(20):
-            with contextlib.suppress(ClusterError):
-                return self._server.require_free_ports()
-            await asyncio.sleep(_BUSY_POLL_SECONDS)
-        self._server.require_free_ports()
-
-    async def _act_on(self, answers: list[Answer]) -> str | None:
-        """Use the store that an answer names, or vote. Return what this node still waits for."""
-        statuses = [answer.status for answer in answers if answer.status is not None]
-        urls = [url for answer in answers for url in answer.member_urls]
-        if urls:
-            self._use_members(urls)
-            try:
-                # Only the first member may write the cluster's keys: its definitions are kept.
-                if await self._admin.has_key(CLUSTER_KEY) or self._process.is_started:
-                    return None
-            except MetadataError as error:
-                return f"etcd does not answer: {error}"
-            return "its first node has not started it yet"
-        if hearsay := [url for status in statuses for url in status.member_urls]:
-            self._member_urls = list(dict.fromkeys([*self._member_urls, *hearsay]))
-        if self._process.is_started:
-            return self._process.last_error or f"etcd has no quorum ({_problems(answers)})"
-        seeds = [answer for answer in answers if answer.url in self._seed_urls]
-        self._require_same_secret(seeds)
-        if any(answer.status is None for answer in seeds):
-            return f"no etcd answers, and a new cluster needs every seed ({_problems(answers)})"
-        return await self._vote([answer.status for answer in seeds if answer.status is not None])
-
-    def _require_same_secret(self, seeds: list[Answer]) -> None:
-        """Refuse to start if it is this node's secret that differs, as far as one can tell."""
-        others = [s for s in seeds if s.status is None or s.status.boot_id != self._status.boot_id]
-        is_one_of_two = len(others) == 1 < len(seeds)
-        if others and not is_one_of_two and all(seed.has_other_secret for seed in others):
-            raise ClusterError(
-                "wrong secret: LEVERET_CLUSTER_SECRET or cluster_name is not that of the seeds"
-            )
-
-    async def _vote(self, seeds: list[Status]) -> str:
-        own = self._status
-        if is_elected(own, seeds):
-            _log.info("Creating the cluster's etcd, since no seed has one.")
-            await self._server.close()
-            self._directory.discard_member()
-            self._process.start({}, is_founding=True)
-            return "etcd is starting"
-        boot_ids = sorted({seed.boot_id for seed in seeds})
-        self._status = replace(own, seed_boot_ids=boot_ids, vote=vote_for(seeds))
-        if own.cluster or not vote_for(seeds):
-            return "the cluster's etcd runs on no seed; see 'If etcd is lost' in the manual"
-        if own.boot_id not in boot_ids:
-            return "the seeds have not formed it yet"
-        differing = [seed.node for seed in seeds if seed.seed_boot_ids != boot_ids]
-        return f"{', '.join(differing) or 'a seed'} has other seeds, or cannot reach them all"
+        """Wait until etcd has a quorum and this node may join. Found it if this node is chosen."""
+        self._server.status = replace(status, etcd_version=self._process.version)
+        start = Bootstrap(self._options, self._directory, self._process, self._server, self._tasks)
+        self._use_members(await start.run())
 
     def _use_members(self, urls: list[str]) -> None:
         """Send this node's requests to these members, and to its own first."""
-        process = self._process
-        self._member_urls = urls
-        if urls != self._status.member_urls:
-            self._status = replace(self._status, member_urls=urls)
+        process, server = self._process, self._server
+        # Data that is held back must look as suspect at the next start as it did at this one.
+        is_held_back = not process.is_started and self._directory.has_member()
+        if urls != server.status.member_urls and not is_held_back:
+            server.status = replace(server.status, member_urls=urls)
             with contextlib.suppress(OSError):  # The seeds will do, if the disk is full.
                 self._directory.save_urls(urls)
         if process.is_started:
@@ -162,11 +90,55 @@ class BuiltinEtcd:
         self._admin.use_members(urls)
         self._store.use_members(urls)
 
+    # Reporting
+
+    def view(self) -> ClusterView:
+        """Return the nodes and members as last seen. It never waits, and is empty at the start."""
+        if self._members is None or not self._listed:
+            return ClusterView([], [], 0)
+        return view_of(self._members.mirror, self._listed, self._monitor.problems)
+
+    async def fresh_view(self) -> ClusterView:
+        """Ask every member first, which takes up to a request's timeout if one is silent."""
+        process = self._process
+        own_urls = {process.client_url: process.local_url} if process.is_started else {}
+        await self._monitor.probe(self._listed, own_urls)
+        return self.view()
+
+    def role_of(self, member: Member) -> Role:
+        if member.problem:
+            return "down"
+        if member.is_learner:
+            return "learner"
+        status = self._monitor.statuses.get(member.id)
+        return "leader" if status is not None and status.leader == member.id else "follower"
+
+    def version_of(self, member: Member) -> str:
+        status = self._monitor.statuses.get(member.id)
+        return "" if status is None else status.version
+
+    def local_problem(self) -> str:
+        """Return the last failure of this node's member, or of its attempts to get one."""
+        return self._process.last_error if self._process.failures else self._step_error
+
+    async def wait_for_removals(self) -> None:
+        """Wait a while until the members of forgotten nodes are gone, and no longer count."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_SETTLE_SECONDS_MAX):
+                await self._listing_changed.until(
+                    lambda: all(member.node is not None for member in self.view().members)
+                )
+
     # Running
 
     async def manage(self, members: Members) -> None:
         """Start looking after etcd. Wait a while for this node's member to vote, if it gets one."""
+        self._members = members
+        if not self._process.is_started:
+            await self._member.discard()
         self._tasks.spawn(self._keep_managing(members))
+        self._tasks.spawn(self._keep_probing())
+        self._tasks.spawn(self._keep_announcing(members))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_SETTLE_SECONDS_MAX):
                 await self._is_settled.wait()
@@ -177,8 +149,10 @@ class BuiltinEtcd:
             is_settled = False
             try:
                 is_settled = await self._manage_once(members)
+                self._step_error = ""
             except (MetadataError, OSError) as error:
                 _log.debug("Could not look after etcd: %s.", error)
+                self._step_error = str(error)
             busy_since = math.inf if is_settled else min(busy_since, self._tasks.now())
             is_busy = 0 <= self._tasks.now() - busy_since < _SETTLE_SECONDS_MAX
             await asyncio.sleep(_BUSY_POLL_SECONDS if is_busy else _IDLE_POLL_SECONDS)
@@ -187,45 +161,66 @@ class BuiltinEtcd:
         """Take whatever step is due. Return True if there was none."""
         self._directory.limit_log()
         revision, listed = await self._admin.members()
-        urls = [url for member in listed if not member.is_learner for url in member.client_urls]
-        self._use_members(urls or self._member_urls)
+        if urls := [url for each in listed if not each.is_learner for url in each.client_urls]:
+            self._use_members(urls)
         await members.wait_applied(revision)
-        view = self.view = ClusterView(members.mirror, listed)
-        if not await self._member.step(view, listed):
+        if listed != self._listed:
+            self._listed = listed
+            self._listing_changed.fire()
+        if not await self._member.step(self.view(), listed):
             return False
         self._is_settled.set()
+        surplus = surplus_member(self.view())
         if not self._process.is_started:
-            return True
+            return surplus is None
         status = await self._local_admin.status()
-        may_reclaim = self._tasks.now() > self._reclaimed_at + _RECLAIM_INTERVAL_SECONDS
-        if may_reclaim and needs_space(status, self._builtin.quota_bytes):
-            self._reclaimed_at = self._tasks.now()
-            await reclaim_space(self._local_admin, status, self._builtin.quota_bytes)
-        is_leader = status.leader == status.header.member_id
-        return not (is_leader and await remove_surplus(self._local_admin, status.leader, view))
+        rank = sum(member.id < status.header.member_id for member in listed)
+        await self._space.reclaim_if_due(status, rank)
+        if surplus is not None and status.leader == status.header.member_id:
+            await remove_surplus(self._local_admin, status.leader, await self.fresh_view())
+        return surplus is None
+
+    async def _keep_probing(self) -> None:
+        while True:
+            listed = self._listed
+            await self.fresh_view()
+            if listed is self._listed:
+                await self._listing_changed.wait(_IDLE_POLL_SECONDS)
+
+    async def _keep_announcing(self, members: Members) -> None:
+        """Tell the absent seeds of this cluster, so that one with an empty disk founds no other."""
+        tls, seeds = TlsContextLoader(self._directory.tls).context(), self._options.etcd.urls
+        while True:
+            records = [peer.record for peer in members.peers.values() if peer.is_up]
+            present = {self._process.client_url, *[client_url(r.host, r.port) for r in records]}
+            absent = [url for url in seeds if url not in present and self._process.is_started]
+            await asyncio.gather(
+                announce(absent, tls, self._server.status.member_urls),
+                asyncio.sleep(ANNOUNCE_SECONDS),
+            )
 
     # Stopping
 
     async def close(self) -> None:
-        """Stop this node's member. If it leads etcd, it first hands over, to spare an election."""
+        """Stop this node's member, after it has made sure that the others can go on."""
+        self._process.stop_restarting()
         try:
-            with contextlib.suppress(MetadataError, ClusterError, TimeoutError):
-                async with asyncio.timeout(_HAND_OVER_SECONDS):
-                    await self._hand_over()
-        finally:
             await self._tasks.cancel()
+            with contextlib.suppress(MetadataError, ClusterError, OSError, TimeoutError):
+                async with asyncio.timeout(_LEAVE_SECONDS):
+                    await self._leave()
+        finally:
+            await self._process.stop()
             await self._server.close()
-            await self._admin.close()
-            await self._local_admin.close()
+            for client in (self._admin, self._local_admin, self._monitor):
+                await client.close()
 
-    async def _hand_over(self) -> None:
-        view, self.view = self.view, None
-        if view is not None and self._process.is_started:
-            status = await self._local_admin.status()
-            successor = view.successor_of(status.leader)
-            if status.leader == status.header.member_id and successor is not None:
-                await self._local_admin.transfer_leadership(successor.id)
-
-
-def _problems(answers: list[Answer]) -> str:
-    return "; ".join(f"{answer.url}: {answer.problem}" for answer in answers if answer.problem)
+    async def _leave(self) -> None:
+        if (
+            self._listed
+            and self._process.is_started
+            and await leave(self._local_admin, self.view())
+        ):
+            _log.info("Removed this node's member of etcd, so that the other one can go on alone.")
+            await self._process.stop()
+            self._directory.discard_member()

@@ -1,8 +1,9 @@
 """etcd's calls for its own members and their storage. Only the built-in etcd uses them."""
 
 from leveret.cluster.metadata.etcd.gateway import Gateway
-from leveret.cluster.metadata.etcd.replies import EtcdMember, Reply
+from leveret.cluster.metadata.etcd.replies import EtcdMember, KeyValue, Reply
 from leveret.cluster.metadata.etcd.requests import RequestEncoder
+from leveret.cluster.metadata.operations import Delete, Put, Unchanged
 from leveret.cluster.options import EtcdOptions, Timing
 
 _SLOW_SECONDS = 60
@@ -18,10 +19,23 @@ class EtcdAdmin:
         self.use_members = self._gateway.use_members
         self.close = self._gateway.close
 
-    async def has_key(self, key: str) -> bool:
-        """Return whether a key exists. The answer also shows that etcd has a quorum."""
-        request = self._encoder.key(key)
-        return bool((await self._gateway.read("kv/range", request, self._timeout)).kvs)
+    async def get(self, key: str) -> KeyValue | None:
+        """Return a key's entry. The answer also shows that etcd has a quorum."""
+        found = (await self._gateway.read("kv/range", self._encoder.key(key), self._timeout)).kvs
+        return found[0] if found else None
+
+    async def swap(self, key: str, old: KeyValue | None, value: bytes) -> bool:
+        """Write a key if it is still as `get` returned it, and return whether it was."""
+        request = {
+            "compare": [self._encoder.compare(Unchanged(key, old.mod_revision if old else 0))],
+            "success": [self._encoder.operation(Put(key, value))],
+        }
+        return (await self._gateway.write("kv/txn", request, self._timeout)).succeeded
+
+    async def sync(self) -> None:
+        """Make a write that changes no key. Only with one is the commit index stored."""
+        request = {"success": [self._encoder.operation(Delete(""))]}
+        await self._gateway.write("kv/txn", request, self._timeout)
 
     async def members(self) -> tuple[int, list[EtcdMember]]:
         """Return the current revision, and the members at that revision or later."""

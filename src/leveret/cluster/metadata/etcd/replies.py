@@ -83,6 +83,7 @@ class Reply(Range):
     members: list[EtcdMember] = []
     alarms: list[Alarm] = []
     leader: int = 0
+    version: str = ""
     size_bytes: int = field(default=0, name="dbSize")
     used_bytes: int = field(default=0, name="dbSizeInUse")
     errors: list[str] = []  # Of a status. They include the alarms.

@@ -1,0 +1,185 @@
+"""Finds the built-in etcd when a node starts, or founds it if `founding` chooses this node."""
+
+import asyncio
+import contextlib
+import logging
+import math
+
+import msgspec
+from msgspec.structs import replace
+
+from leveret.cluster.builtin_etcd.directory import EtcdDirectory
+from leveret.cluster.builtin_etcd.discovery import ANNOUNCE_SECONDS, Answer, StatusServer, ask_all
+from leveret.cluster.builtin_etcd.founding import is_elected, vote_for
+from leveret.cluster.builtin_etcd.process import EtcdProcess
+from leveret.cluster.errors import ClusterError, MetadataError
+from leveret.cluster.membership.records import CLUSTER_KEY, ClusterRecord
+from leveret.cluster.metadata.etcd.admin import EtcdAdmin
+from leveret.cluster.options import ClusterOptions
+from leveret.cluster.tasks import Tasks
+from leveret.cluster.tls import TlsContextLoader
+
+_EARLY_SECONDS = 10
+_EARLY_POLL_SECONDS = 0.05
+_LATE_POLL_SECONDS = 0.25
+_FIRST_LOG_SECONDS = 2
+_NEXT_LOG_SECONDS = 60
+_LISTEN_SECONDS = 2.5 * ANNOUNCE_SECONDS  # A cluster that knows a seed announces itself in this.
+_SEEDS_ADVISED = 3
+_URLS_MAX = 32
+_IF_LOST = "see 'If etcd is lost' in the manual"
+
+_log = logging.getLogger("leveret.cluster")
+
+
+class Bootstrap:
+    """Polls the seeds until etcd has a quorum and this node may join.
+
+    There is no time limit, since a node that gave up would take its member from the quorum.
+    """
+
+    def __init__(
+        self,
+        options: ClusterOptions,
+        directory: EtcdDirectory,
+        process: EtcdProcess,
+        server: StatusServer,
+        tasks: Tasks,
+    ) -> None:
+        self._options = options
+        self._directory = directory
+        self._process = process
+        self._server = server
+        self._now = tasks.now
+        self._seed_urls = options.etcd.urls
+        self._known_urls = directory.known_urls()
+        self._heard_urls: list[str] = []
+        self._may_vote_at = -math.inf
+
+    async def run(self) -> list[str]:
+        """Return the client URLs of etcd's voters."""
+        await self._wait_for_free_ports()
+        await self._start_member_or_server()
+        tls = TlsContextLoader(self._directory.tls).context()
+        began_at = self._now()
+        log_at = began_at + _FIRST_LOG_SECONDS
+        if len(self._seed_urls) < _SEEDS_ADVISED:  # A cluster may have outlived so few disks.
+            self._may_vote_at = began_at + _LISTEN_SECONDS
+        while True:
+            own = [self._process.local_url] if self._process.is_started else []
+            urls = [*self._seed_urls, *own, *self._known_urls, *self._heard_urls]
+            announced = self._known_urls if self._server.status.cluster else []
+            answers = await ask_all(list(dict.fromkeys(urls)), tls, announced)
+            if etcd := next((answer for answer in answers if answer.member_urls), None):
+                obstacle = await self._obstacle_in(etcd)
+                if not obstacle:
+                    return list(etcd.member_urls)
+            else:
+                obstacle = await self._act_without_etcd(answers)
+            if obstacle and self._now() > log_at:
+                _log.warning("Waiting to join the cluster: %s.", obstacle)
+                log_at = self._now() + _NEXT_LOG_SECONDS
+            is_early = self._now() - began_at < _EARLY_SECONDS
+            await asyncio.sleep(_EARLY_POLL_SECONDS if is_early else _LATE_POLL_SECONDS)
+
+    async def _wait_for_free_ports(self) -> None:
+        """Require etcd's ports, which the etcd of a killed node holds for a moment longer."""
+        for _ in range(100):
+            with contextlib.suppress(ClusterError):
+                return self._server.require_free_ports()
+            await asyncio.sleep(_EARLY_POLL_SECONDS / 2)
+        self._server.require_free_ports()
+
+    async def _start_member_or_server(self) -> None:
+        """Start this node's member at once, unless its data may be from an old disk.
+
+        If such a member was once the only voter, it would be a second store. So it starts only
+        once the others turn out to have no quorum without it.
+        """
+        directory = self._directory
+        if not self._known_urls and not self._server.status.cluster:
+            directory.discard_member()  # It was founded, but killed before it ever answered.
+        if not directory.has_member():
+            await self._server.open(directory.tls)
+        elif len(self._known_urls) > 1 and not directory.is_backup():
+            self._process.start({})
+
+    async def _obstacle_in(self, etcd: Answer) -> str:
+        """Return why this node cannot join through this member yet, or "" if it can."""
+        admin = EtcdAdmin(self._options.etcd, self._options.timing)
+        admin.use_members([etcd.url])
+        try:
+            entry = await admin.get(CLUSTER_KEY)
+        except MetadataError as error:
+            return f"etcd does not answer: {error}"
+        finally:
+            await admin.close()
+        # Only the first member may write the cluster's keys: its definitions are kept.
+        if self._process.is_started or (entry is not None and _is_ready(entry.value)):
+            return ""
+        return "its first node has not finished founding it"
+
+    async def _act_without_etcd(self, answers: list[Answer]) -> str:
+        """Start this node's member, or vote. Return what this node waits for, if that is news."""
+        process, server = self._process, self._server
+        statuses = [answer.status for answer in answers if answer.status is not None]
+        heard = [url for status in statuses for url in status.member_urls]
+        announced = server.announced_within(_LISTEN_SECONDS)
+        self._heard_urls = list(dict.fromkeys([*announced, *heard, *self._heard_urls]))[:_URLS_MAX]
+        if process.is_started:
+            failure = f"; this node's member failed: {process.last_error}" * bool(process.failures)
+            return f"etcd has no quorum ({_problems(answers)}){failure}"
+        if self._directory.has_member():
+            process.start({})
+            return ""
+        seeds = [answer for answer in answers if answer.url in self._seed_urls]
+        self._require_same_secret(seeds)
+        if server.status.cluster or announced or heard or any(each.cluster for each in statuses):
+            server.status = replace(server.status, vote="")
+            problems = _problems(answers) or "no node runs a member"
+            return f"its etcd has no quorum ({problems}); start its nodes, or {_IF_LOST}"
+        if any(answer.status is None for answer in seeds):
+            return f"no etcd answers, and a new cluster needs every seed ({_problems(answers)})"
+        return await self._vote(seeds) if self._now() > self._may_vote_at else ""
+
+    def _require_same_secret(self, seeds: list[Answer]) -> None:
+        """Refuse to start if it is this node's secret that differs, as far as one can tell."""
+        boot_id = self._server.status.boot_id
+        others = [seed for seed in seeds if seed.status is None or seed.status.boot_id != boot_id]
+        is_one_of_two = len(others) == 1 < len(seeds)
+        if others and not is_one_of_two and all(seed.has_other_secret for seed in others):
+            raise ClusterError(
+                "wrong secret: LEVERET_CLUSTER_SECRET or cluster_name is not that of the seeds"
+            )
+
+    async def _vote(self, answers: list[Answer]) -> str:
+        own = self._server.status
+        seeds = [answer.status for answer in answers if answer.status is not None]
+        boot_ids = sorted({seed.boot_id for seed in seeds})
+        if len(boot_ids) > len({seed.node for seed in seeds}):
+            names = ", ".join(seed.node for seed in seeds)
+            return f"the seeds are named {names}; give each its own node_name"
+        if is_elected(own, seeds):
+            _log.info("Creating the cluster's etcd, since no seed has one.")
+            await self._server.close()
+            self._directory.discard_member()
+            self._process.start({}, is_founding=True)
+            return ""
+        self._server.status = replace(own, seed_boot_ids=boot_ids, vote=vote_for(seeds))
+        if own.boot_id not in boot_ids:
+            return "the seeds have not formed it yet"
+        differing = [seed.node for seed in seeds if seed.seed_boot_ids != boot_ids]
+        if differing and own.seed_boot_ids == boot_ids:
+            return f"{', '.join(differing)} has other seeds, or cannot reach them all"
+        return ""
+
+
+def _is_ready(value: bytes) -> bool:
+    try:
+        return msgspec.json.decode(value, type=ClusterRecord).state == "ready"
+    except msgspec.DecodeError:
+        return True  # Joining says what is wrong with it.
+
+
+def _problems(answers: list[Answer]) -> str:
+    return "; ".join(f"{answer.url}: {answer.problem}" for answer in answers if answer.problem)
