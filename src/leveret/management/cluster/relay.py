@@ -102,6 +102,8 @@ class Relay(PeerNodes):
     async def gather(
         self, call: Call, kind: type[_T], nodes: Sequence[str], query: Sequence[tuple[str, str]]
     ) -> dict[str, _T]:
+        """Return the answers that decode. So a field that is new in a release needs a default."""
+
         async def answer_of(node: str) -> _T | None:
             parts = self._fetch(call, node, all_fields=True, extra_query=query)
             try:

@@ -117,7 +117,7 @@ class Overview(Versions, kw_only=True):
     cluster_name: str
     cluster_tags: Table = {}
     node_tags: dict[str, str] = {}
-    default_queue_type: str
+    default_queue_type: str = "classic"
     is_op_policy_updating_enabled: bool = True
     require_definition_json_extension: bool = False
     node: str

@@ -5,7 +5,7 @@ from base64 import urlsafe_b64encode
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Struct, UnsetType, field
 from msgspec.structs import replace
 
 from leveret.broker.binding import Binding as BrokerBinding
@@ -76,8 +76,8 @@ class Queue(stats.Lengths, kw_only=True):
     members: list[str]
     online: list[str]
     in_sync: list[str]
-    moving_to: str
-    messages_to_copy: int
+    moving_to: str = ""
+    messages_to_copy: int = 0
     slave_nodes: list[str]
     synchronised_slave_nodes: list[str]
     mirror_nodes: list[str]
@@ -106,10 +106,10 @@ class Queue(stats.Lengths, kw_only=True):
     messages_behind_groups: int
     groups_held: int
     deduplication_keys: int
-    delivery_limit: int | str
-    delayed_retry: str
-    messages_by_priority: dict[str, int]
-    messages_active_priorities: int
+    delivery_limit: int | str | UnsetType = UNSET
+    delayed_retry: str | UnsetType = UNSET
+    messages_by_priority: dict[str, int] = field(default_factory=dict)
+    messages_active_priorities: int | UnsetType = UNSET
     message_stats: stats.MessageStats
     discards: dict[str, int]
     diagnosis: list[Finding]
