@@ -7,6 +7,7 @@ import tarfile
 import pytest
 
 from tests.cli.commands import LEVERET, failure, output, run, running, web_server
+from tests.management.client import Api
 from tests.support.running import KIB, MIB, Broker, Publisher, bodies_in, fill, padded
 
 pytestmark = pytest.mark.leveret_only
@@ -30,13 +31,15 @@ def test_a_copy_made_under_load_holds_all_that_was_confirmed(tmp_path):
                 sent += 50
             assert (backup.stderr.read(), backup.wait()) == (b"", 0)
     assert {path.name for path in copy.iterdir()} == {
-        "catalog.sqlite", "journal", "segments", "bodies",
+        "catalog.sqlite", "journal", "segments", "bodies", "audit",
     }  # fmt: skip
     assert not any(stat.S_IMODE(path.stat().st_mode) & 0o77 for path in [copy, *copy.rglob("*")])
     assert "is sound" in output(run(*LEVERET, "check", "--data-dir", copy))
     with Broker(copy) as restored:
         assert bodies_in(restored, "backlog") == backlog
         busy = bodies_in(restored, "busy")
+        created = Api(restored.http_url).get("audit?action=queue.created")["items"]
+    assert [entry["name"] for entry in created] == ["busy", "backlog"]
     assert len(busy) >= owed
     assert busy == padded(len(busy), 500)
 

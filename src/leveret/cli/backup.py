@@ -12,10 +12,11 @@ from leveret.cli.api import Api
 from leveret.cli.errors import CommandError
 from leveret.client.errors import describe_os_error
 from leveret.storage.disk import flush_to_media, sync_directory
-from leveret.storage.layout import BACKUP_END_MARK, CATALOG, FOLDERS, RESTORED_MARK
+from leveret.storage.layout import AUDIT, BACKUP_END_MARK, CATALOG, FOLDERS, RESTORED_MARK
 
 _DATA_FILE = re.compile(
     rf"{re.escape(CATALOG)}|{RESTORED_MARK}|({'|'.join(FOLDERS)})/[0-9a-f]{{16}}"
+    rf"|{AUDIT}/[a-z]+-[0-9]+\.jsonl"
 )
 _CHUNK_BYTES = 1 << 20
 _TRUNCATED_MESSAGE = "the broker's answer ended early, so no copy was kept"
@@ -55,16 +56,16 @@ def _require_empty(target: Path) -> None:
 
 
 def _download(api: Api, staging: Path) -> int:
-    for folder in FOLDERS:
+    for folder in (*FOLDERS, AUDIT):
         (staging / folder).mkdir(0o700)
-    with api.stream("GET", "backup") as response:
+    with api.stream("GET", "backup?audit=true") as response:
         try:
             with tarfile.open(fileobj=response, mode="r|", bufsize=1 << 16) as archive:
                 size = _unpack(archive, staging)
         except tarfile.TarError:
             raise CommandError(_TRUNCATED_MESSAGE) from None
         response.read(_CHUNK_BYTES)  # Read the padding, so that the broker sees a whole download.
-    for folder in (*FOLDERS, "."):
+    for folder in (*FOLDERS, AUDIT, "."):
         sync_directory(staging / folder)
     return size
 

@@ -113,6 +113,11 @@ class AuditLog:
         """Return how many entries could neither be written nor held, since the node started."""
         return sum(files.lost for files in self._files.values())
 
+    def sizes(self) -> dict[Path, int]:
+        """Write what is held, and return how much of each file is written."""
+        self._write(tuple(_SHARES))
+        return {file.path: file.size for files in self._files.values() for file in files.files}
+
     def oldest_kept_ms(self) -> int:
         return self._scheduler.wall_ms() - self.retention.days * _DAY_MS
 

@@ -3,20 +3,23 @@
 import tarfile
 from collections.abc import AsyncGenerator
 from functools import partial
+from pathlib import Path
 
 from leveret.management.errors import unavailable
 from leveret.management.handling.call import Call
 from leveret.management.http.routing import Right, Routes, Stream
 from leveret.storage.backup import BackupSnapshot
 from leveret.storage.disk import Disk, opened
-from leveret.storage.layout import BACKUP_END_MARK, CATALOG, RESTORED_MARK
+from leveret.storage.layout import AUDIT, BACKUP_END_MARK, CATALOG, RESTORED_MARK
 
 _READ_BYTES = 1 << 20
 
 routes = Routes()
 
 
-@routes.add("GET /api/backup", Right.ADMINISTRATOR, media_type="application/x-tar")
+@routes.add(
+    "GET /api/backup", Right.ADMINISTRATOR, query=("audit",), media_type="application/x-tar"
+)
 async def back_up(call: Call) -> Stream[bytes]:
     """Download a snapshot of the data directory. It ends with an empty file named `complete`."""
     call.record("backup.requested", call.node)
@@ -43,6 +46,10 @@ async def _archive(call: Call) -> AsyncGenerator[bytes, None]:
             yield _padding(size)
     finally:
         snapshot.release()
+    if call.flag("audit"):  # The command of release b2f73c3 refuses an archive with these files.
+        for path, size in call.context.audit.sizes().items():
+            if data := await call.context.run_in_thread(partial(_read_audit_file, path, size)):
+                yield _header(call, f"{AUDIT}/{path.name}", len(data)) + data + _padding(len(data))
     yield _header(call, BACKUP_END_MARK, 0) + bytes(2 * tarfile.BLOCKSIZE)
 
 
@@ -54,6 +61,14 @@ def _header(call: Call, name: str, size: int) -> bytes:
 
 def _padding(size: int) -> bytes:
     return bytes(-size % tarfile.BLOCKSIZE)
+
+
+def _read_audit_file(path: Path, size: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(size)
+    except FileNotFoundError:  # It has just been removed as too old.
+        return b""
 
 
 def _read(disk: Disk, name: str, offset: int, length: int) -> bytes:
