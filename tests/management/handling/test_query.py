@@ -22,6 +22,8 @@ pytestmark = pytest.mark.leveret_only
         ("connections?vhost=x", "vhost", ""),
         ("exchanges?needs_attention=true", "needs_attention", ""),
         ("overview?scop=node", "scop", "scope"),
+        ("audit?page=2", "page", ""),
+        ("audit?name=^x&use_regex=true", "use_regex", ""),
         ("shovels?state=running", "state", ""),
         ("/metrics/detailed?familly=x", "familly", "family"),
     ],

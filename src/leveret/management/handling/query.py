@@ -100,7 +100,7 @@ def _is_accepted(route: Route, name: str) -> bool:
     if name in route.query or name in _ON_ANY_ROUTE or _NO_LETTERS.fullmatch(name):
         return True
     if route.method == "GET" and name in _ON_ANY_GET:
-        return True
+        return "before" not in route.query  # Such a route pages and matches in its own way.
     if name == "search":
         return get_origin(route.answer_type()) is Listing
     if name == "at_most":
