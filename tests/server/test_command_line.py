@@ -118,6 +118,7 @@ def test_a_bad_option_is_named(data_dir, option, value):
     [
         (None, "cannot read {}: No such file or directory"),
         (b"amqp_port = ", "{} is not valid TOML: "),
+        pytest.param(b"a = " + b"[" * 5000, "{} is nested too deeply", id="nested"),
         ("bind = 'x'".encode("utf-16"), "{} is not UTF-8 text"),
         (b"amqp-port = 1", "{} has the unknown setting 'amqp-port'; did you mean 'amqp_port'?"),
         (b"unacked_max = true", "unacked_max in {} cannot be True: "),

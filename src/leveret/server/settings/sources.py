@@ -170,3 +170,5 @@ def _read_file(path: Path) -> dict[str, object]:
         raise SettingError(f"{path} is not UTF-8 text") from None
     except tomllib.TOMLDecodeError as error:
         raise SettingError(f"{path} is not valid TOML: {error}") from None
+    except RecursionError:
+        raise SettingError(f"{path} is nested too deeply") from None
