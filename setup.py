@@ -32,6 +32,7 @@ INTERPRETED = (
     "broker/definitions/admin_events.py",
     "broker/definitions/admin_records.py",
     "broker/definitions/conversion.py",
+    "broker/definitions/earlier_release.py",
     "broker/definitions/parameters.py",
     "broker/definitions/policies.py",
     "broker/definitions/policy.py",

@@ -108,6 +108,10 @@ def compile_pattern(field: str, text: str) -> Pattern:
         raise refusal.at(field) from None
 
 
+def has_quotation(text: str) -> bool:
+    return any(match[1] is not None for match in _QUOTED.finditer(text))
+
+
 def _invalid(text: str, problem: str) -> RefusalError:
     refusal = precondition_failed(f"the pattern '{text}' {problem}")
     return refusal.because("invalid_pattern", problem=problem.removeprefix("is not valid: "))

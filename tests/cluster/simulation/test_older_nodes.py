@@ -4,7 +4,7 @@ import pytest
 from pika import spec
 
 from leveret.broker.errors import RefusalError
-from leveret.broker.records import PolicyRecord
+from leveret.broker.records import PermissionRecord, PolicyRecord, TopicPermissionRecord
 from tests.cluster.simulation.clients.connection import ClosedError, Connection
 from tests.cluster.simulation.test_found_failures import Script, play
 
@@ -76,6 +76,65 @@ def test_a_quorum_queue_stores_nothing_new_while_an_older_node_may_lead_it():
             assert [properties.priority for _, properties, _ in got] == [1, 5, 9, 1, 0]
 
     play(OlderMember)
+
+
+def test_nothing_is_defined_that_would_stop_an_older_node_or_that_it_cannot_route():
+    quoted = r"^\Qa.b\E"
+
+    class OlderMember(Script):
+        async def run(self):
+            node = self.world.nodes["a"]
+            broker = node._process.broker
+            clocks = broker.scheduler.peer_clocks
+            real, clocks.may_be_outdated = clocks.may_be_outdated, lambda: True
+            records = [
+                PolicyRecord(0, "/", "p", False, quoted, "queues", 0, {"max-length": 1}),
+                PermissionRecord(0, "guest", "/", "", "", quoted),
+                TopicPermissionRecord(0, "guest", "/", "amq.topic", quoted, ""),
+            ]
+            for record in records:
+                with pytest.raises(RefusalError, match=r"cannot quote .* until every member"):
+                    broker.put_definition(record)
+            broker.admin_records.require_valid(PermissionRecord(0, "guest", "/", "", "", r"\\Q"))
+            for kind, arguments in (
+                ("x-local-random", {}),
+                ("x-delayed-message", {"x-delayed-type": "x-modulus-hash"}),
+            ):
+                with (
+                    Connection(self.world, node, "script") as client,
+                    pytest.raises(ClosedError, match=r"406 .* until every member"),
+                ):
+                    await client.call(spec.Exchange.Declare(0, "x", kind, arguments=arguments))
+            clocks.may_be_outdated = real
+            for record in records:
+                broker.admin_records.require_valid(record)
+
+    play(OlderMember)
+
+
+def test_the_asking_node_emits_a_purge_and_a_deletion_for_an_older_owner():
+    class OlderOwner(Script):
+        async def run(self):
+            owner, other = self.world.nodes["a"], self.world.nodes["b"]
+            events, broker = [], other._process.broker
+            with Connection(self.world, owner, "script") as client:
+                await client.call(spec.Queue.Declare(0, "q", durable=True))
+            clocks = broker.scheduler.peer_clocks
+            real, clocks.may_be_outdated = clocks.may_be_outdated, lambda: True
+            clocks.note_outdated("a")
+            broker.events.listeners.append(events.append)
+            with Connection(self.world, other, "script") as client:
+                await client.call(spec.Tx.Select())
+                for count, method in ((2, spec.Queue.Purge), (3, spec.Queue.Delete)):
+                    for _ in range(count):
+                        client.publish("", "q", spec.BasicProperties(), b"body")
+                    await client.call(spec.Tx.Commit())
+                    await client.call(method(0, "q"))
+            clocks.may_be_outdated = real
+            acts = [(e.action, e.actor.user, e.messages) for e in events if e.name == "q"]
+            assert acts == [("queue.purged", "guest", 2), ("queue.deleted", "guest", 3)]
+
+    play(OlderOwner)
 
 
 def test_no_queue_is_moved_or_converted_while_an_older_node_may_be_a_member():

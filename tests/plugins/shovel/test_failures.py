@@ -3,6 +3,7 @@
 import psutil
 import pytest
 
+from tests.management.health.outputs import expect, expect_end
 from tests.support.messaging import get, numbered, publish
 from tests.support.waiting import wait_until
 
@@ -48,9 +49,11 @@ def test_a_full_queue_loses_nothing_keeps_order_and_spends_no_delivery(near, far
     near.define(near.inside, far.uri, src_queue="once", dest_queue="small")
     near.wait_for_reason("refuses a message to exchange '' with key 'small'")
     near.wait_for_counts(0, 25, "once")
+    assert f"shovel 's' in vhost '{near.vhost}'" in expect(near.broker, "shovels_held_up")["detail"]
     assert [get(far.channel, "small", auto_ack=True).body for _ in range(30)] == numbered(30)
     near.wait_for_counts(0, 0, "once")
     assert (far.counts("small"), "reason" in near.status()) == ((0, 0), False)
+    expect_end(near.broker, "shovels_held_up")
 
 
 def test_a_large_message_that_is_refused_is_fetched_again(near, far):

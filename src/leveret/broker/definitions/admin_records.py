@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from leveret.broker.access.permissions import Permission, TopicPermission
 from leveret.broker.access.users import AnyPermissionRecord, Users, require_valid_user
 from leveret.broker.context import BrokerContext
+from leveret.broker.definitions.earlier_release import require_record_known_to_all
 from leveret.broker.definitions.parameters import Parameters, require_valid_parameter
-from leveret.broker.definitions.policy import Policy, require_known_to_earlier_release
+from leveret.broker.definitions.policy import Policy
 from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.errors import precondition_failed, require_name
 from leveret.broker.records import (
@@ -74,8 +75,7 @@ class AdminRecords:
                 TopicPermission(record)
             case PolicyRecord():
                 Policy(record)
-                if self._context.scheduler.peer_clocks.may_be_outdated():
-                    require_known_to_earlier_release(record)
+        require_record_known_to_all(self._context, record)
 
     def current(self, like: AdminRecord) -> AdminRecord | None:
         """Return the record in force that has the same kind and name as `like`."""

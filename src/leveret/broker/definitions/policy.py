@@ -53,11 +53,6 @@ _OPERATOR_KEYS = (
     *LIMIT_KEYS, "overflow", "delayed-retry-type", "delayed-retry-min", "delayed-retry-max",
     "consumer-timeout", *_CLUSTER_KEYS, *IGNORED_KEYS,
 )  # fmt: skip
-# A node of release b2f73c3 stops when it reads a policy with one of these.
-_NEWER_KEYS = ("consumer-disconnected-timeout", "member-placement-tag")
-_NEWER_OPERATOR_KEYS = (
-    *_NEWER_KEYS, "consumer-timeout", "delayed-retry-type", "delayed-retry-min", "delayed-retry-max"
-)  # fmt: skip
 _KEYS = (*QUEUE_KEYS, ALTERNATE_EXCHANGE_ARGUMENT, *_CLUSTER_KEYS, *IGNORED_KEYS)
 
 
@@ -106,16 +101,6 @@ def _require_valid_definition(record: PolicyRecord) -> None:
         refusal = error.with_detail(error.detail.replace("arg 'x-", "key '", 1))
         refusal.field = error.field.removeprefix("arguments.").removeprefix("x-")
         raise refusal.at("definition") from None
-
-
-def require_known_to_earlier_release(record: PolicyRecord) -> None:
-    """Refuse the keys that a cluster cannot have until all its members are upgraded."""
-    for key in _NEWER_OPERATOR_KEYS if record.operator else _NEWER_KEYS:
-        if key in record.definition:
-            kind = "an operator policy" if record.operator else "a policy"
-            raise precondition_failed(
-                f"{kind} cannot set '{key}' until every member of the cluster runs this release"
-            ).at(f"definition.{key}")
 
 
 def require_valid_mirroring(definition: dict[str, Any]) -> None:

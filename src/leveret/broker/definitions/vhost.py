@@ -16,6 +16,7 @@ from leveret.broker.definitions.declarations import (
     require_below_limit,
     require_unreserved_name,
 )
+from leveret.broker.definitions.earlier_release import require_type_known_to_all
 from leveret.broker.definitions.policies import Policies
 from leveret.broker.definitions.registry import DefinitionRegistry
 from leveret.broker.definitions.removals import Removals
@@ -239,6 +240,7 @@ class VirtualHost(VhostView):
             existing.require_equivalent(exchange)
             return existing.committed or Future(done=True)
         require_unreserved_name("exchange", name)
+        require_type_known_to_all(self.context, exchange)
         self.context.require_room_for("exchange", name, self.name)
         Arguments(arguments, exchange.description).warn_of_misspellings(
             (ALTERNATE_EXCHANGE_ARGUMENT,), self.context.hint_log

@@ -16,6 +16,12 @@ def queue_category(queue: Queue, messages: int | None = 0) -> str:
     return TEMPORARY if is_temporary else CHANGE
 
 
+def has_outdated_owner(queue: Queue) -> bool:
+    """Return whether another node's queue is on release b2f73c3, which emits no event."""
+    clocks = queue.scheduler.peer_clocks
+    return clocks.may_be_outdated() and clocks.is_outdated(queue.owner_node)
+
+
 def emit_for_queue(
     action: str, actor: Actor, queue: Queue, messages: int | None, details: dict[str, object]
 ) -> None:

@@ -10,6 +10,7 @@ from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.errors import RefusalError
 from leveret.broker.events.actor import decode_actor
 from leveret.broker.queue.queue import Queue
+from leveret.broker.queue.queue_events import has_outdated_owner
 from leveret.cluster.errors import PeerDownError
 from leveret.cluster.membership.members import Members
 from leveret.cluster.membership.peer import Peer
@@ -39,7 +40,12 @@ class Deleters:
         members.handle(_OF_VHOST, _Deleter, self._on_vhost_deleter, after_metadata=True)
 
     def hand_to_owner(self, queue: Queue) -> None:
-        """Leave the event of another node's queue to that node. Call it before the deletion."""
+        """Leave the event of another node's queue to that node, if it emits events.
+
+        Call this before the deletion.
+        """
+        if has_outdated_owner(queue) and queue.backend.is_reachable():
+            return
         actor = queue.deleted_by
         queue.note_deleter(None)
         if actor is not None:

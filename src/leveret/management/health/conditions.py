@@ -12,6 +12,7 @@ from msgspec import Struct
 from leveret.broker.queue.queue import Queue
 
 QUEUES_NAMED_MAX = 100
+NAMES_IN_DETAIL_MAX = 10
 
 Severity = Literal["error", "warning"]
 
@@ -64,6 +65,11 @@ CONDITIONS = {
         "error",
         "A plugin's service has failed, and no longer runs.",
         "Find its traceback in the log, fix the cause, and restart the node.",
+    ),
+    "shovels_held_up": ConditionType(
+        "warning",
+        "Shovels that are held up or have stopped, so that messages wait at their source: {count}.",
+        "Run 'leveretctl shovel_status' to see the cause, and fix it.",
     ),
     "exchanges_unavailable": ConditionType(
         "error",

@@ -3,11 +3,22 @@
 import contextlib
 from datetime import datetime
 from pathlib import Path
+from typing import Protocol, runtime_checkable
 
+from leveret.broker.errors import describe
+from leveret.broker.records import ParameterRecord
 from leveret.management.context import Context
-from leveret.management.health.conditions import Observations
+from leveret.management.health.conditions import NAMES_IN_DETAIL_MAX, Observations
 from leveret.management.health.readiness import is_at_connection_limit
 from leveret.management.http.certificates import read_expiry_times
+
+
+@runtime_checkable
+class _Shovels(Protocol):
+    """The shovel plugin, which this package may not import."""
+
+    def held_up(self) -> list[ParameterRecord]:
+        """Return the shovels of this node that have had a problem for a while."""
 
 
 class NodeObserver:
@@ -46,6 +57,9 @@ class NodeObserver:
         found.add("unacked_limit", not broker.unacked_budget.has_room(1))
         failed = [repr(plugin.name) for plugin in context.plugins() if plugin.services_failed]
         found.add("plugin_failed", failed, ", ".join(failed))
+        shovels = self._held_up_shovels()
+        detail = ", ".join(shovels[:NAMES_IN_DETAIL_MAX])
+        found.add("shovels_held_up", shovels, detail, count=len(shovels))
         found.add("reload_failed", bool(context.settings.reload_problem))
         if self._expiries:
             now = broker.scheduler.wall_ms() / 1000
@@ -66,6 +80,12 @@ class NodeObserver:
                 if version != self._file_versions.get(path):
                     self._expiries = self._expiries | {path: min(read_expiry_times(path))}
                     self._file_versions[path] = version
+
+    def _held_up_shovels(self) -> list[str]:
+        shovels = self._broker.parameters.components.get("shovel")
+        if not isinstance(shovels, _Shovels):
+            return []
+        return [describe("shovel", record.name, record.vhost) for record in shovels.held_up()]
 
     def _awaits_disk(self) -> bool:
         """Return whether something waits for the disk, which has synced nothing since last time."""

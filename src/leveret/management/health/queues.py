@@ -19,7 +19,7 @@ from leveret.broker.queue.queue import Queue
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.unavailable import UnavailableMatcher
 from leveret.management.context import Context
-from leveret.management.health.conditions import CONDITIONS, Observations
+from leveret.management.health.conditions import CONDITIONS, NAMES_IN_DETAIL_MAX, Observations
 from leveret.management.time_slicing import TimeSlicer
 
 # Only the node that has such a queue knows that it is down.
@@ -30,7 +30,6 @@ _IN_A_CLUSTER = (*_DOWN, "queues_sealed", "queues_under_replicated", "queues_rec
 _IN_DOUBT = (QueueState.SEALED, QueueState.DELETE_IN_DOUBT)
 _RECOVERED_NAME = re.compile(r"\.recovered-[0-9a-f]{8,16}\Z")
 _NEARLY_FULL = 0.8
-_NAMES_IN_DETAIL_MAX = 10
 
 _T = TypeVar("_T")
 
@@ -71,7 +70,7 @@ class QueueScan:
             ("exchanges_unavailable", self._exchanges),
             ("quota_reached", self._quotas),
         ):
-            self.found.add(name, names, ", ".join(names[:_NAMES_IN_DETAIL_MAX]), count=len(names))
+            self.found.add(name, names, ", ".join(names[:NAMES_IN_DETAIL_MAX]), count=len(names))
         self.unavailable = sum(len(self._queues[name]) for name in _DOWN)
         self._queues.clear()  # Or deleted queues would stay in memory until the next scan.
 

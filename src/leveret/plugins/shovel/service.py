@@ -8,6 +8,7 @@ from collections.abc import Container
 from functools import partial
 
 from leveret.broker.access.users import User
+from leveret.broker.definitions.earlier_release import require_all_upgraded
 from leveret.broker.errors import RefusalError, precondition_failed
 from leveret.broker.events.actor import BROKER
 from leveret.broker.records import ParameterRecord
@@ -103,11 +104,16 @@ class ShovelService:
             raise refusal.because("limit_reached", kind="shovel", limit=SHOVELS_MAX)
         try:
             definition = parse_definition(record.value_json)
+            if definition.delete_after_seconds is not None:
+                require_all_upgraded(self._broker, "no shovel can set 'src-delete-after-duration'")
             validation.require_allowed(definition, record.set_by)
             validation.require_rights(self._broker, definition, setter, record, vhosts)
             validation.require_no_loop(definition)
         except RefusalError as refusal:
             raise refusal.with_detail(f"Validation failed: {refusal.detail}").at("value") from None
+
+    def held_up(self) -> list[ParameterRecord]:
+        return [worker.record for worker in self.workers.values() if worker.is_held_up()]
 
     def dependencies(self, record: ParameterRecord) -> list[Dependency]:
         return impact.dependencies(record)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
@@ -21,6 +22,8 @@ RUNNING = "running"
 TERMINATED = "terminated"
 
 _RECONNECT_SECONDS_MIN = 0.05
+_HELD_UP_SECONDS = 5
+_RECOVERY_SECONDS = 0.5
 _LOG_REPEAT_SECONDS = 300  # The same reason is logged at most this often.
 
 
@@ -37,6 +40,8 @@ class Worker:
         self.declared: dict[str, str] = {}  # The queues that it had to declare, by side.
         self._context = context
         self._broker = context.runtime.broker
+        self._troubled_at = 0.0  # When its present run of problems began.
+        self._recovered_at = -math.inf
         self._logged = "", 0.0  # The last reason that was logged, and when.
         # This is awaited on each connection to the source, before anything is declared there.
         self.on_connected: Callable[[], Awaitable[None]] | None = None
@@ -55,6 +60,10 @@ class Worker:
             return True
         finally:
             self.progress.report = lambda reason: None  # This breaks a reference cycle.
+
+    def is_held_up(self) -> bool:
+        """Return whether the shovel has had a problem for longer than a reconnection takes."""
+        return self.reason is not None and time.monotonic() - self._troubled_at >= _HELD_UP_SECONDS
 
     def terminate(self, reason: str) -> None:
         self._set_state(TERMINATED, reason)
@@ -170,7 +179,13 @@ class Worker:
 
     def _report(self, reason: str | None) -> None:
         """Record what holds the shovel up, or None if nothing does, and log a new reason."""
-        self.reason, now = reason, time.monotonic()
+        now = time.monotonic()
+        if reason is None and self.reason is not None:
+            self._recovered_at = now
+        # One that fails right after each reconnection has not recovered in between.
+        elif reason and self.reason is None and now - self._recovered_at >= _RECOVERY_SECONDS:
+            self._troubled_at = now
+        self.reason = reason
         if reason is not None and (
             reason != self._logged[0] or now > self._logged[1] + _LOG_REPEAT_SECONDS
         ):

@@ -18,6 +18,7 @@ from leveret.broker.queue.backend import QueueBackend, Removed
 from leveret.broker.queue.consumers import Consumer
 from leveret.broker.queue.publishing import TARGET_DOWN, PublishOptions, PublishOutcome
 from leveret.broker.queue.queue import Queue
+from leveret.broker.queue.queue_events import emit_for_queue, has_outdated_owner
 from leveret.broker.session.subscription import BaseSession, Subscription
 from leveret.cluster.forwarding import frames
 from leveret.cluster.forwarding.client.address import NodeHandle, QueueAddress
@@ -156,7 +157,9 @@ class QueueProxy(QueueBackend):
     async def purge(self, actor: Actor) -> Removed | None:
         if await self._has_waited_for_owner():
             return None
-        reply = await self._reply_to(self._send(partial(frames.write_purge, actor=actor.encode())))
+        request = self._send(partial(frames.write_purge, actor=actor.encode()))
+        self._emit_for_outdated_owner("queue.purged", actor, request)
+        reply = await self._reply_to(request)
         return None if reply is None else (reply.value, None)
 
     async def delete(
@@ -178,9 +181,20 @@ class QueueProxy(QueueBackend):
             is_replicated=is_replicated,
             actor=actor.encode(),
         )
+        request = self._send(write)
+        self._emit_for_outdated_owner("queue.deleted", actor, request)
         # Retry even if no other replica can lead, since a deletion can do without a leader.
-        reply = await self._reply_to(self._send(write), retry_if_replicated=True)
+        reply = await self._reply_to(request, retry_if_replicated=True)
         return None if reply is None else (reply.value, None)
+
+    def _emit_for_outdated_owner(self, action: str, actor: Actor, request: Future[Reply]) -> None:
+        """Emit a request's event if its owner will not, even if the client leaves meanwhile."""
+        if has_outdated_owner(self._queue):
+            request.then(partial(self._emit_if_done, action, actor, request))
+
+    def _emit_if_done(self, action: str, actor: Actor, request: Future[Reply]) -> None:
+        if request.error is None:
+            emit_for_queue(action, actor, self._queue, int(request.result().value), {})
 
     async def _has_waited_for_owner(self) -> bool:
         found = self.wait_for_owner()

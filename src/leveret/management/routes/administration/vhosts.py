@@ -3,6 +3,7 @@
 from msgspec import UNSET, Struct, UnsetType, to_builtins
 from msgspec.structs import replace
 
+from leveret.broker.definitions.earlier_release import require_all_upgraded
 from leveret.broker.records import UNLIMITED
 from leveret.management.definitions import changes, schemas
 from leveret.management.errors import ApiError, Problem, bad_request
@@ -81,6 +82,8 @@ async def put_vhost(call: Call, body: schemas.VhostBody | None) -> WriteResult:
     record = body.applied_to(
         current.record if current else call.broker.new_vhost_record(call.path["vhost"])
     )
+    if schemas.is_set(body.protected_from_deletion or False):
+        _require_protection_everywhere(call)
     await call.wait(changes.put_vhost(call.broker, record, call.user, call.actor))
     return WriteResult(current is None)
 
@@ -107,7 +110,13 @@ async def delete_vhost(call: Call) -> Impact | None:
 async def protect_vhost(call: Call) -> None:
     """Protect a virtual host from deletion."""
     record = replace(call.vhost().record, protected_from_deletion=True)
+    _require_protection_everywhere(call)
     await call.wait(call.broker.put_definition(record, call.actor))
+
+
+def _require_protection_everywhere(call: Call) -> None:
+    # A definitions file is not refused, since that would stop a start that used to succeed.
+    require_all_upgraded(call.broker, "no virtual host can be protected from deletion")
 
 
 @routes.add("DELETE /api/vhosts/{vhost}/deletion/protection", Right.ADMINISTRATOR)

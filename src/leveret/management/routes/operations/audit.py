@@ -51,6 +51,8 @@ async def search_audit_log(call: Call) -> AuditPage:
         if node in pages:
             entries += pages[node].items
             gaps += pages[node].gaps
+        elif call.peers.is_up(node) and call.broker.scheduler.peer_clocks.is_outdated(node):
+            gaps.append(f"node '{node}' runs an earlier release, which records nothing")
         else:
             gaps.append(f"node '{node}' did not answer, so entries that only it has are missing")
     limit = search.limit - 1
