@@ -169,11 +169,11 @@ class BuiltinEtcd:
             self._listing_changed.fire()
         if not await self._member.step(self.view(), listed):
             return False
-        self._is_settled.set()
         surplus = surplus_member(self.view())
-        if not self._process.is_started:
+        status = await self._local_admin.status() if self._process.is_started else None
+        self._is_settled.set()
+        if status is None:
             return surplus is None
-        status = await self._local_admin.status()
         rank = sum(member.id < status.header.member_id for member in listed)
         await self._space.reclaim_if_due(status, rank)
         if surplus is not None and status.leader == status.header.member_id:
