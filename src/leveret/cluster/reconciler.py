@@ -233,6 +233,7 @@ class Reconciler:
     ) -> None:
         """Apply changes, except those that would delete messages without a drop order."""
         registry, kept = self._registry, set[str]()
+        present = [keyed for keyed in present if not registry.applier.has_tombstone(*keyed)]
         for _, record in present:  # A queue that is written back keeps its id.
             former = registry.queues_by_id.get(record.id)
             if former is not None and former.deleted:

@@ -162,10 +162,9 @@ def test_without_etcd_messages_flow_and_stored_definitions_wait(cluster, nodes, 
     leaver, flood = Inbox(on(nodes[1]), unused), on.flood(nodes[1], queue)
     requests = [
         spec.Queue.Declare(queue=fresh(), durable=True),
-        spec.Queue.Declare(queue=fresh(), exclusive=True),
         spec.Queue.Bind(queue=queue, exchange="amq.direct"),
         spec.Queue.Delete(queue=empty, if_empty=True),
-        spec.Exchange.Declare(exchange=fresh()),
+        spec.Exchange.Declare(exchange=fresh(), durable=True),
     ]
     wires = [on.wire(nodes[1]) for _ in requests]
     users = {"users": [{"name": fresh(), "password_hash": "", "tags": []} for _ in range(100)]}

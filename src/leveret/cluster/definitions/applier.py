@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
-from leveret.broker.binding import Binding
 from leveret.broker.broker import Broker
 from leveret.broker.definitions.conversion import apply_conversion, is_converted
 from leveret.broker.definitions.restore import restore_binding, restore_exchange, restore_queue
@@ -26,8 +25,7 @@ from leveret.broker.records import (
     restore_order,
 )
 from leveret.broker.routing.exchange import Exchange
-from leveret.cluster.definitions.keys import binding_key
-from leveret.cluster.definitions.local_records import Definition, KeyedDefinition, resolve_binding
+from leveret.cluster.definitions.local_records import Definition, KeyedDefinition, binding_at
 from leveret.cluster.definitions.proposer import Wait
 from leveret.runtime.future import Future
 
@@ -45,6 +43,8 @@ class Applier:
         self._admin_records = broker.admin_records
         self._wait = wait
         self._on_queue_replaced = on_queue_replaced
+        # The keys of the queues and exchanges that were deleted without etcd, by their ids.
+        self.tombstones: dict[int, str] = {}
         self._removals: dict[Future, None] = {}
         self._awaited_deletions: dict[Future, VirtualHost] = {}  # See `until_vhost_deleted`.
         self._policy_changes: list[Future] = []  # Awaited last, so that they share one pass.
@@ -68,6 +68,29 @@ class Applier:
                 self._broker.scheduler.read_clock()
         while self._policy_changes:
             await self._wait(self._policy_changes.pop())
+
+    def add_if_free(
+        self, key: str, record: QueueRecord | ExchangeRecord | BindingRecord, committed: Future
+    ) -> bool:
+        """Create a definition at once, unless it has a namesake. Return whether it was created."""
+        vhost = self._open_vhost(record.vhost)
+        if vhost is None:
+            return False
+        if isinstance(record, BindingRecord):
+            return self._add_binding(vhost, key, record)
+        if record.name in (vhost.queues if isinstance(record, QueueRecord) else vhost.exchanges):
+            return False
+        if isinstance(record, QueueRecord):
+            self._add_queue(vhost, record, committed)
+        else:
+            self._add_exchange(vhost, record, committed)
+        return True
+
+    def remove(self, vhost: VirtualHost, destination: Queue | Exchange) -> None:
+        self._track_removal(vhost.removals.remove(destination))
+
+    def has_tombstone(self, key: str, record: Definition) -> bool:
+        return self.tombstones.get(record.id) == key
 
     async def wait_for_removals(self) -> None:
         """Wait until all that has been deleted so far is durably gone from this node."""
@@ -103,16 +126,23 @@ class Applier:
     async def _put(self, key: str, record: Definition, committed: Future) -> None:
         if not isinstance(record, QueueRecord | ExchangeRecord | BindingRecord):
             await self._put_admin_record(record)
-        elif (vhost := self._open_vhost(record.vhost)) is None:
+        elif (vhost := self._open_vhost(record.vhost)) is None or self.has_tombstone(key, record):
             return
         elif isinstance(record, QueueRecord):
             await self._put_queue(vhost, record, committed)
         elif isinstance(record, ExchangeRecord):
             await self._put_exchange(vhost, record, committed)
-        elif (binding := _binding_at(vhost, key, record)) and binding.existing() is None:
-            restore_binding(vhost, binding)
-            if binding.is_stored():
-                self._broker.record_store.write(record.id, record)
+        else:
+            self._add_binding(vhost, key, record)
+
+    def _add_binding(self, vhost: VirtualHost, key: str, record: BindingRecord) -> bool:
+        binding = binding_at(vhost, key, record)
+        if binding is None or binding.existing() is not None:
+            return False
+        restore_binding(vhost, binding)
+        if binding.is_stored():
+            self._broker.record_store.write(record.id, record)
+        return True
 
     async def _put_admin_record(self, record: AdminRecord) -> None:
         if isinstance(record, VhostRecord):
@@ -134,22 +164,26 @@ class Applier:
                 apply_conversion(current, replace(record, owner_node=current.owner_node))
             return
         if await self._free_name(vhost, "queue", record.name):
-            self._broker.record_store.write(record.id, record)
-            queue = restore_queue(vhost, record)
-            queue.set_committed(committed)
-            self._broker.churn.queue_created += queue.is_local()
+            self._add_queue(vhost, record, committed)
+
+    def _add_queue(self, vhost: VirtualHost, record: QueueRecord, committed: Future) -> None:
+        self._broker.record_store.write(record.id, record)
+        queue = restore_queue(vhost, record)
+        queue.set_committed(committed)
+        self._broker.churn.queue_created += queue.is_local()
 
     async def _put_exchange(
         self, vhost: VirtualHost, record: ExchangeRecord, committed: Future
     ) -> None:
         current = vhost.exchanges.get(record.name)
         if current is not None and current.id == record.id:
-            if not _move_delay_queue(vhost, current, record.owner_node):
-                return
+            if _move_delay_queue(vhost, current, record.owner_node) and record.durable:
+                self._broker.record_store.write(record.id, record)
         elif await self._free_name(vhost, "exchange", record.name):
-            restore_exchange(vhost, record).committed = committed
-        else:
-            return
+            self._add_exchange(vhost, record, committed)
+
+    def _add_exchange(self, vhost: VirtualHost, record: ExchangeRecord, committed: Future) -> None:
+        restore_exchange(vhost, record).committed = committed
         if record.durable:
             self._broker.record_store.write(record.id, record)
 
@@ -158,7 +192,7 @@ class Applier:
         while vhost.deletion is None:
             current = (vhost.queues if kind == "queue" else vhost.exchanges).get(name)
             if current is not None:
-                self._track_removal(vhost.removals.remove(current))
+                self.remove(vhost, current)
             if isinstance(current, Queue):
                 self._on_queue_replaced(current)
             removal = vhost.removals.in_progress_for(kind, name)
@@ -174,14 +208,14 @@ class Applier:
         elif (vhost := self._open_vhost(record.vhost)) is None:
             return
         elif isinstance(record, BindingRecord):
-            binding = _binding_at(vhost, key, record)
+            binding = binding_at(vhost, key, record)
             if binding is not None and (existing := binding.existing()):
                 vhost.removals.unbind(existing)
         else:
             is_queue = isinstance(record, QueueRecord)
             current = (vhost.queues if is_queue else vhost.exchanges).get(record.name)
             if current is not None and current.id == record.id:
-                self._track_removal(vhost.removals.remove(current))
+                self.remove(vhost, current)
 
     def _remove_admin_record(self, record: AdminRecord) -> Future:
         vhost = self._broker.vhosts[record.name] if isinstance(record, VhostRecord) else None
@@ -220,12 +254,6 @@ class Applier:
 
 def _dependency_order(keyed: KeyedDefinition) -> int:
     return restore_order(keyed[1])
-
-
-def _binding_at(vhost: VirtualHost, key: str, record: BindingRecord) -> Binding | None:
-    """Return the binding for a key of etcd. None if an end is gone, even if its name is reused."""
-    binding = resolve_binding(vhost, record)
-    return binding if binding is not None and binding_key(vhost.name, binding) == key else None
 
 
 def _move_delay_queue(vhost: VirtualHost, exchange: Exchange, owner_node: str) -> bool:

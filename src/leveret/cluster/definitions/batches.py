@@ -39,6 +39,7 @@ class ProposalBatch:
     def __init__(self) -> None:
         self.compares: list[Compare] = []
         self.changes: list[Put | Delete] = []
+        self._compared: set[Compare] = set()
         self._bytes = 0
         self._written: set[str] = set()
         self._touched: set[str] = set()
@@ -46,14 +47,15 @@ class ProposalBatch:
 
     def add(self, proposal: Proposal) -> bool:
         """Add a proposal, and return whether it fitted. The first one always fits."""
-        compares, changes = proposal.compares, proposal.changes
+        compares = [compare for compare in proposal.compares if compare not in self._compared]
+        changes = proposal.changes
         written = {change.key for change in changes}
         touched = written | {
             compare.prefix if isinstance(compare, NoneNewer) else compare.key
-            for compare in compares
+            for compare in proposal.compares
         }
         prefixes = (
-            *[compare.prefix for compare in compares if isinstance(compare, NoneNewer)],
+            *[compare.prefix for compare in proposal.compares if isinstance(compare, NoneNewer)],
             *[change.key for change in changes if isinstance(change, Delete) and change.prefix],
         )
         size = self._bytes + _OPERATION_BYTES * (len(compares) + len(changes))
@@ -69,6 +71,7 @@ class ProposalBatch:
         ):
             return False
         self.compares += compares
+        self._compared.update(compares)
         self.changes += changes
         self._bytes = size
         self._written |= written

@@ -13,11 +13,16 @@ from leveret.broker.errors import RefusalError, ReplyCode, not_found, preconditi
 from leveret.broker.queue.queue import Queue
 from leveret.broker.routing.exchange import Exchange, delayed_exchange_of
 from leveret.cluster.definitions.barrier import ChangeBarrier
-from leveret.cluster.definitions.keys import binding_key
+from leveret.cluster.definitions.keys import binding_key, exchange_key
 from leveret.cluster.definitions.local_records import is_transient_queue
 from leveret.cluster.definitions.plans import Plans
 from leveret.cluster.definitions.proposer import Plan, Proposer
 from leveret.cluster.definitions.queue_deletions import QueueDeletions
+from leveret.cluster.definitions.reservations import Intent, Purpose
+from leveret.cluster.definitions.temporary_changes import (
+    TemporaryChanges,
+    is_temporary_exchange,
+)
 from leveret.cluster.errors import PeerDownError
 from leveret.cluster.membership.members import Members
 from leveret.cluster.membership.peer import Peer
@@ -40,6 +45,7 @@ class ExchangeDeletions:
         members: Members,
         proposer: Proposer,
         plans: Plans,
+        changes: TemporaryChanges,
         barrier: ChangeBarrier,
         queue_deletions: QueueDeletions,
         queues_by_id: dict[int, Queue],
@@ -47,6 +53,7 @@ class ExchangeDeletions:
         self._members = members
         self._proposer = proposer
         self._plans = plans
+        self._changes = changes
         self._barrier = barrier
         self._queue_deletions = queue_deletions
         self._queues_by_id = queues_by_id
@@ -80,6 +87,22 @@ class ExchangeDeletions:
                     raise
             await asyncio.sleep(_LEADER_POLL_SECONDS)
 
+    async def keep(self, exchange: Exchange) -> None:
+        """Stop any auto-delete that a node began before it had the exchange's newest binding."""
+
+        def require_exists() -> bool:
+            if exchange.deleted:
+                raise not_found(f"no {exchange.description}")
+            return True
+
+        require_exists()
+        plan = partial(self._plans.touch_exchange, exchange)
+        if is_temporary_exchange(exchange):
+            intent = _intent(Purpose.KEEP, exchange)
+            await self._changes.commit(intent, plan, require_exists, change=lambda: None)
+        else:
+            await self._proposer.propose(plan)
+
     def on_unused(self, vhost: VirtualHost, exchange: Exchange) -> None:
         """Begin an auto-delete. This runs on every node, in case the unbinding node dies."""
         if exchange not in self._auto_deleting and _is_unused(vhost, exchange):
@@ -92,7 +115,7 @@ class ExchangeDeletions:
         queue = exchange.delay_queue
         plan = partial(self._plans.delete_exchange, exchange, if_unused=if_unused)
         if queue is None:
-            await self._propose(exchange, plan)
+            await self._propose(exchange, plan, if_unused=if_unused)
         elif queue.is_local():
             await self._delete_as_owner(queue, if_unused=if_unused)
         elif if_unused:  # Only the owner knows whether messages wait.
@@ -156,12 +179,12 @@ class ExchangeDeletions:
             deletion = self._queue_deletions.begin(delay_queue, proposal, seal=if_unused)
         await self._proposer.wait(deletion)
 
-    async def _propose(self, exchange: Exchange, plan: Plan) -> None:
+    async def _propose(self, exchange: Exchange, plan: Plan, *, if_unused: bool = False) -> None:
         """Commit the deletion, and then remove the exchange's bindings in the background."""
         bindings = list(exchange.bindings.values())
         # Every node tries to auto-delete it, and the one that succeeds emits that.
         vhost = self._auto_deleting.get(exchange)
-        if await self._proposer.propose(plan) and vhost is not None:
+        if await self._commit(exchange, plan, if_unused=if_unused) and vhost is not None:
             exchange.note_deleter(exchange.deleted_by or UNUSED_EXCHANGE)
             emit_exchange_deleted(vhost, exchange)
         binding_keys = [
@@ -171,6 +194,19 @@ class ExchangeDeletions:
         ]
         if binding_keys:
             self._proposer.start(self._proposer.delete_keys(binding_keys))
+
+    async def _commit(self, exchange: Exchange, plan: Plan, *, if_unused: bool) -> bool:
+        def is_due() -> bool:
+            if if_unused and not exchange.deleted:
+                exchange.require_unused()
+            return not exchange.deleted
+
+        intent = _intent(Purpose.DELETE, exchange)
+        bound = (binding.destination for binding in exchange.bindings.values())
+        if not is_temporary_exchange(exchange) or not all(map(is_transient_queue, bound)):
+            return await self._changes.propose(intent, plan)
+        delete = partial(self._changes.provisional.delete, intent.key, exchange.id)
+        return await self._changes.commit(intent, plan, is_due, delete)
 
     async def _auto_delete(self, vhost: VirtualHost, exchange: Exchange) -> None:
         # A running node that this one has not heard from may have bound a transient queue to it.
@@ -188,6 +224,10 @@ class ExchangeDeletions:
             await self._auto_delete(vhost, exchange)
         else:
             del self._auto_deleting[exchange]
+
+
+def _intent(purpose: Purpose, exchange: Exchange) -> Intent:
+    return Intent(purpose, exchange_key(exchange.vhost_name, exchange.name), exchange.id)
 
 
 def _require_local(delay_queue: Queue) -> None:

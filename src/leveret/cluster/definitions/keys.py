@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 from hashlib import blake2b
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from leveret.broker.binding import Binding, Destination
 from leveret.broker.records import (
@@ -27,6 +27,7 @@ REPLICA_GROUPS = "state/"  # The leader and the in-sync replicas of a replicated
 DROP_ORDERS = "drop/"  # An order to a node to delete the messages of a queue or a virtual host.
 CHANGED = "changed"  # Written by every change, so that a node can tell if etcd has lost some.
 CHANGED_BY = "changed/"  # Likewise, one key per writing node. It outlives `forget_node`.
+FENCE = "fence"  # Rewritten after an outage, so that the declares that timed out cannot land.
 ROLLBACKS = "gap"  # Records that etcd was restored from a backup, and how far it is repaired.
 MARK_CHANGED = Put(CHANGED, b"")
 
@@ -54,6 +55,12 @@ def queue_key(vhost: str, name: str) -> str:
 
 def exchange_key(vhost: str, name: str) -> str:
     return _path("ex/", vhost, name)
+
+
+def names_in(key: str) -> tuple[str, str]:
+    """Return the virtual host and the name in the key of a queue or an exchange."""
+    _, vhost, name = key.split("/")
+    return unquote(vhost, errors="surrogateescape"), unquote(name, errors="surrogateescape")
 
 
 def name_claim_key(vhost: str, name: str) -> str:
@@ -117,6 +124,10 @@ def key_of(record: AdminRecord | QueueRecord | ExchangeRecord) -> str:
 def bindings_prefix(vhost: str, destination: Destination) -> str:
     """Return the prefix of the keys of all bindings that lead to a queue or an exchange."""
     return _path("bind/", vhost, _destination_id(destination), "")
+
+
+def bindings_prefix_by_id(vhost: str, record_id: int) -> str:
+    return _path("bind/", vhost, f"{record_id:x}", "")
 
 
 def binding_key(vhost: str, binding: Binding) -> str:

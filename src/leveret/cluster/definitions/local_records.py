@@ -56,6 +56,12 @@ def resolve_binding(vhost: VirtualHost, record: BindingRecord) -> Binding | None
     return Binding(record.id, source, destination, record.key, record.arguments)
 
 
+def binding_at(vhost: VirtualHost, key: str, record: BindingRecord) -> Binding | None:
+    """Return the binding for a key of etcd. None if an end is gone, even if its name is reused."""
+    binding = resolve_binding(vhost, record)
+    return binding if binding is not None and binding_key(vhost.name, binding) == key else None
+
+
 def admin_records_in(vhost: VirtualHost, users: list[User]) -> list[AdminRecord]:
     """Return a virtual host's record, its policies, and these users' permissions in it."""
     records: list[AdminRecord] = [policy.record for policy in vhost.policies.by_name.values()]

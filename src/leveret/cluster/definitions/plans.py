@@ -15,6 +15,7 @@ from leveret.broker.errors import RefusalError, ReplyCode, describe, not_found, 
 from leveret.broker.queue.queue import Queue
 from leveret.broker.records import (
     AdminRecord,
+    BindingRecord,
     ExchangeRecord,
     PermissionRecord,
     QueueRecord,
@@ -58,6 +59,8 @@ class Plans:
         self._members = members
         self._mirror = members.mirror
         self._unchanged = members.mirror.unchanged
+        # The provisional definitions, by key. A plan for one of them waits until etcd has it.
+        self.unwritten: dict[str, QueueRecord | ExchangeRecord | BindingRecord] = {}
 
     def put_admin_record(self, record: AdminRecord) -> Proposal | None:
         """Create or change a definition. One that exists keeps its id."""
@@ -239,6 +242,30 @@ class Plans:
         value = encode_record(binding_record(binding))
         return Proposal([*compares, Unchanged(key, 0)], [Put(key, value)])
 
+    def unbind(self, binding: Binding) -> Proposal | None:
+        key = keys.binding_key(binding.source.vhost_name, binding)
+        if key in self.unwritten:
+            raise RetryLaterError
+        is_present = key in self._mirror.entries
+        return Proposal([self._unchanged(key)], [Delete(key)]) if is_present else None
+
+    def rewrite_fence(self) -> Proposal:
+        return Proposal([self._unchanged(keys.FENCE)], [Put(keys.FENCE, b"")])
+
+    def write_provisional(
+        self, key: str, record: QueueRecord | ExchangeRecord | BindingRecord, ends: list[str]
+    ) -> Proposal:
+        """Write what the nodes have created without etcd. `ends` are the keys of a binding's."""
+        compared = (key, keys.vhost_key(record.vhost), *ends)
+        return Proposal([*map(self._unchanged, compared)], [Put(key, encode_record(record))])
+
+    def delete_outdated(self, key: str, record_id: int) -> Proposal:
+        """Delete a queue or an exchange that the nodes have deleted without etcd."""
+        vhost = keys.names_in(key)[0]
+        bindings = Delete(keys.bindings_prefix_by_id(vhost, record_id), prefix=True)
+        group = Delete(keys.group_key(vhost, record_id))  # The write of one may have landed late.
+        return Proposal([self._unchanged(key)], [Delete(key), bindings, group])
+
     def _group_unchanged(self, queue: Queue) -> Unchanged:
         return self._unchanged(keys.group_key(queue.vhost.name, queue.id))
 
@@ -278,7 +305,10 @@ class Plans:
     def _entry_of(self, vhost: str, end: Destination) -> MetadataEntry | None:
         """Return the entry of a queue or an exchange, unless it is gone or a namesake has it."""
         key_of = keys.queue_key if isinstance(end, Queue) else keys.exchange_key
-        entry = self._mirror.entries.get(key_of(vhost, end.name))
+        key = key_of(vhost, end.name)
+        if key in self.unwritten and self.unwritten[key].id == end.id:
+            raise RetryLaterError
+        entry = self._mirror.entries.get(key)
         return entry if entry is not None and decode_record(entry.value).id == end.id else None
 
     def _vhost_still_exists(self, vhost: VirtualHost) -> Compare:

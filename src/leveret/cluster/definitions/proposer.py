@@ -71,10 +71,16 @@ class Proposer:
         A proposal that timed out may still be applied. So each must compare what it changes, and
         each plan must recognise its own work.
         """
+        async with self.time_limit():
+            return await self.propose_without_limit(plan)
+
+    @contextlib.asynccontextmanager
+    async def time_limit(self) -> AsyncIterator[None]:
+        """Refuse a change that takes longer than a lease, or that etcd refuses."""
         timeout = self._members.timing.node_lease
         try:
             async with asyncio.timeout(timeout):
-                return await self._propose(plan)
+                yield
         except TimeoutError:
             raise RefusalError(
                 ReplyCode.INTERNAL_ERROR,
@@ -110,7 +116,8 @@ class Proposer:
     def _on_revision(self, revision: int, changes: list[Change]) -> None:
         self._seen_revision = revision
 
-    async def _propose(self, plan: Plan) -> bool:
+    async def propose_without_limit(self, plan: Plan) -> bool:
+        """Propose until etcd answers. Raise `MetadataError` if it refuses."""
         members, attempts = self._members, count()
         while True:
             await self.wait_until_applied()

@@ -11,15 +11,21 @@ from leveret.broker.definitions.declarations import QueueDeclaration
 from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.records import QueueRecord
 from leveret.cluster.definitions.barrier import ChangeBarrier
+from leveret.cluster.definitions.keys import queue_key
 from leveret.cluster.definitions.local_records import vhost_named
 from leveret.cluster.definitions.placement import LeaderLocator
 from leveret.cluster.definitions.plans import Plans, is_at_queue_limit
 from leveret.cluster.definitions.proposer import ChangeLock, Proposer
+from leveret.cluster.definitions.reservations import Intent, Purpose
+from leveret.cluster.definitions.temporary_changes import (
+    TemporaryChanges,
+)
 from leveret.cluster.definitions.transient_queues import TransientQueues
 from leveret.cluster.errors import PeerDownError
 from leveret.cluster.membership.members import Members
 from leveret.cluster.membership.peer import Peer
 from leveret.cluster.metadata.operations import Put
+from leveret.message.table import split_table
 from leveret.runtime.future import Future
 
 
@@ -41,6 +47,7 @@ class QueueCreations:
         members: Members,
         proposer: Proposer,
         plans: Plans,
+        changes: TemporaryChanges,
         barrier: ChangeBarrier,
         transient_queues: TransientQueues,
         locator: LeaderLocator,
@@ -50,6 +57,7 @@ class QueueCreations:
         self._members = members
         self._proposer = proposer
         self._plans = plans
+        self._changes = changes
         self._barrier = barrier
         self._transient_queues = transient_queues
         self._locator = locator
@@ -103,9 +111,8 @@ class QueueCreations:
         in_order = self._limited_lock.held() if is_limited else contextlib.nullcontext()
         if declaration.is_stored():
             group = await self._prepare_replicas(vhost, record)
-            plan = partial(self._plans.declare_queue, vhost, record, group, is_limited=is_limited)
             async with in_order:
-                await self._proposer.propose(plan)
+                await self._store(vhost, record, group, is_limited=is_limited)
         elif record.owner_node == self._members.local_name:
             async with in_order:
                 if not is_limited or not is_at_queue_limit(vhost):
@@ -114,6 +121,21 @@ class QueueCreations:
             with contextlib.suppress(PeerDownError):  # The next attempt chooses another node.
                 await self._members.call(record.owner_node, "queue.declare", record, type(None))
         await self._barrier.wait()
+
+    async def _store(
+        self, vhost: VirtualHost, record: QueueRecord, group: Put | None, *, is_limited: bool
+    ) -> None:
+        def is_due() -> bool:
+            vhost.require_open()
+            return record.name not in vhost.queues and not (is_limited and is_at_queue_limit(vhost))
+
+        plan = partial(self._plans.declare_queue, vhost, record, group, is_limited=is_limited)
+        purpose = Purpose.CREATE if group is None else Purpose.CREATE_REPLICATED
+        intent = Intent(purpose, queue_key(vhost.name, record.name), record.id)
+        if group is None and (record.auto_delete or "x-expires" in split_table(record.arguments)):
+            await self._changes.create(intent, plan, record, is_due)
+        else:
+            await self._changes.propose(intent, plan)
 
     async def _on_peer_request(self, peer: Peer, record: QueueRecord) -> None:
         """Create a transient queue that another node has placed on this one."""

@@ -12,15 +12,21 @@ from functools import partial
 from typing import Any
 
 from leveret.broker.definitions.vhost import vhost_of
-from leveret.broker.errors import RefusalError, ReplyCode
+from leveret.broker.errors import RefusalError, ReplyCode, not_found
 from leveret.broker.queue.lifecycle import QueueEvent
 from leveret.broker.queue.local.draining import drain
 from leveret.broker.queue.local.local_queue import local_queue
 from leveret.broker.queue.queue import Queue
 from leveret.cluster.definitions.applier import Applier
 from leveret.cluster.definitions.barrier import ChangeBarrier
+from leveret.cluster.definitions.keys import queue_key
 from leveret.cluster.definitions.plans import Plans
 from leveret.cluster.definitions.proposer import Plan, Proposer
+from leveret.cluster.definitions.reservations import Intent, Purpose
+from leveret.cluster.definitions.temporary_changes import (
+    TemporaryChanges,
+    is_temporary_queue,
+)
 from leveret.cluster.definitions.transient_queues import TransientQueues
 from leveret.cluster.links.handshake import FORWARDING
 from leveret.cluster.membership.members import Members
@@ -40,6 +46,7 @@ class QueueDeletions:
         members: Members,
         proposer: Proposer,
         plans: Plans,
+        changes: TemporaryChanges,
         barrier: ChangeBarrier,
         applier: Applier,
         transient_queues: TransientQueues,
@@ -49,6 +56,7 @@ class QueueDeletions:
         self._members = members
         self._proposer = proposer
         self._plans = plans
+        self._changes = changes
         self._barrier = barrier
         self._applier = applier
         self._transient_queues = transient_queues
@@ -120,11 +128,27 @@ class QueueDeletions:
             await self._proposer.wait(self.delete(queue, seal=False))
 
     async def _delete_stored(self, queue: Queue, plan: Plan) -> None:
-        await self._proposer.propose(plan)
+        if is_temporary_queue(queue):
+            await self._delete_temporary(queue, plan)
+        else:
+            await self._proposer.propose(plan)
         removal = vhost_of(queue).removals.in_progress_for("queue", queue.name)
         if removal is not None:  # Its last dead letters are on their way.
             await self._proposer.wait(removal)
         await self._barrier.wait()
+
+    async def _delete_temporary(self, queue: Queue, plan: Plan) -> None:
+        def is_due() -> bool:
+            if not queue.deleted and (queue.is_replicated or not queue.is_local()):
+                raise not_found(f"{queue.description()} has changed its leader")
+            return not queue.deleted
+
+        intent = Intent(Purpose.DELETE, queue_key(queue.vhost.name, queue.name), queue.id)
+        delete = partial(self._changes.provisional.delete, intent.key, queue.id)
+        await self._changes.commit(intent, plan, is_due, delete)
+        if queue.id in self._applier.tombstones:  # No drop order would finish it after a crash.
+            await self._applier.wait_for_removal(queue)
+            await self._proposer.wait(queue.vhost.context.record_store.committed())
 
     def _on_finished(self, queue: Queue, finished: Future) -> None:
         """Put a queue back in service if its deletion has failed."""

@@ -11,10 +11,11 @@ from leveret.broker.broker import Broker
 from leveret.broker.definitions.declarations import QueueDeclaration
 from leveret.broker.definitions.registry import DefinitionRegistry
 from leveret.broker.definitions.vhost import VirtualHost
+from leveret.broker.errors import not_found
 from leveret.broker.queue.options import QueueOptions
 from leveret.broker.queue.queue import Queue
 from leveret.broker.records import AdminRecord, PolicyRecord, QueueRecord, UserRecord, VhostRecord
-from leveret.broker.routing.exchange import Exchange, source_of
+from leveret.broker.routing.exchange import Exchange, binding_record, source_of
 from leveret.cluster.definitions import keys
 from leveret.cluster.definitions.applier import Applier
 from leveret.cluster.definitions.barrier import ChangeBarrier
@@ -24,8 +25,15 @@ from leveret.cluster.definitions.local_records import is_transient_queue, vhost_
 from leveret.cluster.definitions.placement import LeaderLocator
 from leveret.cluster.definitions.plans import Plans
 from leveret.cluster.definitions.proposer import ChangeLock, Plan, Proposer, Wait
+from leveret.cluster.definitions.provisional import ProvisionalDefinitions
 from leveret.cluster.definitions.queue_creations import QueueCreations
 from leveret.cluster.definitions.queue_deletions import QueueDeletions
+from leveret.cluster.definitions.reservations import Intent, Purpose, Reservations
+from leveret.cluster.definitions.temporary_changes import (
+    TemporaryChanges,
+    is_temporary_exchange,
+    is_temporary_queue,
+)
 from leveret.cluster.definitions.transient_queues import (
     BindingChange,
     TransientQueues,
@@ -61,14 +69,22 @@ class ClusterRegistry(DefinitionRegistry):
 
         self.proposer = proposer = Proposer(members, broker.scheduler, wait)
         self.plans = plans = Plans(members)
-        self.transient_queues = TransientQueues(broker, members, proposer, plans)
+        self.applier = Applier(
+            broker, wait, on_queue_replaced=lambda queue: self.transient_queues.forget(queue)
+        )
+        # This comes first, so that a new link carries an exchange before the bindings from it.
+        provisional = ProvisionalDefinitions(broker, members, proposer, plans, self.applier)
+        self._changes = changes = TemporaryChanges(
+            members, proposer, provisional, Reservations(broker, members, provisional)
+        )
+        self.transient_queues = TransientQueues(broker, members, proposer, plans, changes)
         self.barrier = barrier = ChangeBarrier(members, proposer, self.transient_queues.snapshots)
-        self.applier = Applier(broker, wait, on_queue_replaced=self.transient_queues.forget)
         self._creations = QueueCreations(
             vhosts=broker.vhosts,
             members=members,
             proposer=proposer,
             plans=plans,
+            changes=changes,
             barrier=barrier,
             transient_queues=self.transient_queues,
             locator=LeaderLocator(members, forwarding.queue_counts),
@@ -78,6 +94,7 @@ class ClusterRegistry(DefinitionRegistry):
             members=members,
             proposer=proposer,
             plans=plans,
+            changes=changes,
             barrier=barrier,
             applier=self.applier,
             transient_queues=self.transient_queues,
@@ -89,6 +106,7 @@ class ClusterRegistry(DefinitionRegistry):
             members=members,
             proposer=proposer,
             plans=plans,
+            changes=changes,
             barrier=barrier,
             queue_deletions=self._queue_deletions,
             queues_by_id=self.queues_by_id,
@@ -159,13 +177,26 @@ class ClusterRegistry(DefinitionRegistry):
     def create_exchange(self, exchange: Exchange) -> Future:
         vhost = self._vhost(exchange.vhost_name)
 
-        async def create() -> None:
-            group = await self.prepare_replicas(vhost, exchange)
-            await self.proposer.propose(
-                partial(self.plans.declare_exchange, vhost, exchange, group)
-            )
+        def is_due() -> bool:
+            vhost.require_open()
+            if exchange.name in vhost.exchanges:
+                vhost.exchanges[exchange.name].require_equivalent(exchange)
+            return exchange.name not in vhost.exchanges
 
-        return self._start(create())
+        async def create(declared: Exchange) -> None:
+            group = await self.prepare_replicas(vhost, declared)
+            plan = partial(self.plans.declare_exchange, vhost, declared, group)
+            purpose = Purpose.CREATE if group is None else Purpose.CREATE_REPLICATED
+            intent = Intent(purpose, keys.exchange_key(vhost.name, declared.name), declared.id)
+            if is_temporary_exchange(declared):
+                await self._changes.create(intent, plan, declared.to_record(), is_due)
+            else:
+                await self._changes.propose(intent, plan)
+            if declared.id in self.applier.tombstones and is_due():  # A rival came and went.
+                record = replace(declared.to_record(), id=self.broker.store.new_id())
+                await create(Exchange(record, declared.matcher))
+
+        return self._start(create(exchange))
 
     def delete_exchange(self, exchange: Exchange, *, if_unused: bool) -> Future:
         return self._start(self._exchange_deletions.delete(exchange, if_unused=if_unused))
@@ -181,15 +212,32 @@ class ClusterRegistry(DefinitionRegistry):
             binding.source.matcher.remove(binding)
         if is_transient_queue(binding.destination):
             return self._change_transient_binding(binding, exists=True)
-        plan = partial(self.plans.bind, self._vhost(binding.source.vhost_name), binding)
-        return self._start(self.proposer.propose(plan))
+        return self.proposer.start(self._bind_stored(binding))
+
+    async def _bind_stored(self, binding: Binding) -> None:
+        source, record = source_of(binding), binding_record(binding)
+        plan = partial(self.plans.bind, self._vhost(record.vhost), binding)
+
+        def is_due() -> bool:
+            if source.deleted or binding.destination.deleted:
+                raise not_found(f"no exchange '{record.source}' or no queue '{record.destination}'")
+            return binding.existing() is None
+
+        intent = Intent(Purpose.BIND, keys.binding_key(record.vhost, binding), binding.id)
+        if is_temporary_queue(binding.destination):
+            await self._changes.create(intent, plan, record, is_due)
+        else:
+            await self.proposer.propose(plan)
+        bypassed_etcd = intent.key in self.plans.unwritten
+        await self.barrier.wait()
+        # Only etcd puts a binding and an auto-delete in order, and either may have bypassed it.
+        if source.auto_delete and (bypassed_etcd or source.id in self.applier.tombstones):
+            await self._exchange_deletions.keep(source)
 
     def unbind(self, binding: Binding) -> Future:
         if is_transient_queue(binding.destination):
             return self._change_transient_binding(binding, exists=False)
-        return self._start(
-            self.proposer.delete_keys([keys.binding_key(binding.source.vhost_name, binding)])
-        )
+        return self._start(self.proposer.propose(partial(self.plans.unbind, binding)))
 
     def _change_transient_binding(self, binding: Binding, *, exists: bool) -> Future:
         """Have the owner node of a transient queue bind or unbind it, and tell the others."""
@@ -213,7 +261,7 @@ class ClusterRegistry(DefinitionRegistry):
         if change.exists:
             snapshots.require_known(version)
         if change.exists and source.auto_delete:  # A node may have seen it unused just before.
-            await self.proposer.propose(partial(self.plans.touch_exchange, source))
+            await self._exchange_deletions.keep(source)
 
     def _vhost(self, name: str) -> VirtualHost:
         return vhost_named(self.broker.vhosts, name)

@@ -30,6 +30,7 @@ from leveret.cluster.definitions.local_records import queue_record, resolve_bind
 from leveret.cluster.definitions.name_claims import NameClaims
 from leveret.cluster.definitions.plans import Plans
 from leveret.cluster.definitions.proposer import CoalescedTask, Proposer
+from leveret.cluster.definitions.temporary_changes import TemporaryChanges
 from leveret.cluster.definitions.transient_snapshots import Snapshot, SnapshotWriter
 from leveret.cluster.membership.members import Members
 from leveret.cluster.membership.peer import Peer
@@ -83,7 +84,14 @@ def binding_change(binding: Binding, *, exists: bool) -> BindingChange:
 class TransientQueues:
     """The transient queues of this node, and those that other nodes have announced."""
 
-    def __init__(self, broker: Broker, members: Members, proposer: Proposer, plans: Plans) -> None:
+    def __init__(
+        self,
+        broker: Broker,
+        members: Members,
+        proposer: Proposer,
+        plans: Plans,
+        changes: TemporaryChanges,
+    ) -> None:
         self._broker = broker
         self._members = members
         self._plans = plans
@@ -93,7 +101,13 @@ class TransientQueues:
         self._flush = CoalescedTask(proposer, self._wait_until_known)
         # While a claim was lost, other nodes may have replaced the queue with a namesake.
         self._claims = NameClaims(
-            members, proposer, plans, self._local, on_reacquired=self.announce, on_lost=self.delete
+            members,
+            proposer,
+            plans,
+            changes,
+            self._local,
+            on_reacquired=self.announce,
+            on_lost=self.delete,
         )
         members.handle(_QUEUE_EXISTS, Announcement, self._on_queue_exists, after_metadata=True)
         members.handle(
@@ -127,11 +141,13 @@ class TransientQueues:
         self, vhost: VirtualHost, record: QueueRecord, declaration: QueueDeclaration
     ) -> None:
         """Create a queue with a name that a client chose, unless another gets the name first."""
-        owner = declaration.exclusive_owner
+        owner, is_created = declaration.exclusive_owner, False
 
         def create_if_wanted() -> None:
+            nonlocal is_created
             is_wanted = vhost.deletion is None and (owner is None or owner.is_open())
-            if is_wanted and record.name not in vhost.queues:
+            if is_wanted and not is_created and record.name not in vhost.queues:
+                is_created = True
                 self.create(vhost, record, declaration)
 
         await self._claims.acquire(vhost, record.name, record.id, create_if_wanted)
