@@ -25,6 +25,8 @@ class NodeRecord(msgspec.Struct, frozen=True, tag="node"):
     members: dict[str, bytes] = {}  # The `node/` keys as they were then.
     starts: int = 0  # How often it has joined that cluster.
     requires_encryption: bool = False  # If set, it rejects unencrypted secrets from etcd.
+    generation: int = 0  # Of the etcd that `revision` belongs to. Each rebuild raises it.
+    ordered_generation: int = 0  # The one that `leveret rebuild-etcd` has told it to create.
 
 
 class ClockRecord(msgspec.Struct, frozen=True, tag="clock"):
@@ -129,6 +131,7 @@ class ReplicaRecord(msgspec.Struct, frozen=True, tag="copy"):
     fence_epoch: int = msgspec.field(default=0, name="fence")  # Earlier leaders are refused.
     is_damaged: bool = msgspec.field(default=False, name="is_retired")  # Cannot lead or follow.
     is_restored: bool = False  # It came from a backup, and has not caught up since.
+    is_behind: bool = False  # It was not in sync when this node last knew its group.
 
 
 class QueueRecord(msgspec.Struct, frozen=True, tag="queue", omit_defaults=True):

@@ -14,6 +14,7 @@ from leveret.cluster.definitions.local_records import all_definitions, encoded_d
 from leveret.cluster.definitions.registry import ClusterRegistry
 from leveret.cluster.environment import Environment
 from leveret.cluster.forwarding.forwarding import Forwarding
+from leveret.cluster.membership.generations import KnownGeneration
 from leveret.cluster.membership.members import Members
 from leveret.cluster.membership.publish_hold import HoldScope
 from leveret.cluster.options import ClusterOptions
@@ -25,6 +26,7 @@ from leveret.cluster.replication.stored_replica import StoredReplica
 from leveret.cluster.restore.backups import BackupDetector
 from leveret.cluster.restore.detector import RestoreDetector
 from leveret.cluster.restore.orphans import OrphanedQueues
+from leveret.cluster.restore.rebuild import in_generation
 from leveret.cluster.tasks import BrokerHost
 from leveret.runtime.future import next_turn, wait_all
 
@@ -95,7 +97,7 @@ class ClusterNode:
             count = sum(1 for _ in all_definitions(broker))
             status = Status(members.local_name, members.boot_id, record.cluster, count)
             await self.builtin_etcd.open(status)
-        await members.open(broker.id, record.cluster, record.revision)
+        await self._open_store()
         broker.parameters.default_cluster_name = self._cluster_name
         await self._reconciler.catch_up(is_etcd_restored=self._is_etcd_restored)
         members.on_reevaluated.append(self._record_encryption)
@@ -137,6 +139,16 @@ class ClusterNode:
         A process that was frozen may see input before any of its timers fire.
         """
         self.members.routing_lease.reevaluate_if_overdue()
+
+    async def _open_store(self) -> None:
+        """Find the cluster in the store, and take on that store's generation."""
+        members, record = self.members, self._broker.node_record
+        known = KnownGeneration(record.generation, record.ordered_generation, record.changed_at > 0)
+        await members.open(record.id, record.cluster, record.revision, known)
+        if record.ordered_generation not in (0, members.generation):
+            _log.warning("This node rebuilds nothing, since the cluster has a working etcd.")
+        record = in_generation(record, members.generation)
+        self._broker.node_record = replace(record, ordered_generation=0)
 
     def _record_encryption(self) -> None:
         """Record on disk that values must be encrypted, where no write to the store can undo it."""

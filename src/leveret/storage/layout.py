@@ -16,6 +16,7 @@ AUDIT: Final = "audit"  # The folder of the audit log, which the store itself ne
 # Marks the backup of a cluster's node, until a node starts on it.
 RESTORED_MARK: Final = "restored"
 ETCD: Final = "etcd"  # A folder for the built-in etcd of a cluster.
+ETCD_SNAPSHOT: Final = "etcd-snapshot.json"  # Keys for a rebuild of etcd, until a node has joined.
 JOURNAL: Final = "journal"
 SEGMENTS: Final = "segments"
 BODIES: Final = "bodies"

@@ -60,6 +60,7 @@ class Greeting(Struct, tag=True):
     nonce: bytes
     offers_tls: bool  # Only release b2f73c3 reads this, and starts no TLS without it.
     is_remote: bool  # The receiver's address is not on loopback.
+    generation: int = 0  # Of the metadata store that the sender uses.
 
 
 class Proof(Struct, tag=True):
@@ -110,6 +111,7 @@ class NodeIdentity:
     # These are filled in while the node joins.
     disk_id: str = ""
     cluster: str = ""  # The cluster's UUID.
+    generation: int = 0
     key: bytes = b""
     booted_at: int = 0
 
@@ -178,6 +180,7 @@ class NodeIdentity:
             nonce=os.urandom(_NONCE_BYTES),
             offers_tls=self.ephemeral_tls is not None,
             is_remote=not connection.endpoint.is_loopback,
+            generation=self.generation,
         )
 
     def _require_meant_for_us(self, greeting: Greeting) -> None:
@@ -185,6 +188,8 @@ class NodeIdentity:
             raise LinkError(f"the nodes speak versions {greeting.version} and {VERSION}")
         if greeting.cluster != self.cluster:
             raise LinkError("the two nodes belong to different clusters")
+        if greeting.generation != self.generation:
+            raise LinkError("etcd has been rebuilt, and one of the two has not restarted since")
         if greeting.receiver != self.name:
             raise LinkError(f"a link for node {greeting.receiver[:64]!r} reached another node")
         if len(greeting.purpose) + len(greeting.sender) > 512:

@@ -18,6 +18,13 @@ from leveret.cluster.errors import (
 from leveret.cluster.links.dialer import PeerDialer
 from leveret.cluster.links.handshake import ClusterKeys, NodeIdentity
 from leveret.cluster.membership.encryption_upgrade import EncryptionUpgrade
+from leveret.cluster.membership.generations import (
+    REBUILD_ADVICE,
+    KnownGeneration,
+    generation_markers,
+    require_generation,
+    require_not_replaced,
+)
 from leveret.cluster.membership.records import (
     CLUSTER_KEY,
     FORMAT,
@@ -35,7 +42,13 @@ from leveret.cluster.membership.records import (
 from leveret.cluster.membership.secret import change_secret, check_secret, is_same_secret
 from leveret.cluster.metadata.client import MetadataClient, rollback_message
 from leveret.cluster.metadata.mirror import MetadataMirror
-from leveret.cluster.metadata.operations import Delete, MetadataEntry, Unchanged, revision_of
+from leveret.cluster.metadata.operations import (
+    Change,
+    Delete,
+    MetadataEntry,
+    Unchanged,
+    revision_of,
+)
 from leveret.cluster.options import ClusterOptions
 
 _RETRY_SECONDS = 0.1
@@ -72,16 +85,19 @@ class ClusterJoiner:
         self._name = options.node_name
         self.encryption_upgrade: EncryptionUpgrade  # Set by `open`.
 
-    async def open(self, known_uuid: str, known_revision: int) -> bool:
+    async def open(self, known_uuid: str, known_revision: int, known: KnownGeneration) -> bool:
         """Check the cluster and the secret, load the mirror, and wait until the cluster is ready.
 
         Return True instead of waiting if this node is the founder, and has yet to make it ready.
+        Nor does a node wait for a rebuild that it can finish itself.
         """
-        await self._retrying(lambda: self._find_or_found_cluster(known_uuid, known_revision))
+        await self._retrying(lambda: self._find_or_found_cluster(known_uuid, known_revision, known))
+        self._mirror.subscribe(self._on_revision)
         await self._retrying(self._mirror.start)
         await self._retrying(self._wait_until_name_is_free)
         founder, log_at = self._cluster().founder, self._now() + _LOG_WAIT_AFTER_SECONDS
-        while self._cluster().state == "importing" and founder != self._name:
+        is_awaited = {"importing": founder != self._name, "rebuilding": not known.has_definitions}
+        while is_awaited.get(self._cluster().state):
             if self._now() > log_at:
                 _log.info("Waiting for node %r to finish founding the cluster.", founder)
                 log_at = float("inf")
@@ -89,6 +105,8 @@ class ClusterJoiner:
         return self._cluster().state == "importing"
 
     async def mark_ready(self) -> None:
+        if self._cluster().state == "ready":
+            return
         unchanged = self._mirror.unchanged(CLUSTER_KEY)
         ready = put_json(CLUSTER_KEY, replace(self._cluster(), state="ready"))
         result = await self._retrying(lambda: self._metadata.txn([unchanged], [ready]))
@@ -115,17 +133,31 @@ class ClusterJoiner:
                 raise ClusterError(f"etcd refuses this node: {error}") from None
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _find_or_found_cluster(self, known_uuid: str, known_revision: int) -> None:
+    def _on_revision(self, _revision: int, changes: list[Change]) -> None:
+        for change in changes:
+            if change.key == CLUSTER_KEY:
+                require_generation(change.new, self._identity.generation)
+
+    async def _find_or_found_cluster(
+        self, known_uuid: str, known_revision: int, known: KnownGeneration
+    ) -> None:
         while True:
             result = await self._metadata.get(CLUSTER_KEY, SECRET_KEY)
             cluster_entry, secret = result.entries
             cluster = read_json(cluster_entry, ClusterRecord) if cluster_entry else None
+            if cluster is None and known.ordered:
+                await self._found_generation(known_uuid, known.ordered)
+                continue
             if known_uuid and (cluster is None or cluster.uuid != known_uuid):
                 raise ClusterError(
                     f"this data directory belongs to the cluster {known_uuid}, but etcd holds"
                     f" {f'the cluster {cluster.uuid}' if cluster else 'none'} under"
                     f" {self._options.etcd.prefix}; check --etcd and cluster_name"
+                    f"{'' if cluster else f', or {REBUILD_ADVICE}'}"
                 )
+            if cluster is not None:
+                require_not_replaced(cluster, known.number)
+                known_revision = known_revision if cluster.generation == known.number else 0
             if result.revision < known_revision and not self._options.accepts_restored_etcd:
                 raise ClusterError(rollback_message(known_revision, result.revision))
             if cluster is None:
@@ -150,6 +182,7 @@ class ClusterJoiner:
         check_secret(self._metadata.protection, keys, secret)
         self.encryption_upgrade = EncryptionUpgrade(self._name, keys, self._metadata, self._mirror)
         self._identity.cluster, self._identity.key = cluster.uuid, keys.link
+        self._identity.generation = cluster.generation
 
     async def _found_cluster(self) -> None:
         """Create the cluster's keys, unless another node does so first."""
@@ -162,6 +195,17 @@ class ClusterJoiner:
         ]
         if (await self._metadata.txn([Unchanged(CLUSTER_KEY, 0)], writes)).succeeded:
             _log.info("Founding a cluster under %s in etcd.", self._options.etcd.prefix)
+
+    async def _found_generation(self, cluster_uuid: str, generation: int) -> None:
+        """Begin to rebuild the cluster in an emptied store, unless another node does so first."""
+        keys, is_absent = await self._derive_keys(cluster_uuid), [Unchanged(CLUSTER_KEY, 0)]
+        cluster = ClusterRecord(cluster_uuid, FORMAT, "rebuilding", self._name, generation)
+        writes = [put_json(CLUSTER_KEY, cluster), put_json(SECRET_KEY, SecretRecord(keys.verifier))]
+        # Keys that are left over might pass for a whole and current copy.
+        await self._metadata.txn(is_absent, [Delete("", prefix=True)])
+        result = await self._metadata.txn(is_absent, [*writes, *generation_markers(generation)])
+        if result.succeeded:
+            _log.warning("Rebuilding etcd from the nodes' data directories.")
 
     async def _derive_keys(self, cluster_uuid: str) -> ClusterKeys:
         derive = self._environment.derive_keys

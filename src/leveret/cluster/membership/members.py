@@ -15,6 +15,7 @@ from leveret.cluster.links.dialer import PeerDialer
 from leveret.cluster.links.ephemeral_tls import EphemeralTls
 from leveret.cluster.links.handshake import FORWARDING, REPLICATION, NodeIdentity
 from leveret.cluster.links.listener import PeerListener
+from leveret.cluster.membership.generations import KnownGeneration
 from leveret.cluster.membership.joining import ClusterJoiner
 from leveret.cluster.membership.node_lease import NodeLease
 from leveret.cluster.membership.peer import Heartbeat, Peer
@@ -26,6 +27,7 @@ from leveret.cluster.options import ClusterOptions
 from leveret.cluster.tasks import BrokerHost, Tasks
 
 _FLUSH = "members.flush"
+_FIRST_GENERATION = KnownGeneration()
 
 _T = TypeVar("_T")
 
@@ -95,6 +97,11 @@ class Members:
         return self._identity.cluster
 
     @property
+    def generation(self) -> int:
+        """The generation of the metadata store."""
+        return self._identity.generation
+
+    @property
     def pause_reason(self) -> str | None:
         """Why this node may not route, or None if it may."""
         return self.routing_lease.pause_reason
@@ -106,17 +113,23 @@ class Members:
 
     # Joining and leaving
 
-    async def open(self, disk_id: int, known_uuid: str = "", known_revision: int = 0) -> None:
+    async def open(
+        self,
+        disk_id: int,
+        known_uuid: str = "",
+        known_revision: int = 0,
+        known_generation: KnownGeneration = _FIRST_GENERATION,
+    ) -> None:
         """Find or found the cluster, and load the mirror. Other nodes do not see this one yet.
 
-        `known_uuid` and `known_revision` are what the data directory has recorded, if anything.
+        The `known` arguments are what the data directory has recorded, if anything.
         """
         self._identity.disk_id = f"{disk_id:x}"
-        self.is_founder = await self._joiner.open(known_uuid, known_revision)
+        self.is_founder = await self._joiner.open(known_uuid, known_revision, known_generation)
         self.monitor.table.watch_member_keys()
 
     async def mark_ready(self) -> None:
-        """Let other nodes join, once the founder has uploaded its definitions."""
+        """Let other nodes join, once a new or rebuilt store has its definitions."""
         await self._joiner.mark_ready()
         self.is_founder = False
 

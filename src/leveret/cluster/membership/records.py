@@ -19,13 +19,18 @@ LIVE_PREFIX: Final = "live/"
 _Record = TypeVar("_Record", bound=Struct)
 
 
-class ClusterRecord(Struct, frozen=True):
-    """The value of `cluster`. It is "importing" while the founder uploads its definitions."""
+class ClusterRecord(Struct, frozen=True, omit_defaults=True):
+    """The value of `cluster`.
+
+    It is "importing" while the founder uploads its definitions, and "rebuilding" until some node
+    has written its own into a rebuilt store. It is "moved" in a store that the cluster has left.
+    """
 
     uuid: str
     format: int
-    state: Literal["importing", "ready"]
+    state: Literal["importing", "rebuilding", "ready", "moved"]
     founder: str
+    generation: int = 0  # See `generations.py`.
 
 
 class SecretRecord(Struct, frozen=True):

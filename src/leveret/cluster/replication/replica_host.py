@@ -132,7 +132,14 @@ class ReplicaHost:
 
     def create_replica(self) -> Replica:
         replica = StoredReplica.create(self._broker, self.queue.id, vhost_of(self.queue).record.id)
+        replica.set_behind(is_behind=True)
         return self._watch_for_damage(replica)
+
+    def record_whether_in_sync(self, group: ReplicaGroup) -> None:
+        """Note on disk which replicas are in sync. Only `leveret leave-cluster` reads that."""
+        for replica in [] if group.needs_recovery else self.member.replicas:
+            assert isinstance(replica, StoredReplica)
+            replica.set_behind(is_behind=replica.id not in group.in_sync)
 
     def serve(self, replica: Replica) -> None:
         assert isinstance(replica, StoredReplica)

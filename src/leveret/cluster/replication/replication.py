@@ -157,6 +157,8 @@ class Replication:
                 host.member.reconcile()
         else:
             self._forward_to_leader(queue, group)
+        if host is not None:
+            host.record_whether_in_sync(group)
         if host is not None and not needs_host and not host.member.replicas:
             self.hosts.pop(queue_id).member.close()
         elif host is not None and group.destination:

@@ -78,6 +78,10 @@ class StoredReplica:
         if is_restored != self.is_restored:
             self.save(replace(self.record, is_restored=is_restored))
 
+    def set_behind(self, *, is_behind: bool) -> None:
+        if is_behind != self.record.is_behind:
+            self.save(replace(self.record, is_behind=is_behind))
+
     def highest_position(self) -> int:
         return max([self.index, *self.cursors().values()])
 

@@ -11,7 +11,7 @@ from leveret.cluster.definitions import keys
 from leveret.cluster.definitions.batches import Proposal
 from leveret.cluster.definitions.registry import ClusterRegistry
 from leveret.cluster.membership.records import put_json, read_json
-from leveret.storage.layout import RESTORED_MARK
+from leveret.storage.layout import ETCD_SNAPSHOT, RESTORED_MARK
 
 
 class StartCount(Struct, frozen=True):
@@ -33,7 +33,7 @@ class BackupDetector:
 
     def is_backup(self) -> bool:
         """Return whether this is the first start on a backup. Call it before `count_start`."""
-        return self._is_marked() or self._starts_in_store() > self._broker.node_record.starts
+        return self.is_marked() or self._starts_in_store() > self._broker.node_record.starts
 
     async def count_start(self) -> None:
         """Count this start on the disk and in the store, and remove a backup's mark.
@@ -44,8 +44,10 @@ class BackupDetector:
         count = max(broker.node_record.starts, self._starts_in_store()) + 1
         broker.node_record = replace(broker.node_record, starts=count)
         await self._registry.wait(broker.record_store.add(broker.node_record))
-        if self._is_marked():
+        self._disk.remove(ETCD_SNAPSHOT)
+        if self.is_marked():
             self._disk.remove(RESTORED_MARK)
+            self._disk.sync_folder(".")  # A mark that came back would cost its member of etcd.
 
         def plan() -> Proposal | None:
             write = put_json(self._key, StartCount(f"{broker.id:x}", count))
@@ -54,7 +56,7 @@ class BackupDetector:
 
         self._registry.members.spawn(proposer.propose_until_done(plan))
 
-    def _is_marked(self) -> bool:
+    def is_marked(self) -> bool:
         try:
             self._disk.open(RESTORED_MARK).close()
         except FileNotFoundError:

@@ -16,10 +16,22 @@ from msgspec.structs import replace
 from leveret.broker.broker import Broker
 from leveret.cluster.definitions import keys
 from leveret.cluster.errors import ClusterError, MetadataError, MetadataUnavailableError
+from leveret.cluster.membership.generations import require_generation
 from leveret.cluster.membership.members import Members
 from leveret.cluster.membership.publish_hold import HoldScope
-from leveret.cluster.membership.records import LIVE_PREFIX, NODE_PREFIX
-from leveret.cluster.restore.forks import CreateReplica, forked_queues, split_off_replicas
+from leveret.cluster.membership.records import (
+    CLUSTER_KEY,
+    LIVE_PREFIX,
+    NODE_PREFIX,
+    MemberRecord,
+    read_json,
+)
+from leveret.cluster.restore.forks import (
+    CreateReplica,
+    forked_queues,
+    recovered_queues,
+    split_off_replicas,
+)
 from leveret.cluster.restore.repair import repair_store
 from leveret.cluster.restore.rollbacks import MetadataVersion, RollbackLog, version_of
 
@@ -61,9 +73,12 @@ class RestoreDetector:
         `is_reported` is true if an operator has said that it was.
         """
         began_at = self._members.now()
+        if self.is_new_generation():
+            self._prepare_for_new_generation()
         while self._broker.node_record.cluster:
             try:
-                return await self._check_against_disk(is_reported)
+                await self._check_against_disk(is_reported)
+                return await self._members.mark_ready()  # If it was being rebuilt.
             except MetadataError as error:
                 seconds = self._members.timing.node_lease
                 if isinstance(error, MetadataUnavailableError):
@@ -71,6 +86,18 @@ class RestoreDetector:
                 if self._members.now() > began_at + seconds:
                     raise ClusterError(f"cannot tell whether etcd was restored: {error}") from None
             await asyncio.sleep(_RETRY_SECONDS)
+
+    def is_new_generation(self) -> bool:
+        """Return whether the store has been rebuilt since this node last caught up with it."""
+        record = self._broker.node_record
+        return bool(record.cluster) and record.last_rollback < self._members.generation
+
+    def is_disk_registered(self) -> bool:
+        """Return whether the store lists this node, and with this data directory."""
+        entry = self._mirror.entries.get(NODE_PREFIX + self._members.local_name)
+        return (
+            entry is not None and read_json(entry, MemberRecord).disk_id == f"{self._broker.id:x}"
+        )
 
     def watch(self) -> None:
         """From now on, check for a restore whenever the mirror starts a new watch."""
@@ -114,6 +141,18 @@ class RestoreDetector:
                 if not self._broker.stopping:
                     self._update_node_record(revision=self._mirror.revision)
 
+    def _prepare_for_new_generation(self) -> None:
+        """Keep the replicas that had no part in choosing the newest, since they may be newer."""
+        broker, name = self._broker, self._broker.node_record.name
+        if name != self._members.local_name:  # The store may not list the nodes yet.
+            raise ClusterError(
+                f"this data directory belongs to the node {name!r}: give it --node-name {name}"
+            )
+        if not self.is_disk_registered():
+            fork_id = self._members.generation ^ broker.id
+            for queue in recovered_queues(broker, self._mirror.entries):
+                split_off_replicas(broker, queue, fork_id, self._create_replica)
+
     async def _check_against_disk(self, is_reported: bool) -> None:
         broker, record, entries = self._broker, self._broker.node_record, self._mirror.entries
         own = MetadataVersion(
@@ -140,7 +179,9 @@ class RestoreDetector:
     ) -> bool:
         """Repair the store if it has been restored since `own`. Return whether it had been."""
         markers = map(keys.changed_by_key, own.writers)
-        result = await self._metadata.get(keys.ROLLBACKS, keys.CHANGED, *markers)
+        result = await self._metadata.get(CLUSTER_KEY, keys.ROLLBACKS, keys.CHANGED, *markers)
+        generation = self._members.generation
+        require_generation(result.entries[0], generation)
         entries = {entry.key: entry for entry in result.entries if entry is not None}
         log, stored = RollbackLog.read(entries), version_of(entries, own.writers)
         number = log.last_number
@@ -149,11 +190,12 @@ class RestoreDetector:
             known_revision = max(known_revision, stored.changed_at)
             if not (
                 is_reported
+                or number < generation
                 or own.has_change_missing_from(stored)
                 or await self._has_unexplained_revisions(own, known_revision)
             ):
                 return False
-            number = max(number, own.rollback) + 1
+            number = max(number + 1, own.rollback + 1, generation)
         await repair_store(self._broker, self._members, own, number)
         return True
 

@@ -3,6 +3,7 @@
 A node that has been down since a snapshot may not notice that the store was restored from it. It
 then leads a mirrored queue alone, and each side has confirmed messages that the other lacks: the
 queue has forked. Catching up would erase one side, so the replicas that return become a new queue.
+The same goes for a node that was given up for lost after a rebuild of the store, and returns.
 """
 
 import logging
@@ -32,30 +33,40 @@ def forked_queues(
     broker: Broker, entries: Mapping[str, MetadataEntry], nodes: set[str]
 ) -> list[Queue]:
     """Return the queues with messages here that one of those nodes could have led alone."""
+    return _queues_whose_group(
+        broker, entries, lambda group: group.minimum == 1 and not nodes.isdisjoint(group.nodes)
+    )
 
+
+def recovered_queues(broker: Broker, entries: Mapping[str, MetadataEntry]) -> list[Queue]:
+    """Return the queues with messages here whose newest replica has been chosen already."""
+    return _queues_whose_group(broker, entries, lambda group: not group.needs_recovery)
+
+
+def _queues_whose_group(
+    broker: Broker, entries: Mapping[str, MetadataEntry], matches: Callable[[ReplicaGroup], bool]
+) -> list[Queue]:
     def is_forked(queue: Queue) -> bool:
         stored = entries.get(keys.group_key(queue.vhost.name, queue.id))
         group = None if stored is None else msgspec.json.decode(stored.value, type=ReplicaGroup)
-        if group is None or group.minimum > 1 or nodes.isdisjoint(group.nodes):
-            return False
-        return has_replica_with_messages(broker, queue.id)
+        return group is not None and matches(group) and has_replica_with_messages(broker, queue.id)
 
     queues = [queue for vhost in broker.vhosts.values() for queue in vhost.queues.values()]
     return list(filter(is_forked, queues))
 
 
 def split_off_replicas(
-    broker: Broker, queue: Queue, rollback_number: int, create_replica: CreateReplica
+    broker: Broker, queue: Queue, fork_id: int, create_replica: CreateReplica
 ) -> None:
-    """Give the queue's local replicas to a new queue, which has the same id on every node.
+    """Give the queue's local replicas to a new queue, whose id derives from `fork_id`.
 
     Call this before the replicas are opened. `OrphanedQueues` then writes the queue to the store.
     """
-    digest = blake2b(f"{queue.id} {rollback_number}".encode(), digest_size=7).digest()
+    digest = blake2b(f"{queue.id} {fork_id}".encode(), digest_size=7).digest()
     new_id = int.from_bytes(digest)
     name = recovered_name(queue.name, new_id)
     _log.warning(
-        "After etcd was restored, an outdated replica became the leader of %r."
+        "After etcd was restored, a replica that may be outdated became the leader of %r."
         " This node's messages are kept in the new queue %r.",
         queue.description(),
         name,

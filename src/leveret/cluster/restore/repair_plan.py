@@ -29,6 +29,7 @@ from leveret.cluster.metadata.mirror import MetadataMirror
 from leveret.cluster.metadata.operations import Delete, MetadataEntry, Put, Unchanged, revision_of
 from leveret.cluster.replica_group import EPOCHS_SKIPPED, ReplicaGroup
 from leveret.cluster.replication_policy import replication_policy_of
+from leveret.cluster.restore.etcd_snapshot import read_snapshot
 
 _DEFINITION_PREFIXES = (*keys.DEFINITIONS, NODE_PREFIX)
 _REPAIRED_PREFIXES = (*_DEFINITION_PREFIXES, keys.REPLICA_GROUPS, keys.DROP_ORDERS)
@@ -58,7 +59,7 @@ def keys_on_disk(broker: Broker) -> KnownKeys:
             if queue.id in broker.replica_records or replication_policy_of(queue) is not None:
                 group = assumed_group(queue, cluster_size=len(node_keys))
                 values[keys.group_key(vhost.name, queue.id)] = msgspec.json.encode(group)
-    return KnownKeys(values | node_keys, is_complete=False)
+    return KnownKeys(values | read_snapshot(broker.store.disk) | node_keys, is_complete=False)
 
 
 def assumed_group(queue: Queue, cluster_size: int) -> ReplicaGroup:

@@ -40,7 +40,7 @@ def check(path: Path, load_definitions: LoadDefinitions) -> Verdict:
 
 def repair(path: Path, load_definitions: LoadDefinitions) -> Verdict:
     """Keep all that is readable and set the rest aside, or resume an interrupted repair."""
-    _require_owner(path)
+    require_owner(path)
     with locked(path, for_writing=True) as directory:
         if not install.is_unfinished(directory):
             install.discard_staging(directory)
@@ -73,8 +73,8 @@ def _sound_verdict(path: Path, report: Report) -> Verdict:
     return Verdict(is_sound=True, text=f"{path} is sound: {report.contents()}.")
 
 
-def _require_owner(path: Path) -> None:
+def require_owner(path: Path) -> None:
     """Refuse to run as root in another user's directory, as the broker could not open our files."""
     journal = path / JOURNAL
     if os.geteuid() == 0 and journal.exists() and (owner := journal.stat().st_uid):
-        raise StorageError(f"run the repair as the user who owns it (uid {owner}), not as root")
+        raise StorageError(f"run this as the user who owns it (uid {owner}), not as root")

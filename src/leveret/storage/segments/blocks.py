@@ -37,7 +37,7 @@ def _checksum(file_id: i64, offset: i64, records: bytes) -> i64:
     return crc32(records, (file_id + offset) & 0xFFFFFFFF)
 
 
-def _label(file_id: i64, queue_id: i64, key: i64) -> bytes:
+def segment_label(file_id: i64, queue_id: i64, key: i64) -> bytes:
     out = BytesWriter()
     write_i64_be(out, queue_id)
     write_i64_be(out, key)
@@ -50,7 +50,7 @@ def read_label(file_id: i64, data: bytes) -> tuple[int, int] | None:
     if len(data) < LABEL_BYTES:
         return None
     queue_id, key = read_i64_be(data, 0), read_i64_be(data, 8)
-    if data[:LABEL_BYTES] != _label(file_id, queue_id, key):
+    if data[:LABEL_BYTES] != segment_label(file_id, queue_id, key):
         return None
     return int(queue_id), int(key)
 
@@ -67,7 +67,7 @@ class BlockWriter:
         self._block_bytes = block_bytes
         self._out = BytesWriter()
         if not offset:
-            self._out.write(_label(file_id, queue_id, key))
+            self._out.write(segment_label(file_id, queue_id, key))
         self._block = BytesWriter()
         # The first position and the offset of each block.
         self.block_positions = vec[i64]()
