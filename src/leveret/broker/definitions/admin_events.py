@@ -70,14 +70,16 @@ def delete_events(record: AdminRecord, dependents: list[AdminRecord], actor: Act
     cascade = actor.because(
         f"its {'user' if isinstance(record, UserRecord) else 'vhost'} was deleted"
     )
-    cascade.is_operator = actor.is_operator  # Unlike its queues, they are few.
+    # Dependent records are few, unlike a virtual host's queues, so each may have a line.
+    cascade.is_operator = actor.is_operator
     return [_delete_event(record, actor), *[_delete_event(other, cascade) for other in dependents]]
 
 
 def note_vhost_deleter(vhost: VirtualHost, actor: Actor, event: Event) -> Callable[[], None]:
-    """Prepare for the events of a virtual host's queues, and return a function to call at the end.
+    """Note who is deleting a virtual host, so that the events of its queues name that actor.
 
-    That function gives `event` the number of messages, if every node that had some has counted.
+    Return a function to call after the deletion. It sets `event.messages` to the cluster's total,
+    if every node that owns one of the queues has sent its count.
     """
     vhost.deleter = actor.because("its vhost was deleted")
     vhost.is_deletion_requested_here = True

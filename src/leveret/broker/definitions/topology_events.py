@@ -1,7 +1,8 @@
 """The events of creating and deleting queues, exchanges and bindings.
 
-A deletion is emitted when it is applied, by the node whose handle has a `deleted_by`. So one that
-is committed after its request has timed out is emitted too, and has its actor.
+Every node applies a deletion, but only the node on which the queue or exchange has `deleted_by` set
+emits it. It does so as it applies it, so a deletion that is committed after its request has timed
+out is emitted too, with its actor.
 """
 
 from functools import partial
@@ -36,14 +37,16 @@ def emit_queue_created(queue: Queue, actor: Actor) -> None:
 
 
 def emit_queue_deleted(queue: Queue) -> None:
-    """Emit the deletion of a queue if that falls to this node. A second call does nothing.
+    """Emit the deletion of a queue, unless another node does. A second call does nothing.
 
-    If another node has emitted it, unable to reach this one, `queue.dropped` adds the counts.
+    If the queue's own node was out of reach, another has emitted the deletion without the counts of
+    messages. The own node then emits `queue.dropped` with them.
     """
     vhost, actor, is_local = queue.vhost, queue.deleted_by, queue.is_local()
     if queue.is_deletion_emitted or queue.delayed_exchange is not None:
         return
-    queue.mark_deletion_emitted()  # Also if by another node: once dropped, it seems local.
+    # Mark a remote queue too: once it is dropped it seems local, and a second call would emit.
+    queue.mark_deletion_emitted()
     if vhost.is_being_deleted():
         actor = _cascade_actor(vhost, queue)
     if actor is None and not is_local:
@@ -86,7 +89,7 @@ def emit_exchange_created(
 
 
 def emit_exchange_deleted(vhost: VhostView, exchange: Exchange) -> None:
-    """Emit the deletion of an exchange if that falls to this node. A second call does nothing."""
+    """Emit the deletion of an exchange, unless another node does. A second call does nothing."""
     queue, actor, messages = exchange.delay_queue, exchange.deleted_by, exchange.delayed_elsewhere
     if vhost.is_being_deleted():
         actor = _cascade_actor(vhost, queue)
@@ -146,7 +149,8 @@ def _forget_deleter(destination: Destination, actor: Actor | None, deletion: Fut
 def _cascade_actor(vhost: VhostView, holder: Queue | None) -> Actor | None:
     """Return who deletes the virtual host, if this node is to emit the end of one of its objects.
 
-    That falls to the node of `holder`. With none in reach, it falls to the node of the request.
+    `holder` is the queue that has the object's messages, if any, and its node emits the event.
+    If there is no such node in reach, the node of the request does.
     """
     if holder is not None and holder.is_local():
         return vhost.deleter

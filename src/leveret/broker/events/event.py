@@ -1,4 +1,4 @@
-"""`Event`, and the `Events` of a node, which pass each one to their listeners."""
+"""Describes what was done and by whom, and passes that to listeners such as the audit log."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,11 +8,11 @@ from leveret.broker.errors import RefusalError, ReplyCode
 from leveret.broker.events.actor import Actor
 from leveret.runtime.future import Future
 
-# The categories of events. Each has its own room in the log, so a flood of one hides no other.
+# The categories of events. Each has its own limits, so a flood of one hides no other.
 OPERATOR: Final = "operator"  # An administrator's act, or a node's start or stop.
 LOSS: Final = "loss"  # A client or the broker has discarded messages of a durable queue.
 CHANGE: Final = "change"  # Any other change by a client or the broker.
-TEMPORARY: Final = "temporary"  # That of a queue that is not meant to last.
+TEMPORARY: Final = "temporary"  # A change of a queue that is not meant to last.
 CONNECTION: Final = "connection"
 LOGIN: Final = "login"  # A failed login.
 

@@ -26,11 +26,12 @@ class Allowance:
         self.category = event.category
         self._interval_ms = interval_ms
         self._burst_ms = burst * interval_ms
-        self.full_at_ms: i64 = 0
-        self.left_out = 0
-        self.messages = 0  # Those that the left-out events have removed.
+        self.full_at_ms: i64 = 0  # When the bucket will have refilled.
+        self.left_out = 0  # How many events have had no line since the last summary.
+        self.messages = 0  # How many messages those events have removed.
 
     def take(self, now_ms: i64) -> bool:
+        """Take a token, and return whether there was one."""
         full_at_ms = max(self.full_at_ms, now_ms) + self._interval_ms
         if full_at_ms - now_ms > self._burst_ms:
             return False
@@ -40,12 +41,16 @@ class Allowance:
 
 @final
 class Throttle:
-    """An allowance for each user, action and category, and another for those that lose messages."""
+    """Limits the rate of lines for each user, action and category.
+
+    Events that remove messages have allowances of their own, so harmless ones cannot hide them.
+    """
 
     def __init__(self) -> None:
         self.allowances: dict[tuple[str, str, str, bool], Allowance] = {}
 
     def admit(self, event: Event, now_ms: i64) -> bool:
+        """Return whether an event gets a line. If not, count it for the next summary."""
         rate = _ALLOWANCES.get(event.category)
         if rate is None:
             return True
@@ -61,7 +66,7 @@ class Throttle:
         return False
 
     def take_left_out(self, now_ms: i64) -> list[tuple[Allowance, int, int]]:
-        """Return the events and the messages left out since the last call, by allowance."""
+        """Return and reset each allowance's counts of left-out events and of their messages."""
         found: list[tuple[Allowance, int, int]] = []
         for key, allowance in list(self.allowances.items()):
             if allowance.left_out:

@@ -10,6 +10,7 @@ from leveret.broker.routing.exchange import source_of
 
 
 def dead_letter_finding(queue: Queue) -> Finding | None:
+    """Return the first problem of a queue's dead-letter route, or None if it has none."""
     vhost, options = vhost_of(queue), queue.options
     exchange, own_key = options.dead_letter_exchange, options.dead_letter_routing_key
     if exchange is None:

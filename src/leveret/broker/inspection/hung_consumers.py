@@ -11,6 +11,7 @@ from leveret.message.table import decode_value
 
 _HUNG_MS_MIN = 10_000
 _HUNG_MS_WITHOUT_HISTORY = 60_000  # While no consumer has settled a message.
+# A hung consumer has waited so many times as long as the others do, and as it ever has itself.
 _TIMES_OTHERS_WAIT = 4
 _TIMES_OWN_WAIT = 2
 _DELIVERIES_CHECKED = 64
@@ -29,7 +30,7 @@ def is_within_usual_wait(consumer: Subscription) -> bool:
 
 
 def hung_consumers(consumers: list[Subscription]) -> list[Subscription]:
-    """Return those that have waited far longer than the others need, the longest wait first.
+    """Return the consumers that have settled nothing for far longer than the others, worst first.
 
     If none of the consumers keeps up, the cause is likely a common one, and none is returned.
     """

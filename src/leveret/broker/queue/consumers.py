@@ -10,9 +10,9 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
+from leveret.broker.queue.consumer_ranking import ConsumerRanking
 from leveret.broker.queue.dispatcher import Dispatchable
 from leveret.broker.queue.redelivery import Undelivered
-from leveret.broker.queue.succession import Succession
 from leveret.broker.queue.utilisation import Utilisation
 from leveret.message.message import Message
 from leveret.storage.entry import QueueEntry
@@ -102,7 +102,9 @@ class Consumers:
     ) -> None:
         """With `by_priority`, a single active consumer gives way to one of higher priority."""
         self._queue = queue
-        self._succession: Succession[Consumer] | None = Succession() if single_active else None
+        self._ranking: ConsumerRanking[Consumer] | None = (
+            ConsumerRanking() if single_active else None
+        )
         self._by_priority = by_priority
         # A plain dict finds its first key slowly after many deletions.
         self.all: dict[Consumer, None] = OrderedDict() if single_active else {}
@@ -119,7 +121,7 @@ class Consumers:
     def admits(self, exclusive: bool) -> bool:
         """Return whether a new consumer, exclusive or not, may join the present ones."""
         if exclusive:
-            return not self.all and self._succession is None
+            return not self.all and self._ranking is None
         return len(self.all) != 1 or not next(iter(self.all)).exclusive
 
     def add(self, consumer: Consumer) -> None:
@@ -127,8 +129,8 @@ class Consumers:
             self.utilisation = Utilisation()
         self.all[consumer] = None
         consumer.queue_consumers = self
-        if self._succession is not None:
-            self._succession.add(consumer, consumer.priority if self._by_priority else 0)
+        if self._ranking is not None:
+            self._ranking.add(consumer, consumer.priority if self._by_priority else 0)
             self._choose_single_active()
         else:
             self._activate(consumer)
@@ -136,10 +138,10 @@ class Consumers:
     def rank_by_priority(self) -> None:
         """Turn `by_priority` on."""
         self._by_priority = True
-        if self._succession is not None:
-            self._succession = Succession()
+        if self._ranking is not None:
+            self._ranking = ConsumerRanking()
             for consumer in self.all:
-                self._succession.add(consumer, consumer.priority)
+                self._ranking.add(consumer, consumer.priority)
             self._choose_single_active()
 
     def reserve_active(self) -> None:
@@ -164,8 +166,8 @@ class Consumers:
             self.utilisation = None
         self._deactivate(consumer)
         consumer.queue_consumers = None
-        if self._succession is not None:
-            self._succession.remove(consumer)
+        if self._ranking is not None:
+            self._ranking.remove(consumer)
             self._choose_single_active()
 
     def on_inactive_and_settled(self, consumer: Consumer) -> None:
@@ -269,9 +271,9 @@ class Consumers:
         return min(credit, wanted)
 
     def _choose_single_active(self) -> None:
-        if self._succession is None or self._is_active_reserved:
+        if self._ranking is None or self._is_active_reserved:
             return
-        active, first = self.single_active, self._succession.first()
+        active, first = self.single_active, self._ranking.first()
         if active is not None:
             is_outranked = (
                 self._by_priority and first is not None and first.priority > active.priority

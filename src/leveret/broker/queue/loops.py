@@ -28,8 +28,8 @@ class Loop:
     def __init__(self, entry: QueueEntry, rounds: i64, until_ms: i64) -> None:
         self.subqueue_key: i64 = entry.subqueue.key
         self.position: i64 = entry.position
-        self.rounds = rounds
-        self.until_ms = until_ms  # It counts as ended then, unless the message has come round.
+        self.rounds = rounds  # How often the message has come back.
+        self.until_ms = until_ms  # The loop has ended if the message has not come back by then.
         self.label: str | None = None  # Its id, or else the start of its body.
         self.routing_key = ""
 
@@ -78,7 +78,8 @@ class LoopWatch:
     ) -> None:
         """Note that a message which has been dead-lettered before leaves as `letter`.
 
-        Its last acknowledgement cannot be recognised, so its loop ends when it misses three rounds.
+        Such a message returns as a new entry, so the ack that ends its loop cannot be recognised.
+        The loop counts as ended once the message stays away for three times its usual interval.
         """
         rounds, first_at_ms = latest_death_count(letter)
         known = self.dead_lettered(now_ms)

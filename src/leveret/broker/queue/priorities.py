@@ -12,7 +12,7 @@ from leveret.storage.subqueue_keys import MAIN_SUBQUEUE
 class Priorities:
     """The priorities from 0 to `highest`. A message that names none has `default`.
 
-    A priority is the key of its subqueue, except that 0 and `default` trade keys. So messages
+    A priority is the key of its subqueue, except that 0 and `default` swap keys. So messages
     without a priority are always in the main subqueue, and their queue needs no other.
     """
 
@@ -23,7 +23,8 @@ class Priorities:
     def key_for(self, message: Message) -> i64:
         if message.priority == NO_PRIORITY:
             return MAIN_SUBQUEUE
-        return self.priority_of(min(message.priority, self.highest))  # A trade undoes itself.
+        # The swap is symmetric, so the same function maps a priority to its key.
+        return self.priority_of(min(message.priority, self.highest))
 
     def priority_of(self, key: i64) -> i64:
         if key == MAIN_SUBQUEUE:

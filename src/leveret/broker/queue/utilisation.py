@@ -4,7 +4,7 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-_MEMORY_MS: Final = 5000
+_WINDOW_MS: Final = 5000
 
 
 @final
@@ -25,6 +25,6 @@ class Utilisation:
         """Return the average, from 0 to 1. A state that has lasted five seconds is all of it."""
         present = 0.0 if self._is_saturated else 1.0
         elapsed_ms = now_ms - self._since_ms
-        if elapsed_ms >= _MEMORY_MS:
+        if elapsed_ms >= _WINDOW_MS:
             return present
-        return self._average + (present - self._average) * float(elapsed_ms) / _MEMORY_MS
+        return self._average + (present - self._average) * float(elapsed_ms) / _WINDOW_MS

@@ -24,7 +24,10 @@ _CLOSE_AFTER_CANCEL_MS_MIN: Final = 5000
 
 @final
 class _Watch:
-    """Samples the session's last tag now and then, so that no delivery needs a timestamp."""
+    """Times one subscription's deliveries.
+
+    It samples the session's last delivery tag now and then, so that no delivery needs a timestamp.
+    """
 
     def __init__(self, timer: Timer) -> None:
         self.timer = timer
@@ -56,12 +59,13 @@ class ConsumerTimeouts:
         self._watches.pop(subscription).timer.close()
 
     async def review(self) -> None:
-        """Apply the timeouts anew, to the deliveries that were made under others or under none."""
+        """Apply the present timeouts to earlier deliveries, after a policy or setting changed."""
         for watch in self._watches.values():
             watch.timer.set(self._scheduler.now_ms)
         await self._visit_deliveries(self._watch_if_untimed)
 
     def keep_session_open(self) -> None:
+        """Call off the close of the session that was to follow a timed-out consumer's cancel."""
         if self._closing is not None:
             self._closing.close()
             self._closing = None

@@ -1,6 +1,7 @@
-"""Brings a changed consumer timeout to every session of the node.
+"""Applies a changed consumer timeout to the deliveries that the node's sessions already hold.
 
-A queue does not list all who hold its messages: a `get` and a cancelled consumer do too.
+It visits every session, since a queue cannot list all who hold its messages: those include a `get`
+and a cancelled consumer.
 """
 
 from collections.abc import Iterable

@@ -1,8 +1,8 @@
-"""When a subqueue's messages arrived, without a time for each message.
+"""Records when a subqueue's messages arrived, without storing a time for each message.
 
 Positions that arrive within a second form a run, which keeps its first position and the time of
 that message. Old runs are merged. So an age is never too low, and is too high by at most a second
-or a tenth.
+or a tenth of itself.
 """
 
 from typing import Final
@@ -16,7 +16,7 @@ from leveret.storage.queue.paging import PagedSubqueue
 from leveret.storage.queue.state import BacklogState
 from leveret.storage.segments.segment import LIVE
 
-UNKNOWN: Final = NEVER  # As for a message that a follower was sent long after it arrived.
+UNKNOWN: Final = NEVER  # The arrival of a message that a replica got while catching up.
 
 _RUN_MS: Final = 1000
 _RUN_BYTES: Final = 16  # A position and a time.

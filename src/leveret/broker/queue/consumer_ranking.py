@@ -7,13 +7,14 @@ _Consumer = TypeVar("_Consumer")
 
 
 @final
-class Succession(Generic[_Consumer]):
+class ConsumerRanking(Generic[_Consumer]):
     """Ranks consumers by priority, and then by age. No operation looks at all of them."""
 
     def __init__(self) -> None:
         self._consumers: dict[int, _Consumer] = {}  # By a number that rises with each one added.
         self._numbers: dict[_Consumer, int] = {}
-        self._heap: list[tuple[int, int]] = []  # Negated priorities, with numbers that may be gone.
+        # Pairs of negated priority and number. Those of removed consumers are dropped lazily.
+        self._heap: list[tuple[int, int]] = []
         self._last_number = 0
 
     def add(self, consumer: _Consumer, priority: int) -> None:
