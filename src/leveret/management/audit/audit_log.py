@@ -1,4 +1,4 @@
-"""`AuditLog`, which listens to a node's events, logs them and keeps them.
+"""Listens to a node's events, writes them to the log, and keeps them on disk.
 
 Each category has files and a share of the size of its own, so a flood of one pushes no other out.
 A failure to write never stops the broker: the lines wait in memory, and searches find them there.
@@ -8,6 +8,7 @@ import asyncio
 import itertools
 import logging
 import secrets
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -53,7 +54,8 @@ class AuditLog:
         self.retention = retention
         self._files = {category: AuditFiles(folder, category) for category in _SHARES}
         self._throttle = Throttle()
-        self._kept_in_flood = [0, 0]  # In this tick: those without messages, and those with.
+        # How many throttled events this tick has kept, by whether they removed messages.
+        self._kept_in_flood = Counter[bool]()
         self._run_id, self._numbers = secrets.token_hex(4), itertools.count()
         # Set in a cluster. It sends the other nodes this node's new lines, by category.
         self.copy_to_peers: Callable[[dict[str, list[bytes]]], None] | None = None
@@ -63,8 +65,8 @@ class AuditLog:
         self._timer = Timer(self._scheduler, self._tick, steady=True)
         self._has_started = self._is_tick_due = False
         self._summarised_at_ms = self._scheduler.now_ms
-        self._upkeep: Future = Future(done=True)
-        self._searching = asyncio.Lock()  # Searches leave the other threads to the journal.
+        self._syncing: Future = Future(done=True)
+        self._searching = asyncio.Lock()  # Parallel searches would take the journal's threads.
 
     def open(self) -> None:
         """Start to listen, and record how the node's last run ended."""
@@ -95,7 +97,7 @@ class AuditLog:
         for files in self._files.values():
             files.close()
         with suppress(OSError):
-            sync_and_remove(*self._take_upkeep())
+            sync_and_remove(*self._take_files_to_sync_and_remove())
 
     def add_copies(self, lines_by_category: dict[str, list[bytes]]) -> None:
         """Keep the lines of another node. A later release may have more categories."""
@@ -202,7 +204,7 @@ class AuditLog:
 
     def _tick(self) -> None:
         """Write what can wait, sync, and remove old files. An idle node does so once an hour."""
-        self._kept_in_flood = [0, 0]
+        self._kept_in_flood.clear()
         if self._scheduler.now_ms - self._summarised_at_ms >= _SUMMARY_MS:
             self._summarise()
         self._write(tuple(_SHARES))
@@ -210,28 +212,28 @@ class AuditLog:
         if self.write_error is not None and not has_unwritten:
             self.write_error = None
             _log.info("The audit log is written again.")
-        is_busy = has_unwritten or not self._upkeep.done or bool(self._throttle.allowances)
-        if self._upkeep.done:
-            to_sync, to_remove = self._take_upkeep()
+        is_busy = has_unwritten or not self._syncing.done or bool(self._throttle.allowances)
+        if self._syncing.done:
+            to_sync, to_remove = self._take_files_to_sync_and_remove()
             if to_sync or to_remove:
                 work = partial(sync_and_remove, to_sync, to_remove)
-                self._upkeep = self._scheduler.run_in_thread(work)
-                self._upkeep.then(self._on_upkeep_done)
+                self._syncing = self._scheduler.run_in_thread(work)
+                self._syncing.then(self._on_synced)
         self._is_tick_due = is_busy
         self._timer.set(self._scheduler.now_ms + (_TICK_MS if is_busy else _IDLE_TICK_MS))
 
-    def _take_upkeep(self) -> tuple[list[Path], list[Path]]:
+    def _take_files_to_sync_and_remove(self) -> tuple[list[Path], list[Path]]:
         to_sync, to_remove = [], []
         for category, files in self._files.items():
             files.trim(self._scheduler.wall_ms(), *self._limits(category))
-            unsynced, obsolete = files.take_upkeep()
+            unsynced, obsolete = files.take_files_to_sync_and_remove()
             to_sync += unsynced if category in _DURABLE else []
             to_remove += obsolete
         return to_sync, to_remove
 
-    def _on_upkeep_done(self) -> None:
-        if isinstance(self._upkeep.error, OSError):
-            self._on_write_error(self._upkeep.error)
+    def _on_synced(self) -> None:
+        if isinstance(self._syncing.error, OSError):
+            self._on_write_error(self._syncing.error)
 
     def _summarise(self) -> None:
         """Log how many events of each kind have had no line since the last summary."""

@@ -47,7 +47,7 @@ def id_prefix(timestamp: int) -> str:
 def entry_of(event: Event, entry_id: str, timestamp: int, node: str) -> AuditEntry:
     actor = event.actor
     names = event.vhost, event.name, actor.user, actor.via, actor.address
-    vhost, name, user, via, address = map(printable, names)
+    vhost, name, user, via, address = map(storable_text, names)
     return AuditEntry(
         entry_id,
         timestamp,
@@ -86,14 +86,14 @@ def log_line(entry: AuditEntry) -> str:
     )
 
 
-def printable(text: str) -> str:
-    """Cut a text short, and escape its bytes that are not UTF-8."""
+def storable_text(text: str) -> str:
+    """Return a text that JSON can hold: cut short, with escapes for bytes that are not UTF-8."""
     text = text[:_TEXT_LENGTH_MAX]
     return text if text.isascii() else _SURROGATE.sub(lambda at: f"\\x{ord(at[0]) % 256:02x}", text)
 
 
 def _free_text(text: str) -> str:
-    return printable(without_passwords(text) if "://" in text else text)
+    return storable_text(without_passwords(text) if "://" in text else text)
 
 
 def _quoted(value: object) -> str:
@@ -116,7 +116,7 @@ def _detail(value: object) -> object:
 
 def _as_json(value: object) -> object:
     if isinstance(value, dict):
-        return {printable(str(key)): _as_json(inner) for key, inner in value.items()}
+        return {storable_text(str(key)): _as_json(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):
         return [_as_json(inner) for inner in value]
     if value is None or isinstance(value, int | float):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from leveret.storage.disk import LocalFile, flush_to_media, sync_directory
 
-_FILE_BYTES_MAX = 512 << 10  # A search sorts one file in one call, which holds the GIL.
+_FILE_BYTES_MAX = 512 << 10  # Small, since a search holds the GIL while it sorts a file's lines.
 _FILES_MIN = 8  # The oldest file goes as a whole, so it must be a small part of what is kept.
 _UNWRITTEN_BYTES_MAX = 1 << 20
 
@@ -26,7 +26,7 @@ class AuditFile:
     number: int
     size: int
     written_at_ms: int
-    # Set by a search: the size that it saw, and the lowest and the highest line up to there.
+    # A cache for searches: a size of the file, and its lowest and highest line at that size.
     bounds: tuple[int, bytes, bytes] | None = None
 
 
@@ -86,11 +86,11 @@ class AuditFiles:
         if not files:
             self.close()
 
-    def take_upkeep(self) -> tuple[list[Path], list[Path]]:
+    def take_files_to_sync_and_remove(self) -> tuple[list[Path], list[Path]]:
         """Return the files to sync and the files to remove, for `sync_and_remove`."""
-        upkeep = sorted(self._unsynced.difference(self._obsolete)), self._obsolete
+        paths = sorted(self._unsynced.difference(self._obsolete)), self._obsolete
         self._unsynced, self._obsolete = set(), []
-        return upkeep
+        return paths
 
     def close(self) -> None:
         descriptor, self._open = self._open, None

@@ -13,7 +13,7 @@ _decode = msgspec.json.Decoder(AuditEntry).decode
 
 @dataclass(frozen=True)
 class Search:
-    """Which entries are wanted: up to `limit` whose ids lie from `first_id` to before `end_id`."""
+    """A filter on entries. It selects up to `limit`, with `first_id <= id < end_id`."""
 
     first_id: str
     end_id: str

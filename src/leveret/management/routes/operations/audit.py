@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from msgspec import Struct
 
-from leveret.management.audit.entries import AuditEntry, id_prefix, printable
+from leveret.management.audit.entries import AuditEntry, id_prefix, storable_text
 from leveret.management.audit.search import Search, newest
 from leveret.management.errors import bad_request
 from leveret.management.handling.call import Call
@@ -63,7 +63,7 @@ async def search_audit_log(call: Call) -> AuditPage:
 
 def _search_of(call: Call) -> Search:
     """Return the request's search. It asks for one more entry, to learn whether there are more."""
-    query = {name: printable(value) for name, value in call.query.items() if value}
+    query = {name: storable_text(value) for name, value in call.query.items() if value}
     limit = call.integer("limit", _LIMIT_DEFAULT)
     if not 1 <= limit <= _LIMIT_MAX:
         raise bad_request(f"limit must be from 1 to {_LIMIT_MAX}")
