@@ -30,6 +30,17 @@ class ApiError(CommandError):
         self.http_status = http_status
 
 
+@contextmanager
+def bad_request_exits_with(status: ExitStatus) -> Iterator[None]:
+    """Give a command that exit status if the broker answers with 400."""
+    try:
+        yield
+    except ApiError as error:
+        if error.http_status != 400:
+            raise
+        raise CommandError(str(error), status) from None
+
+
 class Api:
     """Makes requests to one broker's HTTP API, each on a new connection."""
 

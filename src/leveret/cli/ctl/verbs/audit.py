@@ -4,10 +4,10 @@ import os
 from datetime import UTC, datetime
 from urllib.parse import urlencode
 
-from leveret.cli.api import ApiError
+from leveret.cli.api import bad_request_exits_with
 from leveret.cli.ctl.output import Table, Value, json_text
 from leveret.cli.ctl.verb import Invocation, Item, Verb
-from leveret.cli.errors import CommandError, ExitStatus
+from leveret.cli.errors import ExitStatus
 from leveret.cli.text import print_notice
 
 _FILTERS = ("since", "until", "action", "name", "user", "search")
@@ -37,12 +37,8 @@ def _audit(call: Invocation) -> Table:
 
 def _page(call: Invocation, query: dict[str, str | None]) -> Item:
     given = {name: os.fsencode(value) for name, value in query.items() if value is not None}
-    try:
+    with bad_request_exits_with(ExitStatus.USAGE):
         page: Item = call.api.get(f"audit?{urlencode(given)}")
-    except ApiError as error:
-        if error.http_status == 400:
-            raise CommandError(str(error), ExitStatus.USAGE) from None
-        raise
     return page
 
 

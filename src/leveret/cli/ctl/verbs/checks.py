@@ -129,7 +129,7 @@ VERBS = [
     ),
     Verb(
         "check_alarms",
-        "Fail if any node is, or if etcd is down or full",
+        "Fail if any node has an alarm, or etcd is down or full",
         "Asking {where} to report any resource alarms ...",
         lambda call: _check_alarms(call, "alarms", "no alarms, local or clusterwide"),
     ),
@@ -159,7 +159,7 @@ VERBS = [
         )
         for suffix, path, summary in [
             ("", "", "Fail while definitions cannot change"),
-            ("_with_data", "/with-data", "Fail then, or if there is no virtual host"),
+            ("_with_data", "/with-data", "Fail while etcd is down or full, or no vhost exists"),
         ]
     ),
     Verb(

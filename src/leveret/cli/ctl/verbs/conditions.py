@@ -1,4 +1,4 @@
-"""Words the broker's conditions for `status` and `cluster_status`."""
+"""Fetches and formats the broker's conditions for `status` and `cluster_status`."""
 
 from leveret.cli.ctl.verb import Invocation, Item
 

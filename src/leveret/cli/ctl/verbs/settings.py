@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import TypeVar
 
-from leveret.cli.api import ApiError
+from leveret.cli.api import bad_request_exits_with
 from leveret.cli.conf import values
 from leveret.cli.ctl.output import Value
 from leveret.cli.ctl.verb import Invocation, Verb
@@ -18,12 +18,8 @@ _T = TypeVar("_T")
 
 def _reload(call: Invocation) -> Value:
     path = call.path("nodes/{node}/reload") + ("?reset=true" if call["reset"] else "")
-    try:
+    with bad_request_exits_with(ExitStatus.BAD_CONFIG):
         outcome = call.api.request_json("POST", path)
-    except ApiError as error:
-        if error.http_status != 400:
-            raise
-        raise CommandError(str(error), ExitStatus.BAD_CONFIG) from None
     sections = {
         "Changed": [
             "{name}: {old} -> {new}".format_map(change) if change["new"] else change["name"]
@@ -85,12 +81,8 @@ def _parsed(parse: Callable[[str], _T], text: str) -> _T:
 
 
 def _put(call: Invocation, setting: str, body: object) -> None:
-    try:
+    with bad_request_exits_with(ExitStatus.BAD_DATA):
         call.put(f"nodes/{{node}}/{setting}", body)
-    except ApiError as error:
-        if error.http_status != 400:
-            raise
-        raise CommandError(str(error), ExitStatus.BAD_DATA) from None
 
 
 VERBS = [

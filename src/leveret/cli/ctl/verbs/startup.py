@@ -124,7 +124,10 @@ VERBS = [
         _check_running,
     ),
     Verb(
-        "is_running", "Say the same, and succeed", "Asking {where} for its status ...", _is_running
+        "is_running",
+        "Say whether this node has started, and is not paused",
+        "Asking {where} for its status ...",
+        _is_running,
     ),
     Verb(
         "is_booting",
@@ -137,7 +140,7 @@ VERBS = [
     ),
     Verb(
         "wait [pid_file]",
-        "The same. The process that is named does not matter",
+        "Wait until the broker accepts clients; ignore the pid",
         "",
         _await_startup,
         {"pid": None},
