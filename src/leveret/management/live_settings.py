@@ -27,7 +27,7 @@ class SettingChange(Struct):
     new: str
 
 
-class Reloaded(Struct):
+class ReloadResult(Struct):
     """The outcome of a reload.
 
     `overridden` are the settings that keep a value that was set through the API.
@@ -42,15 +42,15 @@ class Reloaded(Struct):
 class LiveSettings(Protocol):
     """The settings in force. A change lasts until the node stops, and affects no other node."""
 
-    host_names: frozenset[str]  # By which the operator says that this server is reached.
+    host_names: frozenset[str]  # `http_host_names`, in lower case.
     certificate_path: Path | None  # The server's own, if it serves TLS.
-    cluster_certificate_paths: list[Path]  # Those that it shows to peers and to etcd.
+    cluster_certificate_paths: list[Path]  # The certificates that it shows to peers and to etcd.
     needs_restart: list[str]  # As of the last reload that succeeded.
     reload_problem: str  # Why the last reload failed, or empty.
 
     def log_level(self) -> str: ...
 
-    async def reload(self, actor: Actor, *, drops_overrides: bool = False) -> Reloaded:
+    async def reload(self, actor: Actor, *, drops_overrides: bool = False) -> ReloadResult:
         """Read the settings and certificates again. If any is bad, change nothing and refuse."""
 
     def set_log_level(self, level: LogLevel, actor: Actor) -> None: ...

@@ -22,7 +22,7 @@ from leveret.broker.events.actor import Actor
 from leveret.broker.events.event import Event
 from leveret.broker.faults import call_guarded
 from leveret.management.audit.audit_log import AuditLog
-from leveret.management.live_settings import LogLevel, Reloaded, SettingChange, Threshold
+from leveret.management.live_settings import LogLevel, ReloadResult, SettingChange, Threshold
 from leveret.server import logs
 from leveret.server.loop_host import LoopHost
 from leveret.server.memory.alarm import MemoryAlarm, available_memory
@@ -80,7 +80,7 @@ class Reloader:
     def log_level(self) -> str:
         return logs.level()
 
-    async def reload(self, actor: Actor, *, drops_overrides: bool = False) -> Reloaded:
+    async def reload(self, actor: Actor, *, drops_overrides: bool = False) -> ReloadResult:
         async with self._reloading:
             try:
                 changes, switches = await asyncio.to_thread(self._prepare)
@@ -90,19 +90,20 @@ class Reloader:
                 raise precondition_failed(f"nothing was reloaded: {error}") from None
             old, self._settings = self._settings, changes.effective
             self.needs_restart, self.reload_problem = changes.needs_restart, ""
-            renewed = {*changes.live, *(self._overridden if drops_overrides else ())}
-            self._overridden -= renewed
+            to_apply = {*changes.live, *(self._overridden if drops_overrides else ())}
+            self._overridden -= to_apply
             for switch in switches:
                 switch()
-            self._change_broker(lambda: self._apply(renewed))
-            outcome = Reloaded(
+            self._change_broker(lambda: self._apply(to_apply))
+            outcome = ReloadResult(
                 [_change(name, old, self._settings) for name in changes.live],
                 changes.needs_restart,
                 sorted(self._overridden),
                 [name for name in _CERTIFICATE_SETTINGS if self._is_loaded(name, changes)],
             )
             level = self._settings.log_level
-            with logs.changing_level(level) if "log_level" in renewed else contextlib.nullcontext():
+            is_level_new = "log_level" in to_apply
+            with logs.changing_level(level) if is_level_new else contextlib.nullcontext():
                 self._report(outcome, actor)
             await self._parts.host.wait(self._parts.broker.store.check_space())
             return outcome
@@ -139,17 +140,18 @@ class Reloader:
         return changes, switches
 
     def _change_broker(self, action: Callable[[], None]) -> None:
+        """Run an action in the broker's core, with a fresh clock and its handling of faults."""
         self._parts.host.scheduler.read_clock()
         call_guarded(self._parts.host.scheduler, action)
 
-    def _apply(self, renewed: set[str]) -> None:
-        """Hand the settings to the parts. An override stays unless its name is in `renewed`."""
+    def _apply(self, to_apply: set[str]) -> None:
+        """Hand the settings to the parts. An override stays unless its name is in `to_apply`."""
         settings, parts = self._settings, self._parts
-        if "log_format" in renewed:
+        if "log_format" in to_apply:
             logs.set_format(settings.log_format)
-        if "memory_alarm_bytes" in renewed:
+        if "memory_alarm_bytes" in to_apply:
             parts.alarm.set_limit(settings.memory_alarm_bytes or None)
-        if "disk_free_bytes_min" in renewed:
+        if "disk_free_bytes_min" in to_apply:
             self._disk_free_bytes_min = settings.disk_free_bytes_min
         self._apply_storage_limits()
         parts.broker.reconfigure(settings.broker_limits(), settings.broker_options())
@@ -179,7 +181,7 @@ class Reloader:
         event = Event("setting.overridden", actor, name=name, details={"value": value})
         self._parts.broker.events.emit(event)
 
-    def _report(self, outcome: Reloaded, actor: Actor) -> None:
+    def _report(self, outcome: ReloadResult, actor: Actor) -> None:
         broker = self._parts.broker
         details: dict[str, object] = {
             change.name: f"{change.old} -> {change.new}" if change.new else "changed"
@@ -196,6 +198,7 @@ class Reloader:
             )
 
     def _is_loaded(self, name: str, changes: Changes) -> bool:
+        """Return whether the reload has loaded the file that a certificate setting names."""
         is_used = name.startswith("tls_") or self._parts.cluster is not None
         is_held = name.startswith(changes.held_prefixes)
         return is_used and not is_held and bool(getattr(self._settings, name))

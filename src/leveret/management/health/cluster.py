@@ -107,17 +107,22 @@ class ClusterObserver:
         return None
 
     def _etcd_refusal(self) -> str | None:
+        """Return the error with which etcd refused the last probe, if it answered and refused."""
         error = self._write_error
         return None if error is None or self._unanswered_writes else str(error)
 
     def _etcd_problem(self) -> str | None:
+        """Return why etcd is out of reach, or None if it answers."""
         if self._unanswered_writes > _UNANSWERED_WRITES_MAX:
             return str(self._write_error)
         problem = self._members.node_lease.problem
         return None if problem == self._etcd_refusal() else problem
 
     def _is_unreachable(self, peer: Peer) -> bool:
-        """Return whether a peer has kept its lease for longer than a silent one could."""
+        """Return whether a peer is running, but this node cannot connect to it.
+
+        A dead peer's lease would have ended by now, so one that still has its lease is running.
+        """
         is_overdue = self._members.now() - peer.last_seen_at() > peer.timing.node_lease
         is_running = peer.is_live and not peer.seems_dead and self._etcd_problem() is None
         return is_running and is_overdue and not peer.is_up and bool(peer.dial_error)

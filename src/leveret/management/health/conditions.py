@@ -24,7 +24,7 @@ class ConditionType:
     severity: Severity
     sentence: str
     remedy: str
-    after_seconds: float = 0  # For how long the state is normal, as an election is.
+    after_seconds: float = 0  # How long it must last to count. A short election does not.
     is_cluster_wide: bool = False  # Every node may see it, so it is listed only once.
 
 
@@ -95,7 +95,8 @@ CONDITIONS = {
     "limit_reached": ConditionType(
         "warning",
         "Clients are refused: a limit in the node's settings is reached.",
-        "Look for a client that leaks connections, channels, queues or exchanges, or raise it.",
+        "Look for a client that leaks connections, channels, queues or exchanges, or raise the"
+        " limit.",
     ),
     "quota_reached": ConditionType(
         "warning",
@@ -269,6 +270,7 @@ class Observations(dict[str, Condition | None]):
         queues: Sequence[Queue] = (),
         **parameters: str | int,
     ) -> None:
+        """Record that a condition holds if `holds` is true, and otherwise that it does not."""
         kind = CONDITIONS[name]
         self[name] = None
         if holds:

@@ -33,7 +33,7 @@ class HealthMonitor:
         self._log = ConditionLog()
         self._first_seen_at: dict[str, float] = {}
         self._is_running = False
-        self.known: list[str] = []  # The names of the conditions that this node can judge now.
+        self.observable: list[str] = []  # The conditions that this node can judge now.
         self.active: dict[str, Condition] = {}
         self.scan = QueueScan(context, slicer)  # The last complete one.
         self._scanning = asyncio.Lock()
@@ -63,7 +63,7 @@ class HealthMonitor:
             self._is_running = False
 
     async def refresh(self) -> None:
-        """Observe again. Many queues are scanned less often, unless a node or etcd has changed."""
+        """Update the conditions. Scan the queues if that is due, or a node or etcd has changed."""
         cluster = self._cluster
         async with self._scanning:
             fingerprint = None if cluster is None else cluster.fingerprint()
@@ -75,7 +75,7 @@ class HealthMonitor:
                 self._scan_due_at = monotonic() + _SCAN_REST_FACTOR * scan.work_seconds
         self._observe()
 
-    def of_cluster(self, *, with_peers: bool) -> list[Condition]:
+    def all_conditions(self, *, with_peers: bool) -> list[Condition]:
         """Return the conditions of this node and any reachable peers, errors first."""
         merged: dict[object, Condition] = {}
         for condition in [*self.active.values(), *(self._of_peers() if with_peers else ())]:
@@ -112,13 +112,13 @@ class HealthMonitor:
         if self._cluster is not None:
             self._cluster.observe(found)
         found.update(self.scan.found)
-        self.known = [name for name in CONDITIONS if name in found]
-        holding = {name: condition for name in self.known if (condition := found[name])}
+        self.observable = [name for name in CONDITIONS if name in found]
+        holding = {name: condition for name in self.observable if (condition := found[name])}
         self._first_seen_at = {name: self._first_seen_at.get(name, now) for name in holding}
         self.active = {
             name: condition
             for name, condition in holding.items()
-            if name in self.scan.found  # It has timed each queue itself.
+            if name in self.scan.found  # The scan has applied `after_seconds` to each queue.
             or now - self._first_seen_at[name] >= CONDITIONS[name].after_seconds
         }
         self._log.update(self.active, now)

@@ -49,7 +49,7 @@ class NodeObserver:
         found.add(
             "connection_limit",
             is_at_connection_limit(context),
-            f"{len(broker.clients)} are open, and {context.descriptors_max} files may be",
+            f"{len(broker.clients)} are open; the limit on files is {context.descriptors_max}",
         )
         reached = broker.reached_limits()
         found.add("limit_reached", reached, ", ".join(reached))

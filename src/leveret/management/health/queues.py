@@ -35,7 +35,7 @@ _T = TypeVar("_T")
 
 
 class QueueScan:
-    """One pass, and what it has found. Call `run` once."""
+    """One pass over all queues, exchanges and quotas, and what it has found. Call `run` once."""
 
     def __init__(self, context: Context, slicer: TimeSlicer) -> None:
         self._broker = context.broker
@@ -77,7 +77,7 @@ class QueueScan:
     async def _lasting(self, name: str, before: dict[int, float]) -> list[Queue]:
         """Return the queues that have been in a state for longer than is normal.
 
-        Each has its own clock, or a run of short elections would look like one long outage.
+        Each is timed by itself, or a run of short elections would look like one long outage.
         """
         now, normal_seconds = monotonic(), CONDITIONS[name].after_seconds
         first_seen_at = self._first_seen_at[name] = {}

@@ -10,7 +10,7 @@ async def condition_families(shared: SharedState) -> bytes:
     await health.refresh()
     states = {
         labels(condition=name, severity=CONDITIONS[name].severity): int(name in health.active)
-        for name in health.known
+        for name in health.observable
     }
     rows = []
     if shared.context.cluster is not None:
@@ -19,7 +19,7 @@ async def condition_families(shared: SharedState) -> bytes:
             ("led", "Replicated queues that this node leads", scan.led),
             (
                 "unprotected",
-                "Those of them that would stop if one more replica failed",
+                "Queues that this node leads, and that would stop if one more replica failed",
                 scan.unprotected,
             ),
         ]

@@ -20,7 +20,7 @@ _PROTOCOL_LABELS = {
     "MQTT 3.1.1": "mqtt311",
     "MQTT 5.0": "mqtt50",
 }
-# Each with the fields of `Counts` that it sums.
+# Each counter's name, its help text, and the fields of `Counts` that it sums.
 _COUNTERS = (
     ("received", "Messages published", "publish"),
     ("received_confirm", "Messages published in confirm mode", "publish_confirm"),

@@ -16,15 +16,18 @@ _Labels = tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Status:
-    """A metric whose series are all 1, and whose total counts the queues with the same labels."""
+class LabelMetric:
+    """A metric that describes a queue by its labels, such as its state.
+
+    Each queue's series has the value 1. The total counts the queues that have the same labels.
+    """
 
     name: str
     help: str
     families: tuple[str, ...]  # The names that select it in `/metrics/detailed`.
     label_names: _Labels
     labels_of: Callable[[Call, Queue], Iterable[_Labels]]
-    all_labels: tuple[_Labels, ...] = ()  # Without these it has no total.
+    all_labels: tuple[_Labels, ...] = ()  # Every possible set of values. If empty, no total.
 
     def series(self, call: Call, name: str, queue: Queue) -> bytes:
         found = [
@@ -45,7 +48,10 @@ class Status:
 
 
 def _is_reported_here(call: Call, queue: Queue) -> bool:
-    """Whether this node reports a queue. The first node that is up does so for any that is down."""
+    """Return whether this node exports a queue's state and findings.
+
+    The queue's own node does. While that is down, the first node by name that is up does.
+    """
     if queue.is_local() or (node := node_of(call, queue)) == call.node:
         return True
     peers = call.shared.peers
@@ -68,15 +74,15 @@ def _findings(call: Call, queue: Queue) -> Iterable[_Labels]:
     return dict.fromkeys([(finding.code, finding.severity) for finding in findings])
 
 
-STATUSES = (
-    Status(
+LABEL_METRICS = (
+    LabelMetric(
         "rabbitmq_queue_info",
         "A queue's type, and this node's part in it",
         ("queue_consumer_count", "queue_metrics"),
         ("queue_type", "membership"),
         _info,
     ),
-    Status(
+    LabelMetric(
         "leveret_queue_state",
         "Queues in that state",
         ("queue_metrics",),
@@ -84,7 +90,7 @@ STATUSES = (
         _state,
         (("running",), ("minority",), ("down",), ("stopped",)),
     ),
-    Status(
+    LabelMetric(
         "leveret_queue_finding",
         "Queues whose diagnosis has that finding",
         ("queue_metrics",),

@@ -11,7 +11,7 @@ from leveret.management.http.routing import Stream
 from leveret.management.prometheus import messages, node, text
 from leveret.management.prometheus.conditions import condition_families
 from leveret.management.prometheus.objects import Group, Selection, groups
-from leveret.management.prometheus.queue_status import STATUSES
+from leveret.management.prometheus.queue_status import LABEL_METRICS
 from leveret.management.statistics.readings import queues_in
 
 _BATCH = 128
@@ -72,13 +72,13 @@ async def _aggregated(call: Call) -> _Chunks:
                 )
             elif metric.name in totals:
                 yield text.family(metric.name, metric.help, {"": totals[metric.name]})
-    for status in STATUSES:
-        if status.all_labels:
-            yield await status.total(call, selection.queues)
+    for label_metric in LABEL_METRICS:
+        if label_metric.all_labels:
+            yield await label_metric.total(call, selection.queues)
 
 
 async def _gauge_totals(call: Call, group: Group, selection: Selection) -> dict[str, float | None]:
-    """Total a group's gauges in one pass. A total of 0 is unknown if any of its values is."""
+    """Total a group's gauges in one pass. If a value is unknown, a total of 0 becomes None."""
     gauges = [(metric, metric.total) for metric in group.metrics if metric.total is not None]
     totals: dict[str, float] = {metric.name: 0 for metric, _ in gauges}
     incomplete = set()
@@ -114,9 +114,9 @@ async def _objects(call: Call, selection: Selection, families: list[str] | None)
                 async for batch in call.slicer.batches(group.members(selection)):
                     samples = {group.labels(item): metric.measure(item) for item in batch}
                     yield text.lines(name, samples)
-    for status in STATUSES:
-        if name := name_if_wanted(status.name, status.families):
-            yield text.family(name, status.help, {})
+    for label_metric in LABEL_METRICS:
+        if name := name_if_wanted(label_metric.name, label_metric.families):
+            yield text.family(name, label_metric.help, {})
             async for queue in call.slicer.iterate(selection.queues):
-                if series := status.series(call, name, queue):
+                if series := label_metric.series(call, name, queue):
                     yield series

@@ -33,7 +33,8 @@ class Changes:
     effective: Settings  # The old settings, with the changes that need no restart.
     live: list[str]
     needs_restart: list[str]
-    held_prefixes: tuple[str, ...]  # Of live settings that wait for a restart along with another.
+    # Live settings with these prefixes wait for a restart, since a related change needs one.
+    held_prefixes: tuple[str, ...]
 
 
 def compare(old: Settings, new: Settings) -> Changes:

@@ -5,7 +5,7 @@ from msgspec import Struct
 from leveret.management.errors import bad_request
 from leveret.management.handling.call import Call
 from leveret.management.http.routing import Right, Routes
-from leveret.management.live_settings import LogLevel, Reloaded, Threshold
+from leveret.management.live_settings import LogLevel, ReloadResult, Threshold
 
 _NODE = "/api/nodes/{node}"
 
@@ -17,7 +17,7 @@ class LogLevelBody(Struct, forbid_unknown_fields=True):
 
 
 @routes.add(f"POST {_NODE}/reload", Right.ADMINISTRATOR, query=("reset",))
-async def reload_settings(call: Call) -> Reloaded:
+async def reload_settings(call: Call) -> ReloadResult:
     """Reload a node's settings and certificates, as SIGHUP does. A bad file changes nothing."""
     call.forward_if_remote(call.path["node"])
     return await call.context.settings.reload(call.actor, drops_overrides=call.flag("reset"))

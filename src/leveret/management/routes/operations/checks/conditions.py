@@ -33,7 +33,7 @@ async def list_conditions(call: Call) -> list[Condition]:
     await health.refresh()
     conditions = [
         condition
-        for condition in health.of_cluster(with_peers=bool(call.other_nodes))
+        for condition in health.all_conditions(with_peers=bool(call.other_nodes))
         if condition.name not in ignored and condition.severity in ("error", severity)
     ]
     return conditions if call.can_monitor() else _without_others_names(call, conditions)
