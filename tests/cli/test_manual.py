@@ -23,7 +23,11 @@ def test_the_unit_runs_commands_that_are_installed():
     scripts = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
     unit = (ROOT / "packaging/leveret.service").read_text()
     commands = re.findall(r"^Exec\w+=/opt/leveret/bin/(\w+) (\w+)", unit, re.M)
-    assert commands == [("leveret", "serve"), ("leveretctl", "await_startup")]
+    assert commands == [
+        ("leveret", "serve"),
+        ("leveretctl", "await_startup"),
+        ("leveretctl", "reload"),
+    ]
     for name, _ in commands:
         module, function = scripts[name].split(":")
         assert callable(getattr(import_module(module), function))
