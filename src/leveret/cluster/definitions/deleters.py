@@ -1,17 +1,14 @@
 """Tells the nodes that hold a queue's messages who is deleting it, since they emit that event."""
 
 import asyncio
-import contextlib
 
 from msgspec import Struct
 
 from leveret.broker.definitions.topology_events import count_local_messages
 from leveret.broker.definitions.vhost import VirtualHost
-from leveret.broker.errors import RefusalError
 from leveret.broker.events.actor import decode_actor
 from leveret.broker.queue.queue import Queue
 from leveret.broker.queue.queue_events import has_outdated_owner
-from leveret.cluster.errors import PeerDownError
 from leveret.cluster.membership.members import Members
 from leveret.cluster.membership.peer import Peer
 
@@ -28,7 +25,7 @@ class _Deleter(Struct):
 
 
 class Deleters:
-    """Both sides of that notice. Release b2f73c3 refuses it, which is harmless."""
+    """Sends and receives these notices. Release b2f73c3 refuses it, which is harmless."""
 
     def __init__(
         self, members: Members, vhosts: dict[str, VirtualHost], local_queues: dict[int, Queue]
@@ -58,9 +55,8 @@ class Deleters:
         deleter = _Deleter(vhost.record.id, vhost.deleter.encode())
 
         async def tell(node: str) -> None:
-            with contextlib.suppress(PeerDownError, RefusalError, TimeoutError):
-                async with asyncio.timeout(_ANSWER_SECONDS):
-                    messages = await self._members.call(node, _OF_VHOST, deleter, int)
+            messages = await self._members.try_call(node, _OF_VHOST, deleter, int, _ANSWER_SECONDS)
+            if messages is not None:
                 vhost.nodes_told_of_deleter[node] = messages
 
         vhost.nodes_told_of_deleter.clear()

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import msgspec
 
+from leveret.broker.errors import RefusalError
 from leveret.cluster.environment import Environment
 from leveret.cluster.errors import PeerDownError
 from leveret.cluster.links.control import ControlLink, Topic
@@ -235,6 +236,15 @@ class Members:
         """Return the result of a peer's handler. Raise its `RefusalError`, or `PeerDownError`."""
         reply = await self._control_link(node).call(topic, encode(message))
         return msgspec.msgpack.decode(reply, type=reply_type)
+
+    async def try_call(
+        self, node: str, topic: str, message: object, reply_type: type[_T], seconds: float
+    ) -> _T | None:
+        """Return the result of a peer's handler, or None if it is down, refuses or is too slow."""
+        with contextlib.suppress(PeerDownError, RefusalError, TimeoutError):
+            async with asyncio.timeout(seconds):
+                return await self.call(node, topic, message, reply_type)
+        return None
 
     async def call_stream(
         self, node: str, topic: str, message: object, part_type: type[_T]

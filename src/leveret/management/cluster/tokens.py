@@ -5,21 +5,18 @@ while etcd is down. A node that starts, or whose link returns, is sent all of th
 """
 
 import asyncio
-import contextlib
 from collections.abc import Iterable
 
 from msgspec import Struct
 
 from leveret.broker.broker import Broker
-from leveret.broker.errors import RefusalError
-from leveret.cluster.errors import PeerDownError
 from leveret.cluster.membership.members import Members
 from leveret.cluster.membership.peer import Peer
 from leveret.management.cluster.wire import Requester
 from leveret.management.http.tokens import Grant, Tokens
 
 _TOPIC = "management.tokens"
-_WAIT_SECONDS = 2  # For a node that hangs. It still gets the message, or all on its next link.
+_WAIT_SECONDS = 2  # A node that hangs gets the update later, or all tokens on its next link.
 _GRANTS_PER_MESSAGE = 64
 
 
@@ -58,9 +55,7 @@ class TokenSharing:
 
     async def _send(self, node: str, update: _Update) -> None:
         # A node of an earlier release refuses the topic.
-        with contextlib.suppress(PeerDownError, RefusalError, TimeoutError):
-            async with asyncio.timeout(_WAIT_SECONDS):
-                await self._members.call(node, _TOPIC, update, type(None))
+        await self._members.try_call(node, _TOPIC, update, type(None), _WAIT_SECONDS)
 
     def _send_all(self, peer: Peer) -> None:
         if self._tokens.revoked:
