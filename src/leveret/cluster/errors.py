@@ -29,8 +29,8 @@ class MetadataUnavailableError(MetadataError):
         self.may_have_applied = may_have_applied
 
 
-class MetadataTlsError(MetadataUnavailableError):
-    """TLS failed with every server of the store, so retrying will not help."""
+class MetadataSetupError(MetadataUnavailableError):
+    """TLS failed, or the gateway is unusable, on every server. Retrying will not help."""
 
 
 class LinkError(Exception):

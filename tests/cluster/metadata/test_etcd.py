@@ -6,11 +6,16 @@ from contextlib import ExitStack
 
 import pytest
 import trustme
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
+from cryptography import x509
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.serialization import Encoding, load_pem_private_key
 
 from leveret.cluster.errors import (
     ClusterError,
     MetadataError,
-    MetadataTlsError,
+    MetadataSetupError,
     MetadataUnavailableError,
 )
 from leveret.cluster.metadata.operations import (
@@ -18,6 +23,7 @@ from leveret.cluster.metadata.operations import (
 )
 from leveret.cluster.options import TlsFiles
 from tests.cluster.etcd import EtcdProcess, etcd_members, free_port
+from tests.cluster.harness import SECRET, NodeProcess
 from tests.cluster.in_process import on_loop, until
 
 pytestmark = pytest.mark.leveret_only
@@ -144,9 +150,65 @@ async def test_tls_and_a_password(parts, tmp_path):
 
         with pytest.raises(MetadataError, match="invalid user ID or password"):
             await client(password="wrong").get("k")
-        with pytest.raises(MetadataTlsError, match="TLS: unable to get local issuer"):
+        with pytest.raises(MetadataSetupError, match="TLS: unable to get local issuer"):
             await client(ca="other_ca").get("k")
         with pytest.raises(MetadataUnavailableError):
             await client(certificate=None).get("k")
         with pytest.raises(MetadataError, match="CommonName"):
             await client(certificate="named").get("k")
+
+
+@pytest.mark.parametrize("message", ["rpc not supported for learner", "not capable"])
+@pytest.mark.parametrize(("status", "code"), [(503, 14), (400, 9)], ids=["etcd 3.5", "etcd 3.6"])
+@on_loop
+async def test_a_member_that_cannot_serve_yet_is_skipped(parts, status, code, message):
+    asked = []
+
+    async def refuse(request):
+        asked.append(request.path)
+        return web.json_response({"code": code, "message": f"etcdserver: {message}"}, status=status)
+
+    async with RawTestServer(refuse) as learner:
+        client = parts.client(f"http://127.0.0.1:{learner.port}", parts.etcd.url)
+        await write(client, Put("first", b"1"))
+        await write(client, Put("second", b"2"))
+
+    assert parts.etcd.values(parts.prefix) == {"first": b"1", "second": b"2"}
+    assert asked == ["/v3/kv/txn"]
+
+
+def refusal_by(etcd, folder, **settings):
+    """Return a node's last line. It would outlast the test if it went on waiting."""
+    settings |= {"etcd": etcd.url, "cluster_secret": SECRET, "etcd_wait_seconds": 3600}
+    with ExitStack() as stack:
+        stack.callback(etcd.launch().stop)
+        return NodeProcess(folder, "node", **settings).refusal()
+
+
+def test_an_etcd_without_its_gateway_is_named_at_once(tmp_path):
+    etcd = EtcdProcess(tmp_path, arguments=["--enable-grpc-gateway=false"])
+    assert "start etcd with --enable-grpc-gateway" in refusal_by(etcd, tmp_path)
+
+
+def test_a_server_certificate_without_client_auth_is_named_at_once(tmp_path):
+    authority, ca, server, client = trustme.CA(), *[tmp_path / f"{n}.pem" for n in range(3)]
+    leaf = authority.issue_cert("127.0.0.1")
+    model = x509.load_pem_x509_certificate(leaf.cert_chain_pems[0].bytes())
+    dates = model.not_valid_before_utc, model.not_valid_after_utc
+    builder = x509.CertificateBuilder(model.issuer, model.subject, model.public_key(), 1, *dates)
+    server_only = x509.ExtendedKeyUsage([x509.oid.ExtendedKeyUsageOID.SERVER_AUTH])
+    for extension in model.extensions:
+        value = server_only if extension.oid == server_only.oid else extension.value
+        builder = builder.add_extension(value, extension.critical)
+    signed = builder.sign(load_pem_private_key(authority.private_key_pem.bytes(), None), SHA256())
+    server.write_bytes(leaf.private_key_pem.bytes() + signed.public_bytes(Encoding.PEM))
+    authority.cert_pem.write_to_path(ca)
+    leaf.private_key_and_cert_chain_pem.write_to_path(client)
+    arguments = [f"--cert-file={server}", f"--key-file={server}", f"--trusted-ca-file={ca}"]
+    etcd = EtcdProcess(
+        tmp_path, "etcd", [*arguments, "--client-cert-auth"], ssl.create_default_context()
+    )
+
+    refusal = refusal_by(etcd, tmp_path, etcd_tls_ca=ca, etcd_tls_certificate=client)
+
+    assert "lacks the extended key usage clientAuth" in refusal

@@ -12,7 +12,7 @@ from leveret.cluster.environment import Environment
 from leveret.cluster.errors import (
     ClusterError,
     MetadataError,
-    MetadataTlsError,
+    MetadataSetupError,
     MetadataUnavailableError,
 )
 from leveret.cluster.links.dialer import PeerDialer
@@ -124,7 +124,7 @@ class ClusterJoiner:
             try:
                 return await attempt()
             except MetadataUnavailableError as error:
-                if isinstance(error, MetadataTlsError) or self._now() >= deadline:
+                if isinstance(error, MetadataSetupError) or self._now() >= deadline:
                     raise ClusterError(f"cannot reach etcd: {error}") from None
                 if not has_logged:
                     _log.warning("Waiting up to %d s for etcd: %s.", seconds, error)

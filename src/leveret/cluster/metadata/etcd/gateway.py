@@ -13,12 +13,13 @@ from leveret.cluster.errors import (
     ClusterError,
     LeaseEndedError,
     MetadataError,
-    MetadataTlsError,
+    MetadataSetupError,
     MetadataUnavailableError,
     describe_socket_error,
 )
 from leveret.cluster.metadata.etcd.replies import Reply, parse
 from leveret.cluster.metadata.etcd.requests import Json
+from leveret.cluster.metadata.etcd.setup_problems import setup_problem
 from leveret.cluster.options import EtcdOptions
 from leveret.cluster.tls import TlsContextLoader
 
@@ -31,6 +32,7 @@ _WITHOUT_HEADER = ("maintenance/alarm", "maintenance/defragment", "maintenance/t
 _BUSY = "too many requests"
 _NO_LEADER = "no leader"
 _LEARNER = "rpc not supported for learner"  # Its code is 14 before etcd 3.6, and then 9.
+_STARTING = "not capable"  # Likewise. The member does not know the cluster's version yet.
 _NO_LEASE = "requested lease not found"
 _STALE_LOGIN = ("invalid auth token", "user name is empty", "revision of auth store is old")
 _NO_LOGINS = "authentication is not enabled"
@@ -137,8 +139,8 @@ class Gateway:
                 if failure.may_have_applied and not may_repeat:
                     raise
                 failures.append(failure)
-        is_tls = all(isinstance(failure, MetadataTlsError) for failure in failures)
-        error_type = MetadataTlsError if is_tls else MetadataUnavailableError
+        is_setup = all(isinstance(failure, MetadataSetupError) for failure in failures)
+        error_type = MetadataSetupError if is_setup else MetadataUnavailableError
         raise error_type("; ".join(map(str, failures)))
 
     async def _request_logged_in(self, url: str, path: str, body: Json) -> Reply:
@@ -171,6 +173,9 @@ class Gateway:
     async def _request(self, url: str, path: str, body: Json, token: str) -> Reply:
         async with self._post(url, path, body, token) as response:
             text = await response.read()
+        tls = self._tls.context() if self._tls and not response.ok else None
+        if problem := await setup_problem(url, response.status, text, tls):
+            raise MetadataSetupError(f"{url}: {problem}")
         return self._parse_or_raise(url, text, has_header=path not in _WITHOUT_HEADER)
 
     def _post(
@@ -193,7 +198,7 @@ class Gateway:
             problem = f"it answered {text[:200].decode(errors='replace').strip()!r}"
             raise MetadataUnavailableError(f"{url}: {problem}", may_have_applied=True) from None
         problem = reply.message.removeprefix("etcdserver: ")
-        if problem in (_BUSY, _NO_LEADER, _LEARNER):
+        if problem in (_BUSY, _NO_LEADER, _LEARNER, _STARTING):
             # A write that was already proposed when the leader went can also get "no leader".
             may_have_applied = problem == _NO_LEADER
             raise MetadataUnavailableError(f"{url}: {problem}", may_have_applied=may_have_applied)
@@ -235,5 +240,5 @@ def _unavailable(url: str, error: Exception) -> MetadataUnavailableError:
         cause = error
     is_unsent = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
     is_tls = isinstance(cause, ssl.SSLError) and not isinstance(cause, ssl.SSLEOFError)
-    error_type = MetadataTlsError if is_tls else MetadataUnavailableError
+    error_type = MetadataSetupError if is_tls else MetadataUnavailableError
     return error_type(f"{url}: {describe_socket_error(cause)}", may_have_applied=not is_unsent)
