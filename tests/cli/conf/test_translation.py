@@ -197,6 +197,12 @@ def test_sizes_use_rabbitmqs_units(translate, text, count):
             "distribution.listener.interface = ::1\ndistribution.listener.port_range.min = 7",
             {"cluster_bind": "::1", "cluster_port": 7},
         ),
+        (
+            "cluster_formation.peer_discovery_backend = classic_config\n"
+            "cluster_formation.classic_config.nodes.1 = rabbit@a.example\n"
+            "cluster_formation.classic_config.nodes.2 = rabbit@b",
+            {"cluster_seeds": ["a.example", "b"]},
+        ),
         ("loopback_users = none", {"guest_loopback_only": False}),
         ("log.file.level = critical", {"log_level": "error"}),
         ("definitions.local.path = /d.json", {"definitions": "/d.json"}),
@@ -212,6 +218,7 @@ def test_supported_keys_become_settings(translate, text, settings):
         "ssl_options.certfile = /unused.pem",
         "password_hashing_module = rabbit_password_hashing_md5",
         "vm_memory_high_watermark.relative = 0.4",
+        "cluster_formation.classic_config.nodes.1 = rabbit@alone",
         "no.such.key = $(NO_SUCH_VARIABLE)",
         "include conf.d/*.conf",
     ],

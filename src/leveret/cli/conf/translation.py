@@ -140,7 +140,27 @@ def _translate_cluster(draft: Draft) -> None:
     draft.set("cluster_bind", draft.conf.take(key, unquoted), key)
     key = "distribution.listener.port_range.min"
     draft.set("cluster_port", draft.conf.take(key, port), key)
+    _translate_seeds(draft)
     for name in ("cluster_tags", "node_tags"):
         if keys := draft.conf.matching(f"{name}.*"):
             tags = {key.partition(".")[2]: draft.conf.take(key, unquoted) or "" for key in keys}
             draft.set(name, tags, keys[0])
+
+
+def _translate_seeds(draft: Draft) -> None:
+    """Turn a fixed list of nodes, such as `rabbit@a`, into seeds."""
+    conf, backend_key = draft.conf, "cluster_formation.peer_discovery_backend"
+    backend = conf.peek(backend_key, unquoted) or "classic_config"
+    keys = conf.matching("cluster_formation.classic_config.nodes.*")
+    hosts = [(conf.peek(key, unquoted) or "").rpartition("@")[2] for key in keys]
+    if not backend.endswith("classic_config") or len(hosts) < 2:
+        return
+    if len(set(hosts)) < len(hosts):
+        reason = "nodes share a host, so list their ports in cluster_seeds yourself"
+        draft.leave_out("cluster_formation.classic_config.nodes.*", reason)
+        return
+    draft.set("cluster_seeds", [f"[{host}]" if ":" in host else host for host in hosts], keys[0])
+    conf.used.update([backend_key, *keys])
+    draft.notes.append(
+        "With cluster_seeds, every node needs the program etcd and the same LEVERET_CLUSTER_SECRET."
+    )
