@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from leveret.broker.errors import not_found, precondition_failed
+from leveret.broker.errors import RefusalError, ReplyCode, not_found, precondition_failed
 from leveret.broker.events.actor import Actor
 from leveret.broker.events.event import Event
 from leveret.broker.queue.queue import Queue
@@ -41,6 +41,13 @@ async def forget_node(cluster: ClusterNode, node: str, actor: Actor) -> None:
         raise not_found(f"no node '{node}' in the cluster")
     if node == members.local_name or members.peers[node].is_live:
         raise precondition_failed(f"node '{node}' is running; stop it first")
+    etcd = cluster.builtin_etcd
+    if etcd is not None and not (await etcd.fresh_view()).has_quorum():
+        raise RefusalError(
+            ReplyCode.INTERNAL_ERROR,
+            f"etcd has no quorum, so '{node}' cannot be forgotten; start enough of the nodes that"
+            " run it, or see 'If etcd is lost' in the manual",
+        )
     lost = queues_only_on(cluster, node)
     details: dict[str, object] = {"queues_only_on_it": len(lost)}
     registry.broker.events.emit(Event("node.forgotten", actor, name=node, details=details))
@@ -60,6 +67,8 @@ async def forget_node(cluster: ClusterNode, node: str, actor: Actor) -> None:
             await propose(partial(plans.move_exchange, record, members.local_name))
     await registry.proposer.delete_keys([NODE_PREFIX + node, starts_key(node)])
     await registry.barrier.wait()
+    if etcd is not None:
+        await etcd.wait_for_removals()
 
 
 def _plan_deletion(cluster: ClusterNode, queue: Queue, node: str) -> Proposal | None:

@@ -35,6 +35,13 @@ class ClusterView(NamedTuple):
     def voters(self) -> list[Member]:
         return [member for member in self.members if not member.is_learner]
 
+    def member_on(self, name: str) -> Member | None:
+        return next((member for member in self.members if member.node == name), None)
+
+    def has_quorum(self) -> bool:
+        """Return False if no member that is known has a leader."""
+        return not self.members or not all(member.problem for member in self.members)
+
     def is_live(self, name: str | None) -> bool:
         return any(node.is_live and node.name == name for node in self.nodes)
 
@@ -89,9 +96,9 @@ def is_spare(member_id: int, view: ClusterView) -> bool:
 
 def is_critical(node: str, view: ClusterView) -> bool:
     """Return whether other nodes would lose etcd if this node were stopped."""
-    voters = view.voters()
-    own = next((voter for voter in voters if voter.node == node), None)
-    if own is None or not any(other.is_live and other.name != node for other in view.nodes):
+    voters, own = view.voters(), view.member_on(node)
+    others = [other for other in view.nodes if other.is_live and other.name != node]
+    if own is None or own.is_learner or not others:
         return False
     can_leave = len(voters) == 2 and not any(voter.problem for voter in voters)  # See `leaving`.
     return not can_leave and not is_spare(own.id, view)

@@ -8,6 +8,7 @@ import msgspec
 
 from leveret.broker.errors import RefusalError
 from leveret.broker.flow_control import LOW_ON_DISK
+from leveret.cluster.builtin_etcd.plan import ClusterView
 from leveret.cluster.errors import (
     ClusterError,
     MetadataError,
@@ -43,6 +44,7 @@ class ClusterObserver:
             return
         if problem is None:
             found.add("etcd_alarm", refusal, refusal or "")
+            self._observe_etcd_members(found)
         pause_reason, hold = members.pause_reason, members.routing_lease.publish_hold
         found.add("node_paused", pause_reason, pause_reason or "")
         found.add("publishers_held", hold.scope is not HoldScope.NOTHING and pause_reason is None)
@@ -105,6 +107,18 @@ class ClusterObserver:
             except TimeoutError:
                 return self._reports.get(node)
         return None
+
+    def _observe_etcd_members(self, found: Observations) -> None:
+        etcd = self._cluster.builtin_etcd
+        view = ClusterView([], [], 0) if etcd is None else etcd.view()
+        problems = {each.node: each.problem for each in view.voters() if each.node and each.problem}
+        own_problem = "" if etcd is None else etcd.local_problem()
+        if own_problem and self._members.local_name in problems:
+            problems[self._members.local_name] = own_problem
+        detail = "; ".join(f"{node}: {problem}" for node, problem in sorted(problems.items()))
+        found.add("etcd_members_down", problems, detail, nodes=", ".join(sorted(problems)))
+        count = view.missing_count()
+        found.add("etcd_members_missing", count, own_problem, count=count)
 
     def _etcd_refusal(self) -> str | None:
         """Return the error with which etcd refused the last probe, if it answered and refused."""

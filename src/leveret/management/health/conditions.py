@@ -115,8 +115,25 @@ CONDITIONS = {
     "etcd_alarm": ConditionType(
         "error",
         "etcd refuses writes, so definitions cannot change and no leader can be elected.",
-        "If it is out of space, run 'etcdctl compact REVISION', 'etcdctl defrag --cluster' and"
-        " 'etcdctl alarm disarm', and start etcd with --auto-compaction-retention 1h.",
+        "The nodes make room in the built-in etcd; if this lasts, raise etcd_quota_bytes. For an"
+        " etcd of your own, run 'etcdctl compact REVISION', 'etcdctl defrag --cluster' and"
+        " 'etcdctl alarm disarm', and start it with --auto-compaction-retention 1h.",
+        is_cluster_wide=True,
+    ),
+    "etcd_members_down": ConditionType(
+        "warning",
+        "Nodes whose member of etcd is down, so that etcd survives fewer failures: {nodes}.",
+        "Start those nodes, or read their logs. Restart no other node meanwhile. For one that will"
+        " not return, run 'leveretctl forget_cluster_node'.",
+        after_seconds=5,
+        is_cluster_wide=True,
+    ),
+    "etcd_members_missing": ConditionType(
+        "warning",
+        "Members that etcd lacks, so that it survives fewer failures: {count}.",
+        "Start the missing nodes. If they run, read their logs, and check that the two ports after"
+        " their cluster_port are open.",
+        after_seconds=10,
         is_cluster_wide=True,
     ),
     "etcd_restored": ConditionType(

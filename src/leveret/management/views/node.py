@@ -182,6 +182,10 @@ class Node(_ErlangFigures):  # type: ignore[misc]
     net_ticktime: int = 0
     memory: Table | UnsetType = UNSET
     cluster_address: str = ""
+    zone: str = ""
+    # Of its member of the built-in etcd: leader, follower, learner or down. Empty if it has none.
+    etcd_role: str = ""
+    etcd_version: str = ""
     paused: str = ""  # Why the node serves no client.
     log_level: str = ""
     settings_needing_restart: tuple[str, ...] = ()  # As the last reload found.
@@ -298,7 +302,12 @@ async def _cluster_fields(call: Call, node: str) -> dict[str, Any]:
     from leveret.cluster.overview import address_of, unreachable_nodes
 
     queues = readings.queues_in(call.broker.vhosts.values())
+    etcd = cluster.builtin_etcd
+    member = None if etcd is None else etcd.view().member_on(node)
     return {
+        "zone": cluster.members.zones().get(node, ""),
+        "etcd_role": etcd.role_of(member) if etcd and member else "",
+        "etcd_version": etcd.version_of(member) if etcd and member else "",
         "queues": await call.slicer.total(queues, lambda queue: queue.owner_node == node),
         "being_drained": cluster.maintenance.is_node_drained(node),
         "cluster_address": address_of(cluster.members, node),

@@ -35,6 +35,12 @@ def _cluster_status(call: Invocation) -> Value:
             node["name"]: "under maintenance" if node["being_drained"] else "not under maintenance"
             for node in running
         },
+        "zones": {node["name"]: node["zone"] for node in nodes if node.get("zone")},
+        "etcd_members": {
+            node["name"]: {"role": node["etcd_role"], "version": node["etcd_version"]}
+            for node in nodes
+            if node.get("etcd_role")
+        },
         "queues": {node["name"]: node["queues"] for node in nodes},
         "versions": {
             node["name"]: {
@@ -56,11 +62,19 @@ def _cluster_status(call: Invocation) -> Value:
 
 
 def _sections(status: Item, listeners: list[Item]) -> dict[str, list[str]]:
+    optional = {
+        "Zones": [f"Node: {node}, zone: {zone}" for node, zone in status["zones"].items()],
+        "Members of etcd": [
+            f"Node: {node}, role: {member['role']}, version: {member['version'] or 'unknown'}"
+            for node, member in status["etcd_members"].items()
+        ],
+    }
     return {
         "Basics": [f"Cluster name: {status['cluster_name']}"],
         "Disk Nodes": status["disk_nodes"],
         "Running Nodes": status["running_nodes"],
         "Paused Nodes": list(status["paused_nodes"].values()),
+        **{title: lines for title, lines in optional.items() if lines},
         "Queues": [f"Node: {node}, queues: {count}" for node, count in status["queues"].items()],
         "Versions": [
             f"{node}: {version['rabbitmq_name']} {version['product_version']}"
@@ -87,6 +101,9 @@ def _forget(call: Invocation) -> None:
             f"node '{call['member']}' is running; stop it first", ExitStatus.UNAVAILABLE
         )
     _print_losses(call.get(f"nodes/{{member}}/holdings?page=1&page_size={_LOSSES_SHOWN}"))
+    others = [node for node in call.get("nodes") if node["name"] != call["member"]]
+    if len(others) == 2 and any(node.get("etcd_role") for node in others):
+        print_notice("Two nodes would be left, and etcd stops if either of them fails.")
     confirm(call, f"Forget node '{call['member']}' for good?")
     try:
         call.delete("nodes/{member}")

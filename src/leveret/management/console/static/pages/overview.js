@@ -70,11 +70,24 @@ const Gauge = ({ label, text, share, isAlarmed }) => html`
     <div aria-hidden="true"><i style=${{ width: `${Math.min(share || 0, 1) * 100}%` }} /></div>
   </div>`;
 
+function EtcdMember({ node }) {
+  const roles = {
+    leader: t("Leads"),
+    follower: t("Follows"),
+    learner: t("Catching up"),
+    down: t("Down"),
+  };
+  const tone = { learner: "warning", down: "error" }[node.etcd_role];
+  return html`<${Badge} tone=${tone}>${roles[node.etcd_role]}<//> ${node.etcd_version}`;
+}
+
 function Node({ node, listeners }) {
   const inCluster = node.cluster_address
     ? [
         [t("Queues"), count(node.queues)],
         [t("Cluster address"), node.cluster_address],
+        node.zone && [t("Zone"), node.zone],
+        node.etcd_role && [t("Member of etcd"), html`<${EtcdMember} node=${node} />`],
         node.partitions.length > 0 && [t("Cannot reach"), node.partitions.join(", ")],
       ]
     : [];
@@ -105,7 +118,11 @@ function Node({ node, listeners }) {
 }
 
 const isInTrouble = (node) =>
-  !node.running || Boolean(node.paused) || node.mem_alarm || node.disk_free_alarm;
+  !node.running ||
+  Boolean(node.paused) ||
+  node.mem_alarm ||
+  node.disk_free_alarm ||
+  node.etcd_role === "down";
 
 const Nodes = ({ nodes, listeners }) =>
   nodes.map(

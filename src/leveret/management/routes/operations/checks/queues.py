@@ -94,7 +94,7 @@ async def check_leaders(call: Call) -> Healthy:
 
 @routes.add("GET /api/health/checks/node-is-quorum-critical", Right.MANAGEMENT)
 async def check_quorum(call: Call) -> Healthy:
-    """Fails if a quorum queue with several members would stop with this node.
+    """Fails if the built-in etcd or a quorum queue with several members would stop with this node.
 
     Either answer names the unreplicated queues, which stop with their node in any case.
     """
@@ -119,13 +119,25 @@ async def _check_critical(call: Call, *, is_quorum: bool) -> Healthy:
         return Healthy(reason="single node cluster", **fields)
     critical = cluster.maintenance.critical_queues()
     critical = [queue for queue in critical if queue.options.quorum == is_quorum]
-    if not critical:
+    is_etcd_critical = is_quorum and await _is_needed_by_etcd(call)
+    if not critical and not is_etcd_critical:
         return Healthy(**fields)
     visible = set(call.monitored_vhosts())
     shown = name_queues([queue for queue in critical if queue.vhost in visible])
     example = f", such as {shown[0].readable_name}" if shown else ""
-    reason = f"{len(critical)} replicated queue(s) would stop with this node{example}"
-    raise failed(reason, queues=shown, **fields)
+    reasons = ["etcd would have no quorum without this node"] if is_etcd_critical else []
+    if critical:
+        reasons.insert(0, f"{len(critical)} replicated queue(s) would stop with this node{example}")
+    raise failed("; ".join(reasons), queues=shown, **fields)
+
+
+async def _is_needed_by_etcd(call: Call) -> bool:
+    cluster = call.context.cluster
+    if cluster is None or cluster.builtin_etcd is None:
+        return False
+    from leveret.cluster.builtin_etcd.plan import is_critical
+
+    return is_critical(call.node, await cluster.builtin_etcd.fresh_view())
 
 
 async def unreplicated_queues(call: Call) -> list[Queue]:
