@@ -27,6 +27,7 @@ STATE_CHANGING: Final = (
     "cluster.definitions.transient_queues:*",
     "cluster.replication.*",
     "cluster.forwarding.*",
+    "protocols.mqtt.state.replicated_sessions:*",
     "protocols.mqtt.state.retained:*",
     "protocols.mqtt.state.session*",
     "protocols.mqtt.state.shares:*",

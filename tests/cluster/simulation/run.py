@@ -133,6 +133,8 @@ async def _drain_queues(world):
 
     def find_missing():
         for name in world.metadata.queue_names():
+            if name.startswith("mqtt-"):  # Its own client drains it.
+                continue
             queue = history.queues.get(name)
             require(queue, "the queue {!r} was never declared", name)
             if name not in drained and not queue.lost_all_replicas:

@@ -57,6 +57,7 @@ class World:
         self.metadata = MetadataService(self)
         self.store_lock = asyncio.Lock()
         self.storage_limits = {}
+        self.serves_mqtt = False
         self.nodes = {name: Node(self, name) for name in _NODE_NAMES}
         self.processes = []  # Dead ones too, since freeing them would run their `finally` blocks.
         self.node_without_disk = None

@@ -8,7 +8,7 @@ from leveret.broker.session.client import Client
 from leveret.broker.session.session import Session
 from leveret.protocols.common.serial_connection import SerialConnection
 from leveret.protocols.mqtt.codec import codes
-from leveret.protocols.mqtt.codec.codes import V31, protocol_error
+from leveret.protocols.mqtt.codec.codes import V31, protocol_error, unavailable
 from leveret.protocols.mqtt.codec.fields import VARINT_MAX, PacketReader, packet, with_varint_length
 from leveret.protocols.mqtt.codec.mapping import with_client_id
 from leveret.protocols.mqtt.codec.properties import (
@@ -80,9 +80,13 @@ class ConnectedSession:
         session, handshake, state = self._session, self._handshake, self._state
         known_queues = session.queues()
         state.sessions.attach(session, disconnect)
+        session.fail_connection = self._sink.fail
+        await state.replicated.removals.wait_for(session.client_id)
         keep_queues = session.is_persistent and not handshake.clean_start
         await self._subscriptions.clear(keep_queues=keep_queues)
-        # The queues are local, so nothing waits from here on, and no delivery precedes CONNACK.
+        has_queues = self._subscriptions.require_adoptable()
+        await state.replicated.replicate(session, may_adopt=True)
+        # These queues are local, so nothing waits from here on, and no delivery precedes CONNACK.
         await self._subscriptions.open()
         if handshake.will is not None:
             if state.options.client_id_header:
@@ -99,14 +103,20 @@ class ConnectedSession:
             earlier_will.publish_when_possible()
         will, handshake.will = handshake.will, None
         if will is not None:
-            self._will = state.wills.add(will, session.client_id, self._client.user)
+            self._will = state.wills.add(will, session, self._client.user)
         if self._journal.end_offset() != self._journal_offset:
             self._output.hold_until(self._journal.committed())
-        self._output.send(self._connack())
+        replicated = None if session.home is None else session.tables.barrier()
+        self._output.hold_until(replicated)
+        self._output.send(self._connack(is_present=self._is_resumed or has_queues))
         self.has_begun = True
         source = self._subscriptions.own.get(1)
         queue = None if source is None else source.queue
         self.in_flight.resume(queue if queue in known_queues else None)
+        if replicated is not None:  # The last connection's will must precede this one's messages.
+            await replicated.wait()
+            if replicated.error is not None:
+                raise unavailable("the session has just moved; connect again")
         await self._subscriptions.rejoin()
 
     def on_disconnect(self, reader: PacketReader) -> None:
@@ -123,15 +133,17 @@ class ConnectedSession:
             self._will.discard()
             self._will = None
             # Without this, a crash soon after the close would publish the will.
-            self._output.hold_until(self._journal.committed())
+            self._output.hold_until(self._session.tables.committed())
 
     def end(self) -> None:
         """Requeue what is in flight, and start the session's expiry and the will's delay."""
         self._sink.close()
         self.publish_handler.release_assembler()
-        if 1 in self._subscriptions.own:
+        if 1 in self._subscriptions.own and self._session.is_served():
             self.in_flight.suspend(self._subscriptions.own[1].queue)
         self._client.close()
+        if not self.has_begun and not self._is_resumed and self._session.is_empty():
+            self._session.record.expiry_seconds = 0  # Its client must not be told that it exists.
         self._state.sessions.detach(self._session)
         if self._will is not None:
             self._will.start_delay(self._session.record.expiry_seconds)
@@ -146,9 +158,8 @@ class ConnectedSession:
             return False
         return True
 
-    def _connack(self) -> bytes:
+    def _connack(self, *, is_present: bool) -> bytes:
         handshake = self._handshake
-        is_present = self._is_resumed or len(self._subscriptions.own) > 0
         start = bytes([is_present and handshake.version != V31, codes.SUCCESS])
         if not handshake.is_v5:
             return packet(codes.CONNACK, start)

@@ -243,6 +243,7 @@ class MqttConnection(SerialConnection):
                 is_claimed = True
                 await self._claim.acquire(vhost.name, name)
                 continue
+            state.replicated.require_here(name)
             session = state.sessions.get(name)
             if session is not None and session.is_protected_from(user):
                 raise access_refused(f"the session of client id '{name}' is another user's")

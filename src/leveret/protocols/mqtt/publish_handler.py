@@ -10,6 +10,7 @@ from mypy_extensions import i64
 
 from leveret.broker.discards import NODE_DOWN, REFUSED
 from leveret.broker.errors import RefusalError
+from leveret.broker.queue.publishing import PublishOutcome
 from leveret.broker.queue.queue import Queue
 from leveret.broker.session.session import Session
 from leveret.message.message import Message
@@ -237,24 +238,33 @@ class PublishHandler:
             if outcome.refused:
                 raise _queue_full()
             self._counts.confirm += 1
-        if qos == 2:
-            if outcome.commit is not None and any([commits_elsewhere(queue) for queue in queues]):
-                outcome.add_commit(session.add_received_after(self._packet_id, outcome.commit))
-            else:
-                session.add_received(self._packet_id)
-            connection.work += _WORK_PER_STORED_ROW
         if retain:
             replicated = self._retained.put(message, session.client_id)
             if qos and replicated is not None:
                 outcome.add_commit(replicated)
             connection.work += _WORK_PER_STORED_ROW + (len(message.body) >> 7)
-        if (retain and qos) or (qos == 2 and session.is_persistent):
-            outcome.add_commit(self._journal.committed())
+            if qos:
+                outcome.add_commit(self._journal.committed())
+        if qos == 2:
+            self._add_received(queues, outcome)
+            connection.work += _WORK_PER_STORED_ROW
         if outcome.commit is not None:
             self._output.hold_until(outcome.commit)
             # Ending the turn sooner lets one batch be synced while the next is read.
             connection.work += len(message.body) >> 7
         return retain or len(queues) > 0
+
+    def _add_received(self, queues: list[Queue], outcome: PublishOutcome) -> None:
+        """Store a QoS 2 packet id with its message if they share a log, and otherwise after it."""
+        session, commit = self._session, outcome.commit
+        if commit is not None and (
+            session.home is not None or any([commits_elsewhere(queue) for queue in queues])
+        ):
+            outcome.add_commit(session.add_received_after(self._packet_id, commit))
+            return
+        session.add_received(self._packet_id)
+        if session.is_persistent:
+            outcome.add_commit(session.tables.committed())
 
     def _apply_no_local(self, queues: list[Queue], message: Message) -> list[Queue]:
         """Leave out this client's own queues where No Local applies."""

@@ -180,6 +180,7 @@ class SubscribeHandler:
     ) -> None:
         if is_stored:
             self._output.hold_until(self._context.journal.committed())
+            self._output.hold_until(self._session.committed())
         start = packet_id.to_bytes(2, "big")
         if self._handshake.is_v5:
             self._output.send(

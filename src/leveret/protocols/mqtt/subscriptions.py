@@ -20,6 +20,7 @@ from leveret.protocols.common.queue_access import require_readable_sources
 from leveret.protocols.mqtt.codec.codes import QUOTA_EXCEEDED, MqttError, unavailable
 from leveret.protocols.mqtt.codec.topics import EXCHANGE, TopicFilter, queue_name, shared_queue_name
 from leveret.protocols.mqtt.sink import MqttSink
+from leveret.protocols.mqtt.state.replicated_sessions import REPLICATED_ARGUMENTS, is_leftover
 from leveret.protocols.mqtt.state.session import MqttSession
 from leveret.protocols.mqtt.state.vhosts import VhostState
 from leveret.protocols.mqtt.subscription_queue import (
@@ -33,6 +34,7 @@ from leveret.protocols.mqtt.subscription_queue import (
 _SUBSCRIPTIONS_MAX: Final = 10_000
 _SHARES_MAX: Final = 256
 _SHARED_PREFETCH: Final = 100  # This keeps a slow member from holding much of its group's work.
+_SHARED_ARGUMENTS: Final = encode_table({"x-ha-policy": "majority"})
 
 
 @final
@@ -44,6 +46,8 @@ class Subscriptions:
     ) -> None:
         self._sessions = state.sessions
         self._shared = state.shares
+        self._replicated = state.replicated
+        self._coordinator = state.context.coordinator
         self._session = session
         self._broker_session = broker_session
         self._client = broker_session.client
@@ -70,19 +74,30 @@ class Subscriptions:
                 actor = self._client.actor.because("its MQTT session starts anew")
                 await self._registry.in_effect(self._vhost.delete_queue(queue, actor))
 
-    async def open(self) -> None:
-        """Consume the session's queues, including any that came from imported definitions."""
-        found = [self._vhost.queues.get(queue_name(self._session.client_id, qos)) for qos in (0, 1)]
+    def require_adoptable(self) -> bool:
+        """Check queues of the session's names, as from an import. Return whether there are any."""
+        found = [queue for queue in [self._queue(0), self._queue(1)] if queue is not None]
         for queue in found:
-            if queue is not None and queue.id not in self._session.record.queue_ids:
-                # The queue may have been another user's.
+            if queue.id not in self._session.record.queue_ids:  # It may have been another user's.
                 require_readable_sources(self._client, queue)
-        for qos, queue in enumerate(found):
-            if queue is not None:
+        return not all([is_leftover(queue) for queue in found])
+
+    async def open(self) -> None:
+        """Consume the session's queues, except one that another node leads."""
+        for qos in (0, 1):
+            queue = self._queue(qos)
+            if queue is None or self._may_be_remote(queue):
+                continue
+            # A client that only publishes has a home queue, but needs no permission for it.
+            may_read = self._client.user.has_permission(READ, self._vhost.name, queue.name)
+            if may_read or not is_leftover(queue):
                 await self._adopt(queue, qos)
 
     async def rejoin(self) -> None:
-        """Consume the session's shared subscriptions, dropping those that it may no longer read."""
+        """Consume the queues that may be elsewhere, dropping shares that may no longer be read."""
+        queue = self._queue(0)
+        if queue is not None and 0 not in self.own and self._may_be_remote(queue):
+            await self._adopt(queue, 0)
         for text, options in list(self._session.record.shares.items()):
             try:
                 await self._consume_share(text, TopicFilter(text), options)
@@ -106,14 +121,10 @@ class Subscriptions:
         name = queue_name(self._session.client_id, qos)
         self._require_permissions(name, topic_filter.key)
         if qos not in self.own:
-            # A session's queues must share a journal with its packet ids.
-            arguments = self._registry.placement.pinning_arguments
-            vhost = self._client.vhost
-            if vhost.record.default_queue_type != "classic" and name not in vhost.queues:
-                arguments = arguments or encode_table({"x-queue-type": "classic"})
-            await self._declare(name, arguments, durable=self._session.is_persistent)
-            await self._consume_own(self._client.queue(name), qos)
+            await self._create_own(name, qos)
         source = self.own[qos]
+        if source.queue is self._session.home and not source.options:  # The broker declared it.
+            self._client.require_permission(CONFIGURE, "queue", name)
         binding = Binding(
             0, self._exchange, source.queue, topic_filter.key, binding_arguments(options)
         )
@@ -151,6 +162,25 @@ class Subscriptions:
         del self._bindings[topic_filter.key]
         source.remove(binding)
 
+    def _queue(self, qos: int) -> Queue | None:
+        return self._vhost.queues.get(queue_name(self._session.client_id, qos))
+
+    def _may_be_remote(self, queue: Queue) -> bool:
+        """Return whether a queue is a replicated session's for QoS 0, which has its own leader."""
+        return self._session.home is not None and queue is not self._session.home
+
+    async def _create_own(self, name: str, qos: int) -> None:
+        session = self._session
+        await self._replicated.replicate(session, may_adopt=False)
+        if session.home is None:  # Its queues must share a journal with its packet ids.
+            arguments = self._registry.placement.pinning_arguments
+            if self._vhost.record.default_queue_type != "classic" and self._queue(qos) is None:
+                arguments = arguments or encode_table({"x-queue-type": "classic"})
+            await self._declare(name, arguments, durable=session.is_persistent)
+        elif not qos:
+            await self._declare(name, REPLICATED_ARGUMENTS, durable=True)
+        await self._consume_own(self._client.queue(name), qos)
+
     def _require_permissions(self, name: str, key: str) -> None:
         """Check all permissions first, so that a refusal leaves no queue behind."""
         self._client.require_permission(READ, "exchange", EXCHANGE)
@@ -182,14 +212,12 @@ class Subscriptions:
         )
 
     async def _consume_own(self, queue: Queue, qos: int) -> SubscriptionQueue:
-        if not queue.is_local() or queue.pending_delete is not None:
+        if not (queue.is_local() or self._may_be_remote(queue)) or queue.pending_delete is not None:
             raise unavailable(f"{queue.description()} is on another node, or is being deleted")
         subscription = await self._consume(queue, qos, is_shared=False)
         source = self.own[qos] = self._sink.sources[subscription]
         if queue.id not in self._session.record.queue_ids:
-            queues = [*self._session.queues(), queue]
-            self._session.record.queue_ids = [int(owned.id) for owned in queues]
-            self._session.save()
+            self._session.add_queue(queue)
         return source
 
     async def _consume_share(self, text: bytes, topic_filter: TopicFilter, options: int) -> None:
@@ -198,7 +226,8 @@ class Subscriptions:
         self._stop_consuming(text)
         while text not in self._shares:
             if name not in self._vhost.queues:
-                await self._declare(name, b"", durable=True)
+                is_replicated = self._session.home is not None
+                await self._declare(name, _SHARED_ARGUMENTS if is_replicated else b"", durable=True)
             queue = self._client.queue(name)
             try:
                 self._shares[text] = await self._consume(queue, options & QOS_BITS, is_shared=True)
@@ -216,6 +245,8 @@ class Subscriptions:
         self._sink.sources[subscription] = SubscriptionQueue(
             subscription.queue, qos, is_shared=is_shared
         )
+        if self._session.home is not None:
+            self._coordinator.replicate_queue(subscription.queue)
         return subscription
 
     def _stop_consuming(self, text: bytes) -> None:

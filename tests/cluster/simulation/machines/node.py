@@ -104,9 +104,9 @@ class Node:
             return await self._process.run(partial(self._process.move, source, destination, count))
         return None
 
-    def accept_client(self, socket):
+    def accept_client(self, socket, protocol="amqp"):
         if self._process is not None and self._process.has_joined:
-            self._process.accept_client(socket)
+            self._process.accept_client(socket, protocol)
         else:
             socket.close()
 

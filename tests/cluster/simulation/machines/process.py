@@ -1,6 +1,6 @@
 """One run of a real broker. This is the simulation's adapter to Leveret's internal interfaces.
 
-The broker is assembled as the server does it, but without the HTTP API and the plugins.
+The broker is assembled as the server does it, but without the HTTP API or any plugin but MQTT.
 """
 
 import asyncio
@@ -31,6 +31,7 @@ from leveret.storage.limits import StorageLimits
 from leveret.storage.store import Store
 from tests.cluster.simulation.machines.loop import EventLoop
 from tests.cluster.simulation.machines.metadata import StoreConnection
+from tests.cluster.simulation.machines.mqtt import serve_mqtt
 
 _AMQP = ServedProtocol("amqp", Connection)
 _CLUSTER_PORT = 25672
@@ -50,6 +51,7 @@ class Process:
         self._wake_timer = None
         self._is_halted = False
         self._clients = {}  # The broker's protocol object for each socket.
+        self._protocols = {"amqp": _AMQP}
         self._calls = []
         self.has_joined = False
         step, origin = node.random.choice([0.00005, 0.0002, 0.0005]), node.random.uniform(1, 1000)
@@ -76,8 +78,8 @@ class Process:
     def message_memory_bytes(self):
         return self.broker.store.memory.used
 
-    def accept_client(self, socket):
-        self._clients[socket] = ClientSocket(self._sockets, _AMQP)
+    def accept_client(self, socket, protocol):
+        self._clients[socket] = ClientSocket(self._sockets, self._protocols[protocol])
         socket.attach(self.loop, self._clients[socket])
 
     def kill(self):
@@ -157,6 +159,8 @@ class Process:
         self._sockets = Sockets(self, self.broker, self._describe)
         self._sockets.before_input = self.cluster.pause_if_overdue
         await self.cluster.join()
+        if world.serves_mqtt:
+            self._protocols["mqtt"] = serve_mqtt(self)
         self.has_joined, node.is_told_of_restore = True, False
 
     def _cluster_options(self):

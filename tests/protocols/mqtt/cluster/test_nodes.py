@@ -1,4 +1,4 @@
-"""Clients that come and go through different nodes."""
+"""Clients that come and go through different nodes. Sessions that begin on the third stay there."""
 
 from contextlib import ExitStack, closing
 
@@ -28,7 +28,9 @@ pytestmark = pytest.mark.leveret_only
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
-    with Cluster(folder, size=3, mqtt_port=0, web_mqtt_port=0) as running:
+    running = Cluster(folder, size=2, mqtt_port=0, web_mqtt_port=0)
+    running.add(plugin_mqtt_replicate_sessions="false")
+    with running:
         policy = {"pattern": "", "definition": {"queue-leader-locator": "balanced"}}
         Api(running.nodes[0].http_url).put("policies/%2F/spread", **policy)
         yield running
@@ -140,7 +142,7 @@ def test_a_shared_subscription_spans_nodes_and_ends_with_its_last_member(cluster
     wait_until(lambda: publisher.publish(topic) == 0x10)
 
 
-def test_no_policy_mirrors_the_queue_of_an_imported_session(cluster, at, topic):
+def test_an_imported_queue_is_replicated_only_once_it_has_its_session(cluster, at, topic):
     api, imported = Api(cluster.nodes[0].http_url), f"mqtt-subscription-{topic}qos1"
     api.put("policies/%2F/ha", pattern=topic, priority=1, definition={"ha-mode": "all"})
     for queue in (imported, topic):
@@ -148,6 +150,7 @@ def test_no_policy_mirrors_the_queue_of_an_imported_session(cluster, at, topic):
     wait_until(lambda: topic in cluster.groups())
     assert imported not in cluster.groups()
     assert at(1, topic, persistent=True).connack.session_present
+    wait_until(lambda: imported in cluster.groups())
 
 
 def test_a_node_that_was_down_catches_up_and_keeps_its_sessions(cluster, at, topic):

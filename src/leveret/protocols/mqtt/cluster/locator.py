@@ -1,15 +1,16 @@
 """Finds the one node that has a session.
 
-That is the owner node of the session's queues. If it has none, all nodes are asked, and the one to
-which the client connected last wins. If two nodes would create the same session at once, the one
-with the lower name wins.
+That is the owner node of the session's queues, or the leader of its replicated QoS 1 queue. If it
+has no queue, all nodes are asked, and the one to which the client connected last wins. If two nodes
+would create the same session at once, the one with the lower name wins.
 """
 
 import asyncio
 import contextlib
 from collections import Counter
 
-from leveret.broker.errors import RefusalError
+from leveret.broker.errors import RefusalError, ReplyCode
+from leveret.broker.queue.queue import Queue
 from leveret.plugin import Peers
 from leveret.protocols.mqtt.codec.codes import unavailable
 from leveret.protocols.mqtt.codec.topics import queue_name
@@ -20,6 +21,8 @@ SessionKey = tuple[str, str]  # A virtual host, and a client id.
 
 # These ranks are lower than any session's, which is the time of its last CONNECT.
 _ABSENT, _CLAIMED = -2, -1
+_LEADER_SECONDS = 8  # How long a connection waits for a failover. CONNECT may take 10 s in all.
+_POLL_SECONDS = 0.05
 
 
 class SessionLocator:
@@ -35,6 +38,7 @@ class SessionLocator:
         # The lowest-named other node that has asked during a claim.
         self._rivals: dict[SessionKey, str] = {}
         peers.handle("locate", tuple[str, str], self._on_locate)
+        peers.handle("leads", tuple[str, str], self._on_leads)
         peers.handle("connected", tuple[str, str], self._on_connected)
         peers.handle("outdated", tuple[str, str, int], self._on_outdated)
 
@@ -50,6 +54,7 @@ class SessionLocator:
 
     async def node_of(self, key: SessionKey) -> str:
         """Return the node for a session that this node has claimed, and end outdated copies."""
+        await self._wait_for_leader(key)
         own, nodes = self._peers.name, self._peers.reachable()
         answers = await asyncio.gather(*[self._ask(node, key) for node in nodes])
         ranks = dict(zip(nodes, answers, strict=True))
@@ -57,9 +62,8 @@ class SessionLocator:
             ranks[self._rivals[key]] = max(ranks.get(self._rivals[key], _ABSENT), _CLAIMED)
         ranks[own] = max(self._rank(key), _CLAIMED)
         best = min(ranks, key=lambda node: (-ranks[node], node))
-        vhost = self._broker.vhosts.get(key[0])
         for qos in (0, 1):
-            queue = None if vhost is None else vhost.queues.get(queue_name(key[1], qos))
+            queue = self._queue(key, qos)
             if queue is not None:
                 best = own if queue.is_local() else queue.owner_node
         if best not in ranks:
@@ -77,6 +81,32 @@ class SessionLocator:
                 if await self._peers.call(node, "connected", key, bool):
                     return True
         return False
+
+    async def _wait_for_leader(self, key: SessionKey) -> None:
+        """Wait until a reachable node serves the session's queue, if that is replicated."""
+        now = asyncio.get_running_loop().time
+        give_up_at = now() + _LEADER_SECONDS
+        while (queue := self._queue(key, 1)) is not None and queue.is_replicated:
+            if queue.is_local() or await self._is_leader(queue.owner_node, key):
+                return
+            if now() > give_up_at:
+                raise unavailable(f"the session of '{key[1]}' has no leader that can be reached")
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _is_leader(self, node: str, key: SessionKey) -> bool:
+        try:
+            return await self._peers.call(node, "leads", key, bool)
+        except RefusalError as refusal:
+            is_unknown = refusal.code == ReplyCode.NOT_IMPLEMENTED
+            return is_unknown and self._broker.scheduler.peer_clocks.is_outdated(node)
+
+    def _on_leads(self, node: str, key: SessionKey) -> bool:
+        queue = self._queue(key, 1)
+        return queue is not None and queue.is_local()
+
+    def _queue(self, key: SessionKey, qos: int) -> Queue | None:
+        vhost = self._broker.vhosts.get(key[0])
+        return None if vhost is None else vhost.queues.get(queue_name(key[1], qos))
 
     def _on_connected(self, node: str, key: SessionKey) -> bool:
         state = self._state.find(key[0])
@@ -103,7 +133,10 @@ class SessionLocator:
     def _on_outdated(self, node: str, outdated: tuple[str, str, int]) -> None:
         vhost_name, client_id, attached_ms = outdated
         state, session = self._state.find(vhost_name), self._session((vhost_name, client_id))
-        if state is not None and session is not None and session.record.attached_ms == attached_ms:
+        # Only its queue says where a replicated session is, and the sender's view may be older.
+        if state is None or session is None or session.home is not None:
+            return
+        if session.record.attached_ms == attached_ms:
             if session.disconnect is not None:
                 session.disconnect()
             if state.sessions.get(client_id) is session:

@@ -1,19 +1,19 @@
-"""Replicates retained messages to every node. The change with the highest timestamp wins.
+"""Replicates retained messages to every node. The change with the highest stamp wins.
 
 A change is sent to the reachable nodes, and relayed through them to the others. It is acknowledged
 once a majority of the running nodes have it. When a link opens, each end sends an *offer*: the
 stamps of all its topics, from which the other asks for what it lacks. Until a node has caught up
 with those offers, it stamps no change that must be acknowledged. So a change gets a higher stamp
-than every acknowledged one, whatever the clocks say.
+than every acknowledged one, whatever the clocks say. `stamps.py` orders all other changes.
 """
 
 import asyncio
-import time
 from collections.abc import Iterable, Iterator
 from itertools import compress, islice
 
 from leveret.broker.errors import RefusalError, ReplyCode
 from leveret.plugin import Peers, Runtime
+from leveret.protocols.mqtt.cluster.stamps import StampClock
 from leveret.protocols.mqtt.state.records import MessageRecord
 from leveret.protocols.mqtt.state.vhosts import MqttState, VhostState
 from leveret.runtime.future import Future
@@ -23,7 +23,8 @@ _Changes = list[tuple[str, MessageRecord]]
 
 _TOPICS_PER_MESSAGE = 500
 _BYTES_PER_MESSAGE = 1 << 20
-_IN_SYNC_SECONDS = 60
+_IN_SYNC_MS = 60_000
+_CLOCK_SECONDS = 10
 _POLL_SECONDS = 0.05
 
 
@@ -39,15 +40,22 @@ class RetainedReplicator:
         self._next_round = self._last_round = Future(done=True)
         self._is_sending = False
         self._offers_under_way = 0
-        self._out_of_sync_at = time.monotonic()
+        self._scheduler = runtime.broker.scheduler
+        self.clock = StampClock(peers, runtime.broker)
+        self._out_of_sync_ms = self._scheduler.now_ms
         self._synced: set[str] = set()  # The nodes whose offers this node has caught up with.
+        # The nodes that have had this process's first offer, and so removed what a backup revives.
+        self._offered: set[str] = set()
         self._has_paused = False
         peers.handle("retained.offered", type(None), lambda node, _: self._synced.add(node))
+        peers.handle("retained.clock", int, lambda _, time_ms: self.clock.observe(time_ms))
+        peers.handle("retained.horizons", dict[str, int], self._on_horizons)
         peers.handle("retained.relay", tuple[list[str], _Changes], self._on_relay)
         peers.handle("retained.start", type(None), lambda node, _: self.catch_up(node))
         peers.handle("retained.offer", list[tuple[_Topic, int]], self._on_offer)
         peers.handle("retained.changes", _Changes, self._on_changes)
         peers.handle("retained.flush", type(None), lambda *_: runtime.wait(self._last_round))
+        peers.spawn(self._share_clock())
 
     def start(self) -> None:
         """Exchange offers over the links that opened before this node could answer."""
@@ -72,9 +80,10 @@ class RetainedReplicator:
         return self._is_synced_with_all() and self._is_majority(len(self._synced))
 
     def is_in_sync(self) -> bool:
-        if self._offers_under_way or len(self._peers.reachable()) < len(self._peers.members()):
-            self._out_of_sync_at = time.monotonic()
-        return time.monotonic() - self._out_of_sync_at > _IN_SYNC_SECONDS
+        has_all = not self._has_paused and self._synced.issuperset(self._peers.members())
+        if self._offers_under_way or not has_all:
+            self._out_of_sync_ms = self._scheduler.now_ms
+        return self._scheduler.now_ms - self._out_of_sync_ms > _IN_SYNC_MS
 
     def replicate(self, vhost: str, key: bytes) -> Future:
         if not self._changed:
@@ -105,8 +114,15 @@ class RetainedReplicator:
         self._has_paused = False
         self.start()
 
+    async def _share_clock(self) -> None:
+        while True:
+            self.clock.save()
+            await asyncio.sleep(_CLOCK_SECONDS)
+            self._scheduler.read_clock()
+            await self._notify_all(self._peers.reachable(), "retained.clock", self.clock.now_ms())
+
     async def _flush(self, flushed: Future) -> None:
-        while not self._is_synced_with_all():
+        while not self._is_synced_with_all() or not self._offered >= {*self._peers.reachable()}:
             await asyncio.sleep(_POLL_SECONDS)
         await self._notify_all(self._peers.reachable(), "retained.flush", None)
         flushed.resolve()
@@ -134,20 +150,28 @@ class RetainedReplicator:
             name: self._state.of(vhost).retained for name, vhost in self._broker.vhosts.items()
         }
         topics = ((name, key) for name, store in stores.items() for key in store.table.all_keys())
+        horizons = {name: store.horizon for name, store in stores.items() if store.horizon >= 0}
         try:
+            self._scheduler.read_clock()
+            await self._notify(node, "retained.clock", self.clock.now_ms())
             while batch := list(islice(topics, _TOPICS_PER_MESSAGE)):
                 offer = [(topic, self._stamp_of(topic)) for topic in batch]
                 wanted = await self._peers.call(node, "retained.offer", offer, list[_Topic])
                 for changes in self._in_batches(wanted):
                     await self._peers.call(node, "retained.changes", changes, type(None))
+            if horizons:  # The node now has all that this one had, so they hold there too.
+                await self._peers.call(node, "retained.horizons", horizons, type(None))
             await self._peers.call(node, "retained.offered", None, type(None))
+            self._offered.add(node)
         except RefusalError as refusal:
             # A node that serves no MQTT will never send an offer of its own.
             if refusal.code == ReplyCode.NOT_IMPLEMENTED:
                 self._synced.add(node)
+            if node in self._peers.reachable():
+                self._offered.add(node)
         finally:
             self._offers_under_way -= 1
-            self._out_of_sync_at = time.monotonic()
+            self._out_of_sync_ms = self._scheduler.now_ms
 
     def _in_batches(self, topics: Iterable[_Topic]) -> Iterator[_Changes]:
         changes: _Changes = []
@@ -179,9 +203,23 @@ class RetainedReplicator:
         return True
 
     def _on_offer(self, node: str, offer: list[tuple[_Topic, int]]) -> list[_Topic]:
-        return [topic for topic, stamp in offer if stamp > self._stamp_of(topic)]
+        self._scheduler.read_clock()
+        return [topic for topic, stamp in offer if self._wants(topic, stamp)]
+
+    def _wants(self, topic: _Topic, stamp: int) -> bool:
+        state = self._vhost_state(topic[0])
+        if state is None or stamp < 0 or not state.context.is_running():
+            return False
+        return state.retained.wants(topic[1], stamp)
+
+    def _on_horizons(self, node: str, horizons: dict[str, int]) -> None:
+        for vhost, horizon in horizons.items():
+            state = self._vhost_state(vhost)
+            if state is not None and state.context.is_running():
+                state.retained.raise_horizon(horizon)
 
     def _on_changes(self, node: str, changes: _Changes) -> object:
+        self.clock.observe_stamp(max([record.stamp for _, record in changes], default=0))
         for vhost, record in self._to_local_clock(node, changes):
             state = self._vhost_state(vhost)
             if state is not None and state.context.is_running():

@@ -23,6 +23,7 @@ from leveret.protocols.mqtt.codec.codes import (
 from leveret.protocols.mqtt.codec.fields import is_text
 
 EXCHANGE: Final = "amq.topic"
+SESSION_QUEUE_PREFIX: Final = "mqtt-subscription-"
 TOPIC_BYTES_MAX: Final = 255  # The limit of a routing key.
 KEY_AT: Final = 11  # Where the routing key starts in an address on `EXCHANGE`.
 DOLLAR: Final = 0x24
@@ -118,7 +119,7 @@ class TopicFilter:
 
 def queue_name(client_id: str, qos: int) -> str:
     """Return the name of a session's queue. QoS 2 uses the queue of QoS 1."""
-    return _shorten(f"mqtt-subscription-{client_id}qos{min(qos, 1)}")
+    return _shorten(f"{SESSION_QUEUE_PREFIX}{client_id}qos{min(qos, 1)}")
 
 
 def shared_queue_name(shared: TopicFilter) -> str:

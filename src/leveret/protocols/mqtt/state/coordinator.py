@@ -12,6 +12,12 @@ from leveret.runtime.future import Future
 class Coordinator:
     """The coordinator outside a cluster. `ClusterCoordinator` overrides every method."""
 
+    def is_clustered(self) -> bool:
+        return False
+
+    def replicate_queue(self, queue: Queue) -> None:
+        """Ask the owner node of a queue that a replicated session consumes to replicate it."""
+
     def next_stamp(self, previous: int) -> int:
         """Return the stamp for a change to a retained message, or 0 if it is not replicated."""
         return 0

@@ -12,3 +12,4 @@ class MqttOptions:
     client_id_field: CertificateField | None = None  # The id must equal this, if it is present.
     client_id_header: bool = False
     disconnect_on_unauthorized: bool = True
+    replicate_sessions: bool = True

@@ -1,7 +1,9 @@
 """Retained messages, stored in the plugin state and indexed by a tree of topic levels.
 
-In a cluster a removal leaves a tombstone, a record without a payload, for a while. That keeps a
-node that missed the removal from bringing the old message back.
+In a cluster a removal or an expiry leaves a tombstone, a record without a payload, until every node
+has had it for a while. That keeps a node that missed the removal from bringing the message back.
+After that the *horizon* does: the highest stamp of a dropped tombstone. A node has seen every
+change up to its horizon, so if it lacks a message that is no newer, that message has been removed.
 """
 
 from __future__ import annotations
@@ -26,6 +28,7 @@ _MESSAGE_BYTES: Final = 700  # The memory that a message takes besides its own b
 _TIMER_BYTES: Final = 600
 _LEVEL_BYTES: Final = 200
 _TOMBSTONE_MS: Final = 60_000
+_HORIZON_KEY: Final = b"horizon"
 
 
 @final
@@ -56,6 +59,8 @@ class RetainedStore:
         self._body_bytes_max = context.broker.inline_body_bytes_max
         self.quota = quota
         self._root = _Level(b"", 0)
+        stored_horizon = context.tables.order.find(_HORIZON_KEY)
+        self.horizon = -1 if stored_horizon is None else stored_horizon
 
     def restore(self) -> None:
         for _, record in self.table.rows():
@@ -87,7 +92,7 @@ class RetainedStore:
         """
         key = message.address[KEY_AT:]
         previous = self.stamp_of(key)
-        stamp = self._coordinator.next_stamp(previous)
+        stamp = self._coordinator.next_stamp(max(previous, self.horizon))
         if message.size() > 0 and self._admits(message):
             due_ms = 0 if message.ttl_ms == NO_TTL else int(self._scheduler.now_ms + message.ttl_ms)
             self._store(
@@ -103,6 +108,23 @@ class RetainedStore:
         """Apply a change from another node, unless this node has a later one."""
         if record.stamp > self.stamp_of(record.key):
             self._store(record)
+
+    def wants(self, key: bytes, stamp: int) -> bool:
+        """Return whether another node's version of a topic is newer than this node's.
+
+        If it is one that has been removed since, send all nodes a tombstone for it.
+        """
+        own = self.stamp_of(key)
+        if own < 0 and stamp <= self.horizon:
+            self._store_tombstone(key, stamp + 1)
+            self._coordinator.replicate_retained(self._context.vhost.name, key)
+            return False
+        return stamp > own
+
+    def raise_horizon(self, stamp: int) -> None:
+        if stamp > self.horizon:
+            self.horizon = stamp
+            self._context.tables.order.put(_HORIZON_KEY, stamp)
 
     def stamp_of(self, key: bytes) -> int:
         """Return the stamp of a topic's message or tombstone, or -1 if it has neither."""
@@ -152,10 +174,14 @@ class RetainedStore:
     def _expire(self, key: bytes) -> None:
         if not self._context.is_running():
             return
-        if self._coordinator.can_drop_tombstones():
+        level = self._path(key.split(b"."))[-1]
+        if not self._coordinator.is_clustered():
+            self._remove(key)
+        elif level.is_tombstone and self._coordinator.can_drop_tombstones():
+            self.raise_horizon(level.stamp)
             self._remove(key)
         else:
-            self._store_tombstone(key, self.stamp_of(key))
+            self._store_tombstone(key, level.stamp)
 
     def _remove(self, key: bytes) -> None:
         words = key.split(b".")

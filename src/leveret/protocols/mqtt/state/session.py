@@ -2,7 +2,8 @@
 
 A session's subscriptions are the bindings of its queues, and its messages are in those queues.
 This module holds the rest. Each change to a persistent session joins the journal batch of the
-enqueue or settle that it belongs to, so a crash keeps both or neither.
+enqueue or settle that it belongs to, so a crash keeps both or neither. For a replicated session it
+joins the same entry of its queue's log: see `replicated_sessions.py`.
 """
 
 from collections.abc import Callable
@@ -12,10 +13,12 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from leveret.broker.access.users import User
+from leveret.broker.errors import RefusalError
 from leveret.broker.queue.queue import Queue
-from leveret.protocols.mqtt.codec.topics import queue_name
+from leveret.protocols.mqtt.codec.codes import unavailable
+from leveret.protocols.mqtt.codec.topics import TopicFilter, queue_name, shared_queue_name
 from leveret.protocols.mqtt.state.context import StateContext
-from leveret.protocols.mqtt.state.records import InFlightRecord, SessionRecord
+from leveret.protocols.mqtt.state.records import InFlightRecord, SessionRecord, SessionTables
 from leveret.runtime.future import Future
 
 RELEASED: Final = -1  # In place of a queue position: only PUBREL and PUBCOMP are left.
@@ -29,15 +32,19 @@ _GUARANTEED_PACKET_IDS: Final = 32  # A session may have this many even if the q
 class MqttSession:
     """A session's record, and the packet ids of its unfinished QoS 2 exchanges."""
 
-    def __init__(self, context: StateContext, client_id: str, record: SessionRecord) -> None:
+    def __init__(
+        self, context: StateContext, client_id: str, record: SessionRecord, tables: SessionTables
+    ) -> None:
         self._context = context
-        self._tables = context.tables
+        self.tables = tables
+        self.home: Queue | None = None  # The queue that has its tables, if it is replicated.
         self._quota = context.quota
         self.client_id = client_id
         self.record = record
-        self.is_persistent: bool = record.expiry_seconds > 0
+        self.is_persistent: bool = record.expiry_seconds > 0 or tables is not context.tables
         # Set while the client is connected. Its future is done when the messages are requeued.
         self.disconnect: Callable[[], Future] | None = None
+        self.fail_connection: Callable[[RefusalError], None] | None = None
         self.received: set[int] = set()  # The ids of the client's messages that await PUBREL.
         self.uncommitted: dict[int, Future] = {}  # Those that other nodes have yet to store.
         self.sent: dict[int, int] = {}  # The queue position of each delivery by id, oldest first.
@@ -48,19 +55,46 @@ class MqttSession:
 
     def save(self) -> None:
         if self.is_persistent:
-            self._tables.sessions.put(self._key, self.record)
+            self.tables.sessions.put(self._key, self.record)
 
     def delete(self) -> None:
         for packet_id in list(self.received):
             self.remove_received(packet_id)
         for packet_id in list(self.sent):
             self.remove_sent(packet_id)
-        self._tables.sessions.delete(self._key)
-        self._quota.add(-SESSION_BYTES - 3 * len(self._key))
+        self.tables.sessions.delete(self._key)
+
+    def release(self) -> None:
+        """Give back the session's memory, and leave its records as they are."""
+        id_count = len(self.received) + len(self.sent)
+        self._quota.add(-SESSION_BYTES - 3 * len(self._key) - id_count * self._id_bytes)
+        uncommitted, self.uncommitted = self.uncommitted, {}
+        self.received, self.sent = set(), {}
+        for stored in uncommitted.values():
+            stored.fail(unavailable("the session has ended, or has moved"))
+
+    def move_to(self, home: Queue, tables: SessionTables) -> None:
+        """Move the session's records into the tables of its home queue."""
+        for packet_id in sorted(self.received):
+            self.tables.received.move(self._key_of(packet_id), tables.received)
+        for packet_id in self.sent:
+            self.tables.sent.move(self._key_of(packet_id), tables.sent)
+        self.tables.sessions.delete(self._key)
+        self.home, self.tables = home, tables
+        self.record.node = self._context.broker.options.node_name
+        self.add_queue(home)
+
+    def is_served(self) -> bool:
+        """Return False once this node has stopped leading the session's home queue."""
+        return self.tables.stored_state is None or self.tables.stored_state.is_open
+
+    def close_connection(self, reason: str) -> None:
+        if self.fail_connection is not None:
+            self.fail_connection(unavailable(reason))
 
     def committed(self) -> Future | None:
         """Return what a packet that reports the last change to the client must wait for."""
-        return self._context.journal.committed() if self.is_persistent else None
+        return self.tables.committed() if self.is_persistent else None
 
     def on_connected(self, expiry_seconds: int) -> None:
         self.record.expiry_seconds, self.record.ends_ms = expiry_seconds, 0
@@ -68,18 +102,30 @@ class MqttSession:
         self.save()
 
     def queues(self) -> list[Queue]:
-        """Return the session's queues. One that has failed over belongs to a session elsewhere."""
+        """Return the session's queues. Unless it is replicated, those are all on this node."""
         queues = self._context.vhost.queues
         found = [queues.get(queue_name(self.client_id, qos)) for qos in (0, 1)]
-        local = [queue for queue in found if queue is not None and queue.is_local()]
-        return [queue for queue in local if queue.id in self.record.queue_ids]
+        own = [queue for queue in found if queue is not None and queue.id in self.record.queue_ids]
+        return [queue for queue in own if self.home is not None or queue.is_local()]
+
+    def add_queue(self, queue: Queue) -> None:
+        others = [int(other.id) for other in self.queues() if other is not queue]
+        self.record.queue_ids = [*others, int(queue.id)]
+        self.save()
+
+    def shared_queue_names(self) -> list[str]:
+        return [shared_queue_name(TopicFilter(text)) for text in self.record.shares]
 
     def has_lost_queues(self) -> bool:
         """Return whether something else deleted the queues, so the client must subscribe again."""
         return len(self.record.queue_ids) > 0 and not self.queues() and not self.record.shares
 
     def is_empty(self) -> bool:
-        return not (self.record.queue_ids or self.record.shares or self.received)
+        if self.record.shares or self.received:
+            return False
+        if self.home is None:
+            return not self.record.queue_ids
+        return not any([len(queue.inbound_bindings) or queue.ready() for queue in self.queues()])
 
     def is_protected_from(self, user: User) -> bool:
         """Return whether the session belongs to another user, who would lose something with it."""
@@ -100,7 +146,7 @@ class MqttSession:
     def add_received(self, packet_id: int) -> None:
         self.track_received(packet_id)
         if self.is_persistent:
-            self._tables.received.put(self._key_of(packet_id), True)
+            self.tables.received.put(self._key_of(packet_id), True)
 
     def add_received_after(self, packet_id: int, commit: Future) -> Future:
         """Add a packet id, but store it only when other nodes have committed its message.
@@ -122,9 +168,11 @@ class MqttSession:
         self.uncommitted.pop(packet_id, None)
         self._quota.add(-self._id_bytes)
         if self.is_persistent:
-            self._tables.received.delete(self._key_of(packet_id))
+            self.tables.received.delete(self._key_of(packet_id))
 
     def _store_received(self, packet_id: int, commit: Future, stored: Future) -> None:
+        if stored.done:
+            return
         if self.uncommitted.get(packet_id) is not stored:
             stored.complete_with(commit)
         elif commit.error is not None:
@@ -133,8 +181,8 @@ class MqttSession:
         else:
             del self.uncommitted[packet_id]
             if self.is_persistent and self._context.is_running():
-                self._tables.received.put(self._key_of(packet_id), True)
-            (self.committed() or commit).then(stored.resolve)
+                self.tables.received.put(self._key_of(packet_id), True)
+            stored.complete_with(self.committed() or commit)
 
     # QoS 2 to the client
 
@@ -146,7 +194,7 @@ class MqttSession:
         self.track_sent(packet_id, self._next_order, position)
         if self.is_persistent:
             record = InFlightRecord(self._next_order, position if is_stored else RELEASED)
-            self._tables.sent.put(self._key_of(packet_id), record)
+            self.tables.sent.put(self._key_of(packet_id), record)
 
     def track_sent(self, packet_id: int, order: int, position: int) -> None:
         """Record a delivery in memory only."""
@@ -159,7 +207,7 @@ class MqttSession:
         del self.sent[packet_id]
         self._quota.add(-self._id_bytes)
         if self.is_persistent:
-            self._tables.sent.delete(self._key_of(packet_id))
+            self.tables.sent.delete(self._key_of(packet_id))
 
     def _key_of(self, packet_id: int) -> bytes:
         return packet_id.to_bytes(2, "big") + self._key

@@ -9,9 +9,9 @@ from leveret.broker.events.actor import BROKER
 from leveret.broker.queue.features.expiry_exemption import forget_exemption
 from leveret.broker.queue.queue import Queue
 from leveret.protocols.mqtt.codec.codes import NEVER_EXPIRES
-from leveret.protocols.mqtt.codec.topics import TopicFilter, queue_name, shared_queue_name
+from leveret.protocols.mqtt.codec.topics import queue_name
 from leveret.protocols.mqtt.state.context import StateContext
-from leveret.protocols.mqtt.state.records import SessionRecord
+from leveret.protocols.mqtt.state.records import SessionRecord, SessionTables
 from leveret.protocols.mqtt.state.session import SESSION_BYTES, MqttSession
 from leveret.protocols.mqtt.state.shares import SharedSubscriptions
 from leveret.runtime.future import Future
@@ -31,6 +31,7 @@ class SessionStore:
         self._shares = shares
         self.by_client_id: dict[str, MqttSession] = {}
         self.deleting_queues: set[Queue] = set()  # Their sessions have ended.
+        self.remove_replicated: Callable[[MqttSession], None]  # Set by `ReplicatedSessions`.
         self._idle: dict[MqttSession, None] = {}  # Disconnected and empty, oldest first.
         self._expiry_timers: dict[MqttSession, Timer] = {}
 
@@ -46,7 +47,8 @@ class SessionStore:
         if expiry_seconds:  # Other sessions are bounded by their connections, and never refused.
             context.quota.require(SESSION_BYTES)
         record = SessionRecord(user.name, context.is_local_user(user), expiry_seconds, 0, [], {})
-        session = self.by_client_id[client_id] = MqttSession(context, client_id, record)
+        session = MqttSession(context, client_id, record, context.tables)
+        self.by_client_id[client_id] = session
         return session
 
     def attach(self, session: MqttSession, disconnect: Callable[[], Future]) -> None:
@@ -57,7 +59,9 @@ class SessionStore:
     def detach(self, session: MqttSession) -> None:
         """Start the Session Expiry Interval of a session that has no connection any more."""
         self._stop_expiry(session)
-        session.disconnect = None
+        session.disconnect = session.fail_connection = None
+        if self.get(session.client_id) is not session:  # It has ended or moved.
+            return
         record, scheduler = session.record, self._context.scheduler
         if not record.expiry_seconds:
             self.end(session)
@@ -75,22 +79,31 @@ class SessionStore:
 
     def end(self, session: MqttSession) -> None:
         """Delete a session with its queues, and leave its shared subscriptions."""
-        self._stop_expiry(session)
-        del self.by_client_id[session.client_id]
+        if session.home is not None:
+            self.forget(session)
+            self.remove_replicated(session)
+            return
+        session.delete()
+        self.forget(session)
         for queue in session.queues():
             self._context.scheduler.spawn(self._delete_queue(queue))
-        for text in session.record.shares:
-            self._shares.leave(shared_queue_name(TopicFilter(text)))
+        for name in session.shared_queue_names():
+            self._shares.leave(name)
         forget_exemption(self._context.vhost, queue_name(session.client_id, 1))
-        session.delete()
 
-    def restore(self) -> None:
-        """Load the stored sessions. Follow this with `detach_all`."""
-        tables = self._context.tables
+    def forget(self, session: MqttSession) -> None:
+        """Take a session out of this node's memory, and change nothing that is stored."""
+        self._stop_expiry(session)
+        del self.by_client_id[session.client_id]
+        session.release()
+
+    def restore(self, tables: SessionTables) -> None:
+        """Load the sessions in some tables. Each must be detached next."""
         for key, record in tables.sessions.rows():
-            self.by_client_id[key.decode()] = MqttSession(self._context, key.decode(), record)
-            for text in record.shares:
-                self._shares.join(shared_queue_name(TopicFilter(text)))
+            restored = MqttSession(self._context, key.decode(), record, tables)
+            self.by_client_id[restored.client_id] = restored
+            for name in restored.shared_queue_names():
+                self._shares.join(name)
         # A repair may have left a packet id without its session.
         for key in tables.received.all_keys():
             session = self.get(key[2:].decode())
@@ -107,6 +120,8 @@ class SessionStore:
 
     def detach_all(self) -> None:
         for session in list(self.by_client_id.values()):
+            if self.get(session.client_id) is not session:  # There were too many idle ones.
+                continue
             if session.has_lost_queues():
                 self.end(session)
             else:

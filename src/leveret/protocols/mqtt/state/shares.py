@@ -31,6 +31,13 @@ class SharedSubscriptions:
             del self._members[name]
             self._release(name)
 
+    def forget(self, name: str) -> None:
+        """Stop counting a member whose session goes on under another leader."""
+        self._members[name] -= 1
+        if not self._members[name]:
+            del self._members[name]
+            self._table.delete(name.encode())
+
     def release_unused(self) -> None:
         """Release the stored subscriptions that no session has joined again after a restart."""
         for key in self._table.all_keys():

@@ -3,13 +3,16 @@
 from typing import Final, final
 
 from leveret.broker.broker import Broker
-from leveret.broker.definitions.vhost import VirtualHost
+from leveret.broker.definitions.vhost import VirtualHost, vhost_of
 from leveret.broker.limits import Budget
+from leveret.broker.queue.queue import Queue
 from leveret.protocols.mqtt.state.context import StateContext
 from leveret.protocols.mqtt.state.coordinator import Coordinator
 from leveret.protocols.mqtt.state.options import MqttOptions
 from leveret.protocols.mqtt.state.quota import Quota
+from leveret.protocols.mqtt.state.replicated_sessions import ReplicatedSessions
 from leveret.protocols.mqtt.state.retained import RetainedStore
+from leveret.protocols.mqtt.state.session_queues import SessionQueues
 from leveret.protocols.mqtt.state.session_store import SessionStore
 from leveret.protocols.mqtt.state.shares import SharedSubscriptions
 from leveret.protocols.mqtt.state.wills import WillStore
@@ -36,16 +39,23 @@ class VhostState:
         self.shares = SharedSubscriptions(context)
         self.sessions = SessionStore(context, self.shares)
         self.wills = WillStore(context, self.sessions, self.retained)
+        self.replicated = ReplicatedSessions(
+            context, self.sessions, self.wills, self.shares, is_enabled=options.replicate_sessions
+        )
 
     def restore(self) -> None:
         self.retained.restore()
-        self.sessions.restore()
+        self.sessions.restore(self.context.tables)
+
+    def resume(self) -> None:
+        """Start the timers of what is restored, once the sessions in queues are loaded too."""
+        self.replicated.replicate_restored()
         self.shares.release_unused()
         # These are read first, since a will message may outlive its session.
         sessions = self.sessions.by_client_id
         expiries = {name: session.record.expiry_seconds for name, session in sessions.items()}
         self.sessions.detach_all()
-        self.wills.restore(expiries)
+        self.wills.restore(self.context.tables, expiries)
 
     def close(self) -> None:
         """Free the memory and timers of a deleted virtual host. Its records went with it."""
@@ -73,12 +83,16 @@ class MqttState:
         self.retained_budget = Budget(retained_bytes)
         self.session_budget = Budget(session_bytes)
         self.coordinator = Coordinator()  # A cluster replaces it before `start`.
+        self.session_queues = SessionQueues(broker, self._review)
         self._expiry_seconds_max = expiry_seconds_max
         self._vhosts: dict[VirtualHost, VhostState] = {}
 
     def start(self) -> None:
         for vhost in self.broker.vhosts.values():
             self.of(vhost).restore()
+        self.session_queues.start()
+        for vhost in self.broker.vhosts.values():
+            self.of(vhost).resume()
         self._close_deleted()
 
     def of(self, vhost: VirtualHost) -> VhostState:
@@ -95,6 +109,9 @@ class MqttState:
     def find(self, vhost_name: str) -> VhostState | None:
         vhost = self.broker.vhosts.get(vhost_name)
         return None if vhost is None else self.of(vhost)
+
+    def _review(self, queue: Queue) -> None:
+        self.of(vhost_of(queue)).replicated.review(queue)
 
     def _close_deleted(self) -> None:
         for vhost in [vhost for vhost in self._vhosts if vhost.deletion is not None]:

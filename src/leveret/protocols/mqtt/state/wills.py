@@ -2,6 +2,8 @@
 
 No client is left to resend a will, so a crash, a full queue or a node that is down only delays it.
 But a late will is dropped if its client has reconnected, since it would report the client as gone.
+
+The will of a replicated session is in that session's tables, so the next leader publishes it.
 """
 
 from __future__ import annotations
@@ -24,8 +26,9 @@ from leveret.message.message import HAS_DUE_TIME, Message
 from leveret.protocols.mqtt.codec.topics import EXCHANGE, address_of, word_of
 from leveret.protocols.mqtt.state.context import StateContext
 from leveret.protocols.mqtt.state.coordinator import commits_elsewhere
-from leveret.protocols.mqtt.state.records import WillRecord
+from leveret.protocols.mqtt.state.records import SessionTables, WillRecord
 from leveret.protocols.mqtt.state.retained import RetainedStore
+from leveret.protocols.mqtt.state.session import MqttSession
 from leveret.protocols.mqtt.state.session_store import SessionStore
 from leveret.runtime.future import Future
 from leveret.runtime.scheduler import Timer
@@ -47,6 +50,7 @@ class WillStore:
         self.sessions = sessions
         self.retained = retained
         self.delayed: dict[str, Will] = {}  # Those in their Will Delay Interval, by client id.
+        self.by_client_id: dict[str, dict[Will, None]] = {}
 
     def require_room_for(self, record: WillRecord) -> None:
         """Check the quota, unless the will is small and will not outlive its connection."""
@@ -55,51 +59,86 @@ class WillStore:
         if may_linger or memory_bytes > _SMALL_WILL_BYTES:
             self.context.quota.require(memory_bytes)
 
-    def add(self, record: WillRecord, client_id: str, user: User) -> Will:
+    def add(self, record: WillRecord, session: MqttSession, user: User) -> Will:
         context = self.context
-        record.user, record.message.client_id = user.name, client_id
+        record.user, record.message.client_id = user.name, session.client_id
         if not context.is_local_user(user):
             record.was_authorized = user.has_permission(WRITE, context.vhost.name, EXCHANGE)
         key = context.broker.generate_name("").encode()
-        context.tables.wills.put(key, record)
-        return Will(self, key, record, user)
+        session.tables.wills.put(key, record)
+        return Will(self, session.tables, key, record, user)
 
-    def restore(self, session_expiries: dict[str, int]) -> None:
-        """Load the wills of the connections that the last stop or crash has ended."""
-        users, table = self.context.broker.users, self.context.tables.wills
-        for key, record in table.rows():
+    def restore(self, tables: SessionTables, session_expiries: dict[str, int]) -> None:
+        """Load the wills of the connections that a stop, a crash or a new leader has ended."""
+        users = self.context.broker.users
+        for key, record in tables.wills.rows():
+            if any([will.key == key for will in self._of(record.message.client_id, tables)]):
+                continue  # It has just been moved here, from a session that had ended.
             user = users.local_operator if record.was_authorized else users.by_name.get(record.user)
-            will = Will(self, key, record, user)
+            will = Will(self, tables, key, record, user)
             will.is_late = True
             will.start_delay(session_expiries.get(will.client_id, 0))
+
+    def move(self, client_id: str, tables: SessionTables) -> None:
+        """Move a client's wills from this node's tables to those of its replicated session."""
+        for will in self._of(client_id, self.context.tables):
+            will.move_to(tables)
+
+    def move_out(self, session: MqttSession, *, is_late: bool) -> None:
+        """Move the wills of an ended replicated session to this node's tables."""
+        for will in self._of(session.client_id, session.tables):
+            will.is_late = will.is_late or is_late
+            will.move_to(self.context.tables)
+
+    def abandon(self, session: MqttSession) -> None:
+        """Leave the wills of a replicated session to its next leader."""
+        for will in self._of(session.client_id, session.tables):
+            will.release()
 
     def close(self) -> None:
         for will in list(self.delayed.values()):
             will.stop_delay()
+
+    def _of(self, client_id: str, tables: SessionTables) -> list[Will]:
+        return [will for will in self.by_client_id.get(client_id, {}) if will.tables is tables]
 
 
 @final
 class Will:
     """One will message, which publishes itself when it is due and retries until it succeeds."""
 
-    def __init__(self, store: WillStore, key: bytes, record: WillRecord, user: User | None) -> None:
+    def __init__(
+        self,
+        store: WillStore,
+        tables: SessionTables,
+        key: bytes,
+        record: WillRecord,
+        user: User | None,
+    ) -> None:
         self._store = store
         self._context = context = store.context
         self._broker = context.broker
-        self._table = context.tables.wills
-        self._key = key
+        self.tables = tables
+        self.key = key
         self._user = user
         self._retains: bool = record.retain
+        self._topic_key: bytes = record.message.key
+        self._stamp_when_due: int | None = None  # Of its topic's retained message.
+        self._barrier: Future | None = None  # Set while it waits to be sure of leading its session.
+        self._is_released = False
         self.client_id: str = record.message.client_id
         self.is_late = False  # Whether a crash, a pause, an alarm or a queue has held it up.
         self._retry_ms = _RETRY_MS_MIN
         self._memory_bytes = _memory_bytes_of(record)
         self._timer = Timer(self._broker.scheduler, self._attempt)
         context.quota.add(self._memory_bytes)
+        store.by_client_id.setdefault(self.client_id, {})[self] = None
 
     def start_delay(self, session_expiry_seconds: int) -> None:
         """Start the Will Delay Interval, which the end of the session cuts short."""
-        record = self._table.get(self._key)
+        if self._is_released:
+            return
+        record = self.tables.wills.get(self.key)
         self.is_late = self.is_late or self._broker.pause_reason is not None
         delay_ms = 1000 * min(record.delay_seconds, session_expiry_seconds)
         if not delay_ms or record.pending_queue_ids:
@@ -107,22 +146,40 @@ class Will:
             return
         if not record.message.deadline_ms:
             record.message.deadline_ms = self._broker.scheduler.now_ms + delay_ms
-            self._table.put(self._key, record)
+            self.tables.wills.put(self.key, record)
         self._store.delayed[self.client_id] = self
         self._timer.set(record.message.deadline_ms)
 
     def publish_when_possible(self) -> None:
         """Publish the will, or keep trying if that is not possible yet."""
         self.stop_delay()
+        self._note_due()
         if self._may_publish() and not self.is_late and self._context.vhost.deletion is None:
             self._publish()
         else:
             self._attempt()
 
     def discard(self) -> None:
+        if not self._is_released:
+            self.tables.wills.delete(self.key)
+            self.release()
+
+    def release(self) -> None:
+        """Stop, and give back the will's memory. Its record stays."""
+        self._is_released, self._barrier = True, None
         self.stop_delay()
-        self._table.delete(self._key)
         self._context.quota.add(-self._memory_bytes)
+        wills = self._store.by_client_id[self.client_id]
+        del wills[self]
+        if not wills:
+            del self._store.by_client_id[self.client_id]
+
+    def move_to(self, tables: SessionTables) -> None:
+        self.tables.wills.move(self.key, tables.wills)
+        self.tables = tables
+        if self._barrier is not None:
+            self._barrier = None
+            self._attempt()
 
     def stop_delay(self) -> None:
         self._timer.close()
@@ -130,14 +187,20 @@ class Will:
             del self._store.delayed[self.client_id]
 
     def _attempt(self) -> None:
-        if not self._context.is_running():
+        if not self._is_active():
             return
         self.stop_delay()
+        self._note_due()
         self.is_late = self.is_late or not self._may_publish()
         if self._broker.flow_control.alarm is not None:
             self._broker.flow_control.next_change().then(partial(self._try_again, 0))
         elif not self._may_publish():
             self._try_again(_RETRY_MS_MIN)
+        elif self.is_late and self._is_replicated():  # Its client can only be connected here.
+            if self._store.sessions.is_connected(self.client_id):
+                self.discard()
+            else:
+                self._publish()
         elif self.is_late:
             vhost, coordinator = self._context.vhost, self._context.coordinator
             is_elsewhere = coordinator.is_connected_elsewhere(vhost.name, self.client_id)
@@ -146,7 +209,7 @@ class Will:
             self._publish()
 
     def _publish_unless_reconnected(self, is_elsewhere: Future[bool]) -> None:
-        if not self._context.is_running():
+        if not self._is_active():
             return
         if is_elsewhere.result() or self._store.sessions.is_connected(self.client_id):
             self.discard()
@@ -154,6 +217,22 @@ class Will:
             self._publish()
         else:
             self._attempt()
+
+    def _is_active(self) -> bool:
+        return self._context.is_running() and not self._is_released
+
+    def _is_replicated(self) -> bool:
+        return self.tables is not self._context.tables
+
+    def _note_due(self) -> None:
+        if self._retains and self._stamp_when_due is None:
+            self._stamp_when_due = max(self._store.retained.stamp_of(self._topic_key), 0)
+
+    def _is_superseded(self) -> bool:
+        """Return whether its topic's retained message was stamped anew while it was held up."""
+        stamp = self._stamp_when_due
+        is_changed = stamp is not None and self._store.retained.stamp_of(self._topic_key) > stamp
+        return self.is_late and is_changed
 
     def _may_publish(self) -> bool:
         flow_control = self._broker.flow_control
@@ -170,7 +249,24 @@ class Will:
         self._timer.set(self._broker.scheduler.now_ms + delay_ms)
 
     def _publish(self) -> None:
-        record = self._table.get(self._key)
+        """Publish the will, unless another node may have its session by now."""
+        if self._is_replicated():
+            barrier = self._barrier = self.tables.barrier()
+            barrier.then(partial(self._on_barrier, barrier))
+        else:
+            self._publish_now()
+
+    def _on_barrier(self, barrier: Future) -> None:
+        """Publish the will. If the barrier has failed, the will is abandoned or moved soon."""
+        if barrier is self._barrier and barrier.error is None and self._is_active():
+            self._barrier = None
+            if self._may_publish():
+                self._publish_now()
+            else:
+                self._attempt()
+
+    def _publish_now(self) -> None:
+        record = self.tables.wills.get(self.key)
         try:
             if self._user is None:
                 raise access_refused(f"there is no user '{record.user}'")
@@ -191,13 +287,15 @@ class Will:
         if record.pending_queue_ids:
             queues = [queue for queue in queues if queue.id in record.pending_queue_ids]
         commits = {queue: self._publish_to(queue, message) for queue in queues}
+        all_ended = Future(done=True)
         if not record.pending_queue_ids:
             publisher.count_publish(message, len(queues))
-            if record.retain:
-                self._store.retained.put(message, self.client_id)
+            if record.retain and not self._is_superseded():
+                replicated = self._store.retained.put(message, self.client_id)
+                if replicated is not None and self._is_replicated():
+                    all_ended = replicated
             elif not queues:
                 publisher.handle_unroutable(message, False)
-        all_ended = Future(done=True)
         for commit in commits.values():
             all_ended = all_ended if commit is None else all_ended.join(commit)
         if not all_ended.done:
@@ -207,7 +305,7 @@ class Will:
     def _publish_to(self, queue: Queue, message: Message) -> Future | None:
         """Publish to one queue, and return the commit, or None if the queue refuses.
 
-        A local queue stores the message in the journal batch that deletes the will.
+        A local queue stores the message in the journal batch that deletes an unreplicated will.
         """
         options, outcome = PublishOptions(), PublishOutcome()
         if message.scan_flags & HAS_DUE_TIME:
@@ -215,21 +313,22 @@ class Will:
         if not message.persistent:  # QoS 0 is at most once.
             queue.publish(message, options, outcome)
             return Future(done=True)
-        options.wants_commit = options.sender_keeps_copy = commits_elsewhere(queue)
+        options.sender_keeps_copy = commits_elsewhere(queue)
+        options.wants_commit = options.sender_keeps_copy or self._is_replicated()
         is_taken = queue.try_publish(message, options, outcome) is None
         return (outcome.commit or Future(done=True)) if is_taken else None
 
     def _save_missing_queues(self, commits: dict[Queue, Future | None]) -> None:
-        record = self._table.get(self._key)
+        record = self.tables.wills.get(self.key)
         pending_queue_ids = [int(queue.id) for queue in _missing_queues(commits)]
         if pending_queue_ids != record.pending_queue_ids:
             record.pending_queue_ids = pending_queue_ids
-            self._table.put(self._key, record)
+            self.tables.wills.put(self.key, record)
 
     def _finish_attempt(self, commits: dict[Queue, Future | None]) -> None:
         """Delete the will if every queue has it. Otherwise retry, unless memory is short."""
         missing, budget = _missing_queues(commits), self._context.quota.budget
-        if self._context.vhost.deletion is not None:
+        if self._context.vhost.deletion is not None or self._is_released:
             return
         if not missing:
             self.discard()
