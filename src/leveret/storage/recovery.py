@@ -1,4 +1,6 @@
-"""Opens a data directory at start-up: the catalog, then the journal. No segment is read.
+"""Opens a data directory at start-up: the catalog, then the journal.
+
+No segment is read, unless a crash has interrupted `Subqueue.make_durable`.
 
 Invariant: nothing is removed until both have been read without damage, so that a repair has all
 the evidence.
@@ -28,6 +30,8 @@ from leveret.storage.layout import (
 )
 from leveret.storage.queue.backlog import Backlog
 from leveret.storage.queue.replay import Replay
+from leveret.storage.queue.subqueue import Subqueue
+from leveret.storage.segments.blocks import RecordCursor
 from leveret.storage.segments.segment import Segment
 
 
@@ -57,6 +61,8 @@ class Recovery:
         self._replay_journal(state)
         self._replay.finish(stopped_cleanly=state.stopped_cleanly)
         self._check_files(state.journal_start)
+        for subqueue in self._replay.miscounted:
+            self._recount_bytes(subqueue)
         if state.stopped_cleanly or self._catalog.is_outdated:
             self._mark_running(state)
         return state
@@ -117,6 +123,23 @@ class Recovery:
             if start < journal_start:
                 names.append(file_name(JOURNAL, start))
         remove_files(self._disk, names)
+
+    def _recount_bytes(self, subqueue: Subqueue) -> None:
+        # Damage stops the queue once a read finds it, and a repair counts anew.
+        with suppress(DamageError, OSError):
+            in_segments = sum([self._live_bytes(segment) for segment in subqueue.segments()])
+            subqueue.durable_bytes = in_segments + sum([int(each.size) for each in subqueue.tail])
+            subqueue.finish_replay()
+
+    def _live_bytes(self, segment: Segment) -> int:
+        with opened(self._disk, segment.name()) as file:
+            data = file.read(0, segment.length)
+        start, total = segment.extent_offset(0), 0
+        records = RecordCursor(segment.file_id, start, segment.length - start, data[start:])
+        while records.advance():
+            if segment.flags(records.position - segment.first):
+                total += records.body_size()
+        return total
 
     def _check_length(self, backlog: Backlog, segment: Segment, size: int | None) -> None:
         if size is None:

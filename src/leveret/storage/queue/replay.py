@@ -46,6 +46,8 @@ class Replay:
         self._changes = changes
         self.backlogs = backlogs
         self.definitions: dict[str, bytes] = {}
+        # These count the bytes of transient messages that a crash kept from becoming durable.
+        self.miscounted: dict[Subqueue, None] = {}
         self._checkpointed: dict[Subqueue, int] = {}  # The index in each subqueue's row.
         # The subqueue of the last operation, which the next one usually shares.
         self._subqueue: Subqueue | None = None
@@ -137,6 +139,8 @@ class Replay:
         subqueue.backlog.index = max(subqueue.backlog.index, cursor.index)
         subqueue.mark_dirty()
         if operation.code == REMOVE:
+            if operation.durable_bytes > subqueue.durable_bytes:
+                self.miscounted[subqueue] = None
             subqueue.replay_removed(operation.position, operation.end, operation.durable_bytes)
         elif operation.code == DELIVER:
             subqueue.replay_deliveries(operation.position, operation.deliveries)

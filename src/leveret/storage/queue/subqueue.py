@@ -269,7 +269,13 @@ class Subqueue(TimedSubqueue):
         """Make transient messages durable as of the next checkpoint. Return the body files."""
         self._taken_durable_bytes += self._taken_transient_bytes
         self._taken_transient_bytes = 0
+        counted = self.durable_bytes
         self.durable_bytes = self.ready_bytes + self._taken_durable_bytes
+        if self.durable_bytes > counted:
+            # Removals now log a count that is too high if a crash comes before the checkpoint.
+            # One that raises the count tells recovery so, and must not be merged with the next.
+            self.log_removed(0, 0)
+            self.resources.writer.stop_merging()
         self.mark_dirty()
         files: list[BodyFile] = []
         for entry in self.tail:
@@ -304,8 +310,6 @@ class Subqueue(TimedSubqueue):
         if self.segment_list is not None:
             self.segment_list.page_out_all()
         self._deadline_ms = self._taken_durable_bytes = self._taken_transient_bytes = 0
-        if self.is_empty():  # A crash may have lost what `make_durable` had already counted.
-            self.durable_bytes = 0
         self.finish_replay()
 
     def _is_durable(self, entry: QueueEntry) -> bool:

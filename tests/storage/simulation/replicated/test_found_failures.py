@@ -12,6 +12,7 @@ from leveret.cluster.replication.protocol.messages import Operations
 from leveret.cluster.replication.serving import ServingSwitch
 from leveret.cluster.replication.stored_replica import StoredReplica
 from leveret.message.message import Message, make_address
+from leveret.runtime.future import Future
 from leveret.runtime.scheduler import NEVER
 from leveret.storage.journal.operations import Operation
 from leveret.storage.replica.live_set import LiveSet, encode_live_set
@@ -62,6 +63,30 @@ def test_transient_messages_are_durable_once_their_queue_is_a_synced_replica():
     scenario.disk.cut_power()
     found = contents_of(scenario.start().node.store.backlogs[scenario.queue.id], scenario.disk)
     assert [held.body for held in found.values()] == bodies
+
+
+@pytest.mark.parametrize("transient_bytes", [1, 500])
+def test_a_crash_before_transient_messages_are_durable_leaves_their_bytes_out(transient_bytes):
+    scenario = SoleReplica("plain")
+    for body in (b"acked meanwhile", b"in a segment", LARGE_BODY):
+        scenario.publish("plain", body)
+    scenario.checkpoint()
+    scenario.publish("plain", bytes(transient_bytes), persistent=False)
+    scenario.publish("plain", b"in the journal")
+    store = scenario.node.store
+    scenario.call(spec.Basic.Get(queue="plain"))
+    store.checkpointer.running = Future()  # The next checkpoint never begins.
+    scenario.convert()
+    scenario.channel.cast(spec.Basic.Ack(delivery_tag=1))
+    scenario.wait(10)
+    synced = store.journal.committed()
+    scenario.node.run_until(lambda: synced.done, "a sync")
+
+    for _ in range(2):
+        scenario.disk.cut_power()
+        backlog = scenario.start().node.store.backlogs[scenario.queue.id]
+        kept = [b"in a segment", LARGE_BODY, b"in the journal"]
+        assert (backlog.ready, backlog.ready_bytes) == (3, sum(map(len, kept)))
 
 
 @pytest.mark.parametrize("method", ["remove", "put_back"])
