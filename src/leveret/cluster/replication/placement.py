@@ -1,6 +1,7 @@
 """Chooses the nodes that should have a replica of a queue."""
 
 from collections import Counter
+from collections.abc import Callable
 
 from leveret.cluster.membership.members import Members
 from leveret.cluster.replica_group import ReplicaGroup, TargetPlacement
@@ -13,10 +14,12 @@ def choose_placement(
     policy: ReplicationPolicy | None,
     leader: str,
     group: ReplicaGroup | None,
+    is_linked: Callable[[str], bool] = lambda _: True,
 ) -> TargetPlacement:
     """Return the placement that satisfies a policy, and spreads the replicas over the zones.
 
-    Of such placements, it keeps the most of the group's nodes.
+    Of such placements, it keeps the most of the group's nodes. `is_linked` must be the `is_up` of
+    `next_group`, which does not wait for a new node that is down before it removes an old one.
     """
     if policy is None:
         return TargetPlacement((leader,), by_majority=False)
@@ -26,7 +29,7 @@ def choose_placement(
         return TargetPlacement(named or (leader,), by_majority=False)
 
     def is_serving(node: str) -> bool:
-        return node == members.local_name or members.peers[node].is_serving
+        return node == members.local_name or (members.peers[node].is_serving and is_linked(node))
 
     def has_no_lease(node: str) -> bool:
         return node != members.local_name and not members.peers[node].is_live
@@ -35,10 +38,11 @@ def choose_placement(
     current = group.nodes if group else ()
     in_sync = set(group.in_sync.values()) if group else set()
 
+    # A quorum queue waits for a member that is away. A mirrored queue takes another node.
+    kept = [node for node in current if policy.is_quorum or not has_no_lease(node)]
+
     def rank(node: str) -> tuple[bool, ...]:
-        # A quorum queue waits for a member that is away. A mirrored queue takes another node.
-        is_kept = node in current and (policy.is_quorum or not has_no_lease(node))
-        return node == leader, is_kept, node in in_sync, is_serving(node), node in current
+        return node == leader, node in kept, node in in_sync, is_serving(node), node in current
 
     # The sort is stable, so this rotation spreads the queues over equally good nodes.
     start = queue_id % len(known)
@@ -47,8 +51,8 @@ def choose_placement(
     # An operator's own choice of members stays. So do all groups while only some nodes have zones.
     if all(zones.values()) and not size:
         # A member that is away keeps its place, unless the group is in the middle of a change.
-        kept = current if policy.is_quorum and len(current) <= count else ()
-        usable = [node for node in ranked if node in (*kept, *in_sync) or is_serving(node)]
+        waited_for = kept if len(current) <= count else []
+        usable = [node for node in ranked if node in waited_for or is_serving(node)]
         ranked = _across_zones(usable, zones) + [node for node in ranked if node not in usable]
     return TargetPlacement(tuple(ranked[:count]), policy.is_quorum, size)
 

@@ -122,7 +122,9 @@ class ReplicaHost:
         ):
             return requested
         self.requested_placement = None
-        target = choose_placement(self._members, self.queue.id, self.policy, self.node, group)
+        target = choose_placement(
+            self._members, self.queue.id, self.policy, self.node, group, self.is_up
+        )
         if group.destination and group.destination not in target.nodes:
             return replace(target, nodes=(*target.nodes, group.destination))
         return target

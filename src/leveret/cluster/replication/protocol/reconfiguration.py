@@ -27,7 +27,9 @@ def next_group(
             in_sync = rest
             nodes.remove(surplus)
     healthy = _without(in_sync, lags)
-    minimum = min(target.minimum_for(len(nodes)), max(group.minimum, len(healthy)))
+    # A node that only replaces another raises no minimum, or one failure would stop the queue.
+    raised = min(len(healthy), target.minimum_for(len(target.nodes)))
+    minimum = min(target.minimum_for(len(nodes)), max(group.minimum, raised))
     # Dropping only some of those that lag would commit nothing, and leave fewer who can take over.
     if len(healthy) >= minimum:
         in_sync = healthy
