@@ -29,6 +29,13 @@ class ReplicaGroup(Struct, frozen=True):
         """Whether etcd has been restored, and nobody has found the newest replica since."""
         return not self.in_sync
 
+    @property
+    def has_sole_replica(self) -> bool:
+        """Whether the group has one member, and is not about to have another."""
+        return len(self.nodes) == self.minimum == 1 and not (
+            self.destination or self.needs_recovery
+        )
+
     def reset_for_recovery(self) -> "ReplicaGroup":
         """Return the group as it must be after a restore of etcd: no leader, and none in sync."""
         if self.needs_recovery:

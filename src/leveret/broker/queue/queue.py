@@ -82,6 +82,7 @@ class Queue(Destination):
 
         self.owner_node: str = owner_node or vhost.context.node_name
         self.is_replicated = False  # If it is, `owner_node` is its leader.
+        self.has_sole_replica = False  # It is replicated, but on one node, as after a move.
         self.backend: QueueBackend = NullBackend(vhost.dispatcher)
         # This stays empty while another node serves the queue.
         self.backlog = vhost.context.store.backlog(record_id, durable=self.stored)
@@ -141,7 +142,11 @@ class Queue(Destination):
 
     def moves_atomically_to(self, target: Queue) -> bool:
         """Return whether a message can leave this queue and enter that one in one journal batch."""
-        return not self.is_replicated and not target.is_replicated and target.is_local()
+        return self.is_on_one_node() and target.is_on_one_node() and target.is_local()
+
+    def is_on_one_node(self) -> bool:
+        """Return whether one node's journal alone decides what the queue holds after a crash."""
+        return not self.is_replicated or self.has_sole_replica
 
     # Consuming and managing. `QueueBackend` describes these.
 
@@ -283,6 +288,9 @@ class Queue(Destination):
 
     def mark_replicated(self) -> None:
         self.is_replicated = True
+
+    def set_sole_replica(self, *, has_sole_replica: bool) -> None:
+        self.has_sole_replica = has_sole_replica
 
     def switch_backend(self, backend: QueueBackend, backlog: Backlog) -> None:
         """Serve the queue through another backend. Its consumers must have been taken off."""

@@ -126,6 +126,10 @@ class Transaction:
         """Commit the part that concerns this node's queues, and wait until it is durable."""
         while (blocker := self._find_blocker()) is not None:
             await blocker.wait()
+        # A queue may have gained a replica since another node chose to send both halves at once.
+        is_whole = len(self.publishes) > 0 and len(self.settlements) > 0
+        if is_whole and not all(queue.is_on_one_node() for queue in self.queues()):
+            raise precondition_failed(LEADER_CHANGED)
         await self._start_local_commit()
 
     def _start_local_commit(self) -> Future:

@@ -138,6 +138,7 @@ class Replication:
         if queue is None or queue.deleted:
             return
         group = self.groups[queue_id] = self.group_store.read(queue, entry)
+        self._record_sole_replica(queue, group)
         if group.needs_recovery:
             self._creation.keep_messages_for_recovery(queue)
         needs_host = self.members.local_name in group.nodes or group.needs_recovery
@@ -163,6 +164,15 @@ class Replication:
             self.hosts.pop(queue_id).member.close()
         elif host is not None and group.destination:
             self.on_moving(host)
+
+    def _record_sole_replica(self, queue: Queue, group: ReplicaGroup) -> None:
+        """Let a queue with one member take part in atomic moves, until it gains another."""
+        host = self.hosts.get(queue.id)
+        if host is not None and queue.has_sole_replica and not group.has_sole_replica:
+            for replica in host.member.replicas:
+                assert isinstance(replica, StoredReplica)
+                replica.hold_snapshots_until_synced()
+        queue.set_sole_replica(has_sole_replica=group.has_sole_replica)
 
     def _record_departure(self, queue: Queue, group: ReplicaGroup) -> None:
         """Store another node as the owner of a queue whose replica here is about to be deleted.

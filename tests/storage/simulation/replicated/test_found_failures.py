@@ -89,6 +89,19 @@ def test_a_crash_before_transient_messages_are_durable_leaves_their_bytes_out(tr
         assert (backlog.ready, backlog.ready_bytes) == (3, sum(map(len, kept)))
 
 
+def test_no_snapshot_shows_what_a_sole_replica_has_yet_to_sync():
+    scenario, unsynced = SoleReplica("plain"), []
+    replica, journal = scenario.convert(), scenario.node.store.journal
+    scenario.lead()
+    scenario.publish("plain")
+    scenario.queue.backend.main_subqueue.purge()
+    replica.hold_snapshots_until_synced()
+    end = journal.end_offset()
+    replica.between_log_entries(lambda: unsynced.append(journal.synced_offset < end))
+    scenario.wait(100)
+    assert unsynced == [False]
+
+
 @pytest.mark.parametrize("method", ["remove", "put_back"])
 def test_an_entry_from_an_earlier_epoch_does_not_free_its_group(method):
     scenario = SoleReplica("grouped")

@@ -2,8 +2,8 @@
 
 Each message goes one of four ways, and is never lost on any of them:
 
-- Straight into its target, in the journal batch that removes it here, if both are unreplicated
-  queues of this node.
+- Straight into its target, in the journal batch that removes it here, if both queues are on this
+  node only.
 - Through the `RetryingSender` otherwise, or if earlier messages still wait there for that target.
 - Into the `Outbox`, to be routed again later, if it has no route and the queue is at-least-once.
 - Into the parking queue, if it has nowhere to go. With `x-park: false` it counts as discarded.

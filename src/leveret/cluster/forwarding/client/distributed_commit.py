@@ -1,6 +1,6 @@
 """Commits a transaction that involves other nodes.
 
-A transaction whose queues are unreplicated and share one owner is sent there whole, and is atomic.
+A transaction whose queues are all on one and the same node is sent there whole, and is atomic.
 Any other commits its publishes everywhere first, and only then its settlements. So a failure in
 between may repeat a message, and never loses one. Publishes that a node has refused because it no
 longer leads their queue go to the next leader.
@@ -96,11 +96,7 @@ class DistributedCommit:
         while True:
             while (owner_found := self._split_by_node()) is not None:
                 await owner_found.wait()
-            is_atomic = (
-                len(self._parts) == 1
-                and not self._has_local_part
-                and not any(queue.is_replicated for queue in transaction.queues())
-            )
+            is_atomic = self._can_be_atomic()
             transaction.require_room()
             is_whole = await self._commit_remotely(publishes=True, settlements=is_atomic)
             if is_whole and not self._has_queue_left_this_node():
@@ -109,6 +105,15 @@ class DistributedCommit:
                 raise precondition_failed(LEADER_CHANGED)
             await transaction.session.context.scheduler.sleep(pause_ms)
             pause_ms *= 2
+
+    def _can_be_atomic(self) -> bool:
+        queues = self._transaction.queues()
+        if len(self._parts) != 1 or self._has_local_part:
+            return False
+        # An earlier release does not check that a queue still has only one replica.
+        if self._transaction.session.context.scheduler.peer_clocks.may_be_outdated():
+            return not any(queue.is_replicated for queue in queues)
+        return all(queue.is_on_one_node() for queue in queues)
 
     def _has_queue_left_this_node(self) -> bool:
         committed = self._transaction.committed_remotely
@@ -218,5 +223,5 @@ def distributed_commit_of(transaction: Transaction) -> Coroutine[Any, Any, None]
     needs_other_nodes = any(
         settlement.subscription.remote_consumer is not None
         for settlement in transaction.settlements
-    ) or any(not queue.is_local() or queue.is_replicated for queue in transaction.queues())
+    ) or not all(queue.is_local() and queue.is_on_one_node() for queue in transaction.queues())
     return DistributedCommit(transaction).run() if needs_other_nodes else None
