@@ -124,6 +124,7 @@ def test_a_bad_file_or_certificate_changes_nothing(broker, tmp_path):
     assert "has become empty" in broker.hang_up("Nothing was reloaded")
     broker.file.write_text("log_level = ")
     assert "is not valid TOML" in broker.ctl.failure(78, "reload")
+    broker.ctl("--config", str(broker.file), "check_running")
     assert "is not valid TOML" in broker.node("reload_problem")[0]
     wait_until(lambda: "reload_failed" in str(Api(broker.http_url).get("health/conditions")))
     assert https_status_line(broker, broker.authority.context()) == b"HTTP/1.1 401"

@@ -158,7 +158,12 @@ def open_api(
     if url is None and not (data_dir or config):
         url = read_secret_variable("LEVERET_API_URL")
     if url is None:
-        path = find_settings(config, {"data_dir": data_dir}).data_path() / CONTROL_SOCKET
+        # A settings file that is being edited must not cut probes off from a running broker.
+        directory = data_dir or read_secret_variable("LEVERET_DATA_DIR")
+        folder = (
+            os.path.expanduser(directory) if directory else find_settings(config, {}).data_path()
+        )
+        path = Path(folder) / CONTROL_SOCKET
         description = f"the broker in {path.parent}"
         return Api(
             description,

@@ -105,6 +105,12 @@ def test_renamed_classes_keep_their_released_schema_names(api):
     assert "moved" in schemas["Moved"]["required"]
 
 
+def test_the_health_checks_are_one_group_of_the_openapi_document(api):
+    paths = api.get("openapi.json")["paths"]
+    checks = [paths[path]["get"] for path in paths if path.startswith("/api/health/checks/")]
+    assert {tag for check in checks for tag in check["tags"]} == {"health"}
+
+
 def test_four_routes_need_no_credentials(api, path_of):
     assert_all_are(200, statuses(api.anonymous(), path_of, [r for r in ROUTES if r.path in OPEN]))
     guarded = [route for route in ROUTES if route.path not in OPEN]

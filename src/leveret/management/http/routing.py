@@ -83,6 +83,7 @@ class Route:
     # this path's fixed word could be taken for one.
     alias_of: str | None = None
     checks_query: bool = True  # False for a plugin's route that does not list its parameters.
+    tag: str = ""  # Its group in the OpenAPI document, if that is not its module's name.
 
     def is_dry_run(self) -> bool:
         return self.has_dry_run and self.path.startswith(DRY_RUN_PREFIX)
@@ -115,12 +116,18 @@ class Route:
 class Routes(list[Route]):
     """A module's list of routes."""
 
+    def __init__(self, routes: Iterable[Route] = (), *, tag: str = "") -> None:
+        super().__init__(routes)
+        self._tag = tag
+
     def add(self, target: str, right: Right, **options: Any) -> Callable[[_H], _H]:
         """Return a decorator that registers a handler. `target` is as in "GET /api/queues"."""
 
         def register(handler: _H) -> _H:
             method, path = target.split()
-            self.extend(Route(method, path, right, handler, **options).with_dry_run())
+            self.extend(
+                Route(method, path, right, handler, tag=self._tag, **options).with_dry_run()
+            )
             return handler
 
         return register

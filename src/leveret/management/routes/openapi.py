@@ -116,7 +116,7 @@ def _operation(route: Route, schemas: _Schemas) -> Table:
         "operationId": re.sub(r"\W+", "_", f"{route.method.lower()} {route.path}").strip("_"),
         "summary": ("Only say what this would do: " if route.is_dry_run() else "")
         + route.summary(),
-        "tags": [route.handler.__module__.rpartition(".")[2]],
+        "tags": [route.tag or route.handler.__module__.rpartition(".")[2]],
         "security": [{"basic": []}, {"bearer": []}, *([{}] if route.right is Right.ANYONE else [])],
         "x-user-tags": list(route.right.value),
         "parameters": [

@@ -18,7 +18,7 @@ from leveret.runtime.future import Future
 _PERMISSION = "/api/permissions/{vhost}/{user}"
 _TOPICS = "/api/topic-permissions/{vhost}/{user}"
 
-routes = Routes()
+routes = Routes(tag="users")
 
 
 def _grantee(call: Call) -> tuple[users.User, str]:

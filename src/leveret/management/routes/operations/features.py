@@ -47,7 +47,7 @@ _DEPRECATED = {
     ),
 }
 
-routes = Routes()
+routes = Routes(tag="node")
 
 
 class FeatureFlag(Struct):

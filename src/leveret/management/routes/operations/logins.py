@@ -6,7 +6,7 @@ from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, listed
 from leveret.management.http.routing import Right, Routes
 
-routes = Routes()
+routes = Routes(tag="node")
 
 
 class LoginAttempts(Struct):

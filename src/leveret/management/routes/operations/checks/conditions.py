@@ -17,7 +17,7 @@ from leveret.management.routes.operations.checks.answers import Healthy, failed
 
 _ETCD_OUTAGES = ("etcd_unavailable", "etcd_alarm")
 
-routes = Routes()
+routes = Routes(tag="health")
 
 
 @routes.add("GET /api/health/conditions", Right.MANAGEMENT, query=("severity", "ignore"))

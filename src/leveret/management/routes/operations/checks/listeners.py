@@ -29,7 +29,7 @@ _SPELLINGS = {
     "clustering": "cli|distribution",
 }
 
-routes = Routes()
+routes = Routes(tag="health")
 
 
 def _ports(call: Call) -> list[tuple[str, int]]:

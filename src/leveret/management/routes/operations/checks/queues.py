@@ -21,7 +21,7 @@ from leveret.message.table import encode_table
 _TEST_QUEUE = "aliveness-test"
 _LEADERLESS = "GET /api/health/checks/quorum-queues-without-elected-leaders"
 
-routes = Routes()
+routes = Routes(tag="health")
 
 
 @routes.add("GET /api/aliveness-test/{vhost}", Right.MANAGEMENT)
