@@ -108,6 +108,24 @@ def test_a_transaction_commits_on_the_owner_node_or_not_at_all(cluster, at):
     assert left_in(cluster.nodes[0], "in", "out") == [[b"1"], [b"first", b"0"]]
 
 
+def test_a_receipt_covers_the_acks_from_before_a_queue_was_moved(cluster, at):
+    api, old = Api(cluster.nodes[1].http_url), cluster.nodes[0]
+    at(0).send("/queue/moved", b"before")
+    client = at(1)
+    client.subscribe("/queue/moved", ack="client-individual")
+    client.cast("ACK", id=client.message()["ack"])
+
+    api.post("queues/%2F/moved/relocate", node="n2")
+    wait_until(lambda: api.get("queues/%2F/moved")["members"] == ["n2"])
+    old.stop()
+
+    try:
+        client.send("/queue/moved", b"after")
+        assert client.message().body == b"after"
+    finally:
+        old.start()
+
+
 def test_no_receipt_confirms_what_a_lost_node_has_not_stored(cluster, at):
     owner = cluster.nodes[0]
     at(0).send("/queue/q", b"acked", b"unacked", persistent="true")

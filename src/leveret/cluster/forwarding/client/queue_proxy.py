@@ -107,7 +107,7 @@ class QueueProxy(QueueBackend):
             self._failover.forget_leader()
         self._subqueue.requeue_all()  # This makes acks of earlier deliveries stale.
         for consumer in list(self._consumers):
-            consumer.close()
+            consumer.leave_old_leader()
         for subscription in list(self._queue.consumers.all):
             if isinstance(subscription, Subscription) and _cancels_on_failover(subscription):
                 self._cancel_consumer(subscription)

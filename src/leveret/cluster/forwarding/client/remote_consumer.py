@@ -67,6 +67,7 @@ class RemoteConsumer(ConsumerFrameHandler):
         self._window = CreditWindow(limits.windows)
         self._delivered_tag: i64 = 0  # The owner's tag of the last delivery given to the client.
         self._unsettled: i64 = 0
+        self._last_sync: Future | None = None  # Covers all its acks, once the leader has changed.
         self._sent_prefetch: i64 = 0
         self._is_report_due = False
         self._stall_timer: Timer | None = None  # Made when a delivery first has to wait.
@@ -175,6 +176,8 @@ class RemoteConsumer(ConsumerFrameHandler):
             self._close_if_idle()
 
     def sync(self) -> Future:
+        if self._last_sync is not None:
+            return self._last_sync
         request_id, is_replicated = self.peer.new_id(), self._address.queue.is_replicated
         frames.write_sync(
             self._writer.begin(), request_id, self._queue_key, is_replicated=is_replicated
@@ -289,6 +292,12 @@ class RemoteConsumer(ConsumerFrameHandler):
         request_id = self.peer.new_id()
         frames.write_close(self._writer.begin(), request_id, self.id, self._delivered_tag)
         return _when_answered(self.peer.reply_to(request_id))
+
+    def leave_old_leader(self) -> None:
+        """Close, and ask now whether the acks are stored, since that node may be about to stop."""
+        if self._delivered_tag and not self._unsettled and not self.ended:
+            self._last_sync = self.sync()
+        self.close()
 
     def on_cancelled(self) -> None:
         if self._address.can_fail_over():

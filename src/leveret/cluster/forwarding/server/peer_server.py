@@ -218,6 +218,8 @@ class PeerServer(ServerHandler):
         queue = self._queues.find(queue_key)
         if queue is not None:
             return await _after(queue.backlog.committed())
+        if queue_key in self._queues.last_commits:
+            return await _after(self._queues.last_commits[queue_key])
         if is_replicated or queue_key in self._queues.replicated_ids:
             raise not_found("the queue has changed its leader")
         return await _after(self._broker.record_store.committed())

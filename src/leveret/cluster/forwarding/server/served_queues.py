@@ -1,8 +1,11 @@
 """The queues that this node serves to the others."""
 
-from typing import final
+from typing import Final, final
 
 from leveret.broker.queue.queue import Queue
+from leveret.runtime.future import Future
+
+_LAST_COMMITS_MAX: Final = 16_384
 
 
 @final
@@ -16,6 +19,8 @@ class ServedQueues:
         self.replicated_ids: set[int] = set()
         self._led_by_key: dict[int, Queue] = {}
         self._key_by_id: dict[int, int] = {}
+        # By key, the last commit of each recent epoch that ended here with nothing left to ack.
+        self.last_commits: dict[int, Future] = {}
 
     def find(self, queue_key: int) -> Queue | None:
         return self.by_id.get(queue_key) or self._led_by_key.get(queue_key)
@@ -38,4 +43,11 @@ class ServedQueues:
         queue_key = self._key_by_id.pop(queue.id, None)
         if queue_key is not None:
             del self._led_by_key[queue_key]
+            if queue.backlog.replicator is not None and not queue.unacked:
+                self._remember_last_commit(queue_key, queue.backlog.committed())
         return queue_key
+
+    def _remember_last_commit(self, queue_key: int, commit: Future) -> None:
+        self.last_commits[queue_key] = commit
+        if len(self.last_commits) > _LAST_COMMITS_MAX:
+            del self.last_commits[next(iter(self.last_commits))]
