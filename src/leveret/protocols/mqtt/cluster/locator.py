@@ -22,7 +22,8 @@ SessionKey = tuple[str, str]  # A virtual host, and a client id.
 # These ranks are lower than any session's, which is the time of its last CONNECT.
 _ABSENT, _CLAIMED = -2, -1
 _LEADER_SECONDS = 8  # How long a connection waits for a failover. CONNECT may take 10 s in all.
-_POLL_SECONDS = 0.05
+_POLL_SECONDS_MIN = 0.02
+_POLL_SECONDS_MAX = 0.5
 
 
 class SessionLocator:
@@ -54,7 +55,11 @@ class SessionLocator:
 
     async def node_of(self, key: SessionKey) -> str:
         """Return the node for a session that this node has claimed, and end outdated copies."""
-        await self._wait_for_leader(key)
+        try:
+            async with asyncio.timeout(_LEADER_SECONDS):
+                await self._wait_for_leader(key)
+        except TimeoutError:
+            raise unavailable(f"the session of '{key[1]}' has no leader within reach") from None
         own, nodes = self._peers.name, self._peers.reachable()
         answers = await asyncio.gather(*[self._ask(node, key) for node in nodes])
         ranks = dict(zip(nodes, answers, strict=True))
@@ -84,14 +89,12 @@ class SessionLocator:
 
     async def _wait_for_leader(self, key: SessionKey) -> None:
         """Wait until a reachable node serves the session's queue, if that is replicated."""
-        now = asyncio.get_running_loop().time
-        give_up_at = now() + _LEADER_SECONDS
+        pause = _POLL_SECONDS_MIN
         while (queue := self._queue(key, 1)) is not None and queue.is_replicated:
             if queue.is_local() or await self._is_leader(queue.owner_node, key):
                 return
-            if now() > give_up_at:
-                raise unavailable(f"the session of '{key[1]}' has no leader that can be reached")
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(pause)
+            pause = min(1.5 * pause, _POLL_SECONDS_MAX)  # Thousands of clients may be waiting.
 
     async def _is_leader(self, node: str, key: SessionKey) -> bool:
         try:
