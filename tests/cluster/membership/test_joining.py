@@ -93,12 +93,7 @@ def test_the_script_behind_make_cluster(tmp_path):
     command = tmp_path / "leveret"
     command.write_text(f'#!/bin/sh\nexec "{sys.executable}" -m leveret "$@"\n')
     command.chmod(0o700)
-    ports = {
-        "AMQP_PORT": 0,
-        "HTTP_PORT": 0,
-        "ETCD_PORT": free_port(),
-        "ETCD_PEER_PORT": free_port(),
-    }
+    ports = {"AMQP_PORT": 0, "HTTP_PORT": 0, "CLUSTER_PORT": free_port(count=9)}
     with subprocess.Popen(
         [Path(__file__).parents[3] / "scripts/cluster"],
         env=environment(LEVERET=command, TMPDIR=tmp_path, **ports),
