@@ -149,6 +149,10 @@ class LoopHost:
 
     def _handle_uncaught(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         error = context.get("exception")
+        if context["message"] == "Fatal error on SSL protocol" and "handler is closed" in str(
+            error
+        ):
+            return  # uvloop goes on with TLS after a connection was given up or reset.
         if error is None or not stop_if_fatal(self.scheduler, error):
             loop.default_exception_handler(context)
 

@@ -10,6 +10,7 @@ import shutil
 import socket
 import subprocess
 from itertools import chain, repeat
+from pathlib import Path
 
 from leveret.cluster.builtin_etcd.addresses import client_url, peer_url
 from leveret.cluster.builtin_etcd.directory import EtcdDirectory
@@ -28,6 +29,17 @@ _WATCHDOG = "trap '' HUP INT TERM; read _; kill -9 0"
 _TOO_OLD = ("incompatible with current running cluster", "downgrade")  # In etcd's last words.
 
 _log = logging.getLogger("leveret.cluster")
+_watchdog_inputs: set[int] = set()  # File descriptors.
+
+
+def _leave_watchdogs_to_parent() -> None:
+    """In a forked child of a program that embeds the node, release what would keep etcd alive."""
+    while _watchdog_inputs:
+        with Path(os.devnull).open("wb") as null_device:
+            os.dup2(null_device.fileno(), _watchdog_inputs.pop(), inheritable=False)
+
+
+os.register_at_fork(after_in_child=_leave_watchdogs_to_parent)
 
 
 class EtcdProcess:
@@ -110,6 +122,9 @@ class EtcdProcess:
             # The watchdog comes first, so that etcd is never without it. Their process group also
             # keeps Ctrl-C from them, which leaves it to this node to stop them.
             watchdog = _spawn(children, ["/bin/sh", "-c", _WATCHDOG], 0, subprocess.PIPE)
+            assert watchdog.stdin is not None
+            _watchdog_inputs.add(watchdog.stdin.fileno())
+            children.callback(_watchdog_inputs.discard, watchdog.stdin.fileno())
             with self._directory.log.open("ab") as log:
                 log_start = log.tell()
                 etcd = _spawn(children, command, watchdog.pid, subprocess.DEVNULL, log.fileno())

@@ -111,6 +111,8 @@ class ClusterObserver:
     def _observe_etcd_members(self, found: Observations) -> None:
         etcd = self._cluster.builtin_etcd
         view = ClusterView([], [], 0) if etcd is None else etcd.view()
+        if not view.has_quorum():  # That is `etcd_unavailable`, and no member's fault is known.
+            return
         problems = {each.node: each.problem for each in view.voters() if each.node and each.problem}
         own_problem = "" if etcd is None else etcd.local_problem()
         if own_problem and self._members.local_name in problems:
