@@ -24,6 +24,8 @@ class BrokerProcess:
         ports = {"amqp_port": 0, "http_port": 0, "metrics_port": "off"}
         self.settings = {"data_dir": data_dir, **ports, **settings}
         self.variables = {}  # Further ones, under their full names.
+        self.launcher = []  # A command that execs the broker's, as in another namespace.
+        self.start_seconds = DEADLINE_S
         self.url = None
         self.port = None
         self.http_url = None
@@ -49,7 +51,7 @@ class BrokerProcess:
         assert self._process is None, "the broker is already running"
         with self._log_path.open("ab") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "leveret", "serve"],
+                [*self.launcher, sys.executable, "-m", "leveret", "serve"],
                 env=self._environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -96,7 +98,9 @@ class BrokerProcess:
 
     def _read_ready_line(self):
         stdout = self._process.stdout
-        while select.select([stdout], [], [], DEADLINE_S)[0] and (line := stdout.readline()):
+        while select.select([stdout], [], [], self.start_seconds)[0] and (
+            line := stdout.readline()
+        ):
             if ready := READY_LINE.search(line.decode()):
                 return ready
         return None

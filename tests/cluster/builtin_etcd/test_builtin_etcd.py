@@ -1,113 +1,132 @@
-"""Nodes with seeds form one cluster, and look after its etcd."""
+"""Nodes with seeds form one cluster, and look after its etcd. `make faults-etcd` tries more."""
 
 import base64
 import shutil
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
-import psutil
 import pytest
 
+from tests.cli.commands import Ctl
 from tests.cluster.builtin_etcd.harness import (
     SeededCluster,
     ask_etcd,
     etcd_of,
+    has_ended,
+    launch,
     members_seen_by,
+    put,
+    stop_waiting,
+    take,
     tls_of,
     wait_for_members,
 )
+from tests.management.client import Api
+from tests.management.health.outputs import conditions, eventually, expect, expect_end
 from tests.support.operator import Operator
 from tests.support.process import BrokerProcess
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.leveret_only
 
-QUORUM = {"x-queue-type": "quorum"}
+CRITICAL = "health/checks/node-is-quorum-critical"
 
 
-def put(node, queue, body):
-    with node.connect() as connection:
-        channel = connection.channel()
-        channel.queue_declare(queue, durable=True, arguments=QUORUM)
-        channel.confirm_delivery()
-        channel.basic_publish("", queue, body)
-
-
-def take(node, queue):
-    with node.connect() as connection:
-        return connection.channel().basic_get(queue, auto_ack=True)[2]
-
-
-def launch(threads, node, awaited_log):
-    """Start a node that must wait for others, and return the future of its start."""
-    seen = node.log().count(awaited_log) if node.url else 0
-    started = threads.submit(node.start)
-    wait_until(lambda: node.is_running)
-    node.wait_for_log(awaited_log, times=seen + 1)
-    return started
-
-
-def has_ended(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
-
-
-def test_the_seed_with_data_founds_the_cluster_though_it_starts_last(tmp_path):
-    with SeededCluster(tmp_path) as cluster, ThreadPoolExecutor() as threads:
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """Three nodes, which each test leaves running. The last to start has brought a user."""
+    folder = tmp_path_factory.mktemp("with space")
+    with ThreadPoolExecutor() as threads, SeededCluster(folder, lease=4, zone="east") as cluster:
         first, second, last = cluster.nodes
         with BrokerProcess(last.data_dir) as single:
             Operator(single).put("users/kept", {"password": "p", "tags": ""})
         waiting = [launch(threads, node, "needs every seed") for node in (second, first)]
         assert etcd_of(first) is None
         assert etcd_of(second) is None
-
         last.start()
         for started in waiting:
             started.result()
-
-        assert members_seen_by(first).keys() == {"n1", "n2", "n3"}
-        assert Operator(first).request("GET", "users/kept")[0] == 200
-        with pytest.raises(OSError, match=r"(?i)certificate|EOF|reset|closed|pipe"):
-            ask_etcd(first, "cluster/member/list", tls_of(first, has_certificate=False))
+        yield cluster
 
 
-def test_a_member_dies_with_its_node_and_is_replaced_if_its_disk_is_lost(tmp_path):
-    with SeededCluster(tmp_path, lease=3) as cluster:
-        first, second, third = cluster.nodes
-        cluster.start(*cluster.nodes)
-        before, etcd = members_seen_by(second), etcd_of(first)
-        put(second, "orders", b"kept")
-
-        first.kill()
-        wait_until(lambda: has_ended(etcd))
-        put(third, "while down", b"too")
-        shutil.rmtree(first.data_dir)
-        first.start()
-
-        after = members_seen_by(second)
-        assert after.keys() == before.keys()
-        assert [name for name in after if after[name] != before[name]] == ["n1"]
-        crashed = etcd_of(second)
-        crashed.kill()
-        wait_until(lambda: etcd_of(second) not in (None, crashed))
-        assert (take(first, "orders"), take(first, "while down")) == (b"kept", b"too")
+def test_the_seed_with_data_founds_the_cluster_though_it_starts_last(cluster):
+    first = cluster.nodes[0]
+    assert members_seen_by(first).keys() == {"n1", "n2", "n3"}
+    assert Operator(first).request("GET", "users/kept")[0] == 200
+    with pytest.raises(OSError, match=r"(?i)certificate|EOF|reset|closed|pipe"):
+        ask_etcd(first, "cluster/member/list", tls_of(first, has_certificate=False))
 
 
-def test_two_seeds_that_have_lost_their_disks_form_no_second_cluster(tmp_path):
-    with ThreadPoolExecutor() as threads, SeededCluster(tmp_path) as cluster:
-        cluster.start(*cluster.nodes)
-        for node in cluster.nodes:
-            node.kill()
-        for node in cluster.nodes[:2]:
-            shutil.rmtree(node.data_dir)
-            launch(threads, node, "needs every seed")
+def test_a_member_that_hangs_is_reported_and_restarted(cluster):
+    first, second, _ = cluster.nodes
+    hung = etcd_of(second)
 
-        assert [etcd_of(node) for node in cluster.nodes[:2]] == [None, None]
+    hung.suspend()
+
+    first.wait_for_log(
+        "Nodes whose member of etcd is down, so that etcd survives fewer failures: n2."
+    )
+    second.wait_for_log("Restarting this node's etcd, because it hangs")
+    wait_until(lambda: has_ended(hung))
+    expect_end(first, "etcd_members_down")
 
 
-def test_members_follow_the_nodes_and_their_zones(tmp_path):
+def test_a_member_dies_with_its_node_and_is_replaced_if_its_disk_is_lost(cluster):
+    first, second, third = cluster.nodes
+    before, etcd = members_seen_by(second), etcd_of(third)
+    put(second, "orders", b"kept")
+    api = Api(first.http_url)
+    eventually(lambda: api.status("GET", CRITICAL) == 200)
+
+    third.kill()
+    wait_until(lambda: has_ended(etcd))
+    put(first, "while down", b"too")
+    assert expect(first, "etcd_members_down")["parameters"] == {"nodes": "n3"}
+    assert "etcd would have no quorum" in api.send("GET", CRITICAL).json["reason"]
+    status = Ctl("--data-dir", second.data_dir)("cluster_status")
+    assert "Node: n3, role: down" in status
+    assert "role: leader, version: 3." in status
+    assert "Node: n3, zone: east" in status
+    shutil.rmtree(third.data_dir)
+    third.start()
+
+    after = members_seen_by(second)
+    assert after.keys() == before.keys()
+    assert [name for name in after if after[name] != before[name]] == ["n3"]
+    expect_end(first, "etcd_members_down")
+    crashed = etcd_of(second)
+    crashed.kill()
+    wait_until(lambda: etcd_of(second) not in (None, crashed))
+    assert (take(third, "orders"), take(third, "while down")) == (b"kept", b"too")
+
+
+def test_a_stopped_cluster_is_not_founded_again_and_takes_a_new_secret(cluster):
+    put(cluster.nodes[0], "payments", b"kept")
+    for node in cluster.nodes:
+        node.kill()
+    pair = cluster.nodes[:2]
+    disks = [node.data_dir.rename(node.data_dir.with_suffix(".away")) for node in pair]
+    with ThreadPoolExecutor() as threads:
+        waiting = [launch(threads, node, "needs every seed") for node in pair]
+        running = [etcd_of(node) for node in pair]
+        for node, started in zip(pair, waiting, strict=True):
+            stop_waiting(node, started)
+    assert running == [None, None]
+
+    for node, disk in zip(pair, disks, strict=True):
+        shutil.rmtree(node.data_dir)
+        disk.rename(node.data_dir)
+    for node in cluster.nodes:
+        node.settings["cluster_secret"] = "another secret that is long enough"
+    cluster.start(*cluster.nodes)
+
+    assert take(cluster.nodes[2], "payments") == b"kept"
+    assert Operator(cluster.nodes[1]).request("GET", "users/kept")[0] == 200
+    assert "wrong secret" in cluster.add().refusal()
+    cluster.nodes.pop()
+
+
+def test_members_follow_the_nodes_and_their_zones_down_to_one(tmp_path):
     with SeededCluster(tmp_path, zone="east") as cluster:
         first, second, third = cluster.nodes
         cluster.start(*cluster.nodes)
@@ -116,6 +135,7 @@ def test_members_follow_the_nodes_and_their_zones(tmp_path):
 
         first.stop()
         Operator(second).delete("nodes/n1")
+        assert "n1" not in members_seen_by(second)
         wait_for_members(second, third, spare)
 
         west = cluster.add(zone="west", cluster_seeds=f"127.0.0.1:{spare.settings['cluster_port']}")
@@ -125,21 +145,12 @@ def test_members_follow_the_nodes_and_their_zones(tmp_path):
         put(spare, "orders", b"still served")
         assert take(west, "orders") == b"still served"
 
-
-def test_a_stopped_cluster_starts_again_with_a_new_secret_and_refuses_the_old_one(tmp_path):
-    with SeededCluster(tmp_path) as cluster:
-        cluster.start(*cluster.nodes)
-        Operator(cluster.nodes[0]).put("users/kept", {"password": "p", "tags": ""})
-        put(cluster.nodes[0], "orders", b"kept")
-        for node in cluster.nodes:
-            node.kill()
-            node.settings["cluster_secret"] = "another secret that is long enough"
-
-        cluster.start(*cluster.nodes)
-
-        assert take(cluster.nodes[2], "orders") == b"kept"
-        assert Operator(cluster.nodes[1]).request("GET", "users/kept")[0] == 200
-        assert "wrong secret" in cluster.add().refusal()
+        for node in (spare, second, third):
+            node.stop()
+            Operator(west).delete(f"nodes/{node.name}")
+        assert members_seen_by(west).keys() == {"n5"}
+        put(west, "alone", b"served")
+        eventually(lambda: not [name for name in conditions(west) if name.startswith("etcd")])
 
 
 def test_a_full_etcd_is_compacted_and_its_alarm_is_cleared(tmp_path):

@@ -15,7 +15,8 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from leveret.server.build import version_line
-from tests.cluster.faults.kinds import KINDS
+from tests.cluster.faults.kinds import KINDS, NEEDS
+from tests.cluster.faults.rig import SETUPS
 from tests.cluster.faults.run import run, schedule
 
 
@@ -25,10 +26,19 @@ def main():
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=random.randrange(1_000_000))
     parser.add_argument("--lease", type=int, default=2, help="in seconds; a broker's default is 10")
+    parser.add_argument(
+        "--setup",
+        choices=SETUPS,
+        default="proxies",
+        help="proxies: an etcd of its own, and partitions in proxies; builtin: the built-in etcd,"
+        " and no partitions; namespaces: the built-in etcd in network namespaces, as root",
+    )
     options = parser.parse_args()
-    if unknown := set(options.kinds) - set(KINDS):
-        parser.error(f"no such kind: {', '.join(unknown)}")
-    names = schedule(options.seed, options.faults, options.kinds or list(KINDS))
+    features = {None, *SETUPS[options.setup][1]}
+    possible = [name for name in KINDS if NEEDS.get(name) in features]
+    if unknown := set(options.kinds) - set(possible):
+        parser.error(f"no such kind in this setup: {', '.join(unknown)}")
+    names = schedule(options.seed, options.faults, options.kinds or possible)
     folder, began = Path(tempfile.mkdtemp(prefix="leveret-faults-")), time.monotonic()
     print(f"{version_line()}, seed {options.seed}, lease {options.lease} s, in {folder}")
 
@@ -37,7 +47,7 @@ def main():
 
     out = sys.stdout
     with redirect_stdout(None):  # A cluster prints all its logs when it fails.
-        history, outages = run(folder, options.seed, names, options.lease, report)
+        history, outages = run(folder, options.seed, names, options.lease, report, options.setup)
     shutil.rmtree(folder)
     print(f"\n{'Seconds until confirms resumed':32} {'faults':>6} {'median':>7} {'worst':>7}")
     for name in [name for name in KINDS if name in outages]:

@@ -46,7 +46,7 @@ class _Worker:
         self._clapper.send(b"!")
 
     def _run(self):
-        address = "127.0.0.1", self.node.settings["amqp_port"]
+        address = self.node.settings.get("bind", "127.0.0.1"), self.node.settings["amqp_port"]
         while not self._is_stopping:
             try:
                 with socket.create_connection(address, 1) as link:

@@ -19,15 +19,16 @@ from leveret.storage.store import Store
 from tests.support.manual import ManualHost
 
 
-def copy_of(node, parent):
-    target = parent / f"{node.name}.copy"
-    return shutil.copytree(node.data_dir, target, ignore=lambda *_: [layout.CONTROL_SOCKET])
+def copy_of(node, parent, *left_out):
+    target, ignored = parent / f"{node.name}.copy", [layout.CONTROL_SOCKET, *left_out]
+    return shutil.copytree(node.data_dir, target, ignore=lambda *_: ignored)
 
 
 def replicas_in(node):
     """Return each replica's message count and hash, by replica id."""
     with tempfile.TemporaryDirectory() as scratch:
-        folder = copy_of(node, Path(scratch))  # Recovery writes, and the node should do its own.
+        # Recovery writes, and the node should do its own.
+        folder = copy_of(node, Path(scratch), layout.ETCD)
         host = ManualHost()
         with (
             closing(LocalDisk(folder)) as disk,
@@ -80,6 +81,13 @@ def flip_a_bit(node, random):
     with path.open("r+b") as file:
         byte = os.pread(file.fileno(), 1, at)[0]
         os.pwrite(file.fileno(), bytes([byte ^ 1 << random.randrange(8)]), at)
+
+
+def damage_etcd(node, random):
+    """Overwrite the start of the Raft log or of the database of the node's member of etcd."""
+    member = node.data_dir / layout.ETCD / "data/member"
+    with random.choice([max(member.glob("wal/*.wal")), member / "snap/db"]).open("r+b") as file:
+        file.write(random.randbytes(1 << 17))
 
 
 def _some_file(node, random):

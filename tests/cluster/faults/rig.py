@@ -4,9 +4,11 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from tests.cluster.faults.clients import Consumer, Publisher
+from tests.cluster.faults.clusters import LoopbackCluster, NamespaceCluster
 from tests.cluster.faults.directories import replicas_in
 from tests.cluster.faults.history import History
 from tests.cluster.harness import Cluster
@@ -15,6 +17,12 @@ from tests.support.messaging import QUORUM, depth
 from tests.support.restarting import Faults
 from tests.support.waiting import DEADLINE_S
 
+# By name, the class of a cluster, and what it offers to the faults.
+SETUPS = {
+    "proxies": (partial(Cluster, proxied=True, etcd_size=3), {"network"}),
+    "builtin": (LoopbackCluster, {"builtin"}),
+    "namespaces": (NamespaceCluster, {"builtin", "network"}),
+}
 _TYPES = {"quorum": QUORUM, "mirrored": {}}
 _KEPT = "kept"  # These have no consumer until the end, so replicas have something to compare.
 
@@ -30,12 +38,14 @@ def expect(what, obstacle, pause=0.02):
 class Rig:
     """Three nodes, each with publishers to every queue, and each the first leader of some."""
 
-    def __init__(self, folder, random, lease):
+    def __init__(self, folder, random, lease, setup="proxies"):
         self.random = random
         self.lease = lease
         self.history = History()
+        make_cluster, features = SETUPS[setup]
+        self.is_etcd_builtin = "builtin" in features
         # Little memory, so that messages reach segment files.
-        self.cluster = Cluster(folder, 3, lease, True, 3, message_memory_bytes=1 << 20)
+        self.cluster = make_cluster(folder, 3, lease, message_memory_bytes=1 << 20)
         self.nodes = self.cluster.nodes
         self.disks = _give_faulty_disks(folder, self.nodes)
         self.queues, self.publishers, self.consumers = [], [], []
@@ -131,6 +141,8 @@ class Rig:
             groups = self.cluster.groups()  # A dead in-sync replica would be dropped by now.
             if all(groups[q] == before[q] and len(groups[q].in_sync) == 3 for q in self.queues):
                 break
+        if self.is_etcd_builtin:
+            expect("etcd's members did not return", self._nodes_without_voter)
         for client in self.publishers + self.consumers:
             assert client.node not in self._spared or not client.losses, (
                 f"a client of {client.queues} on {client.node.name} was cut off: {client.losses}"
@@ -181,6 +193,10 @@ class Rig:
                 self._start_worker(
                     self.consumers, Consumer(self.history, node, f"{kind}-{node.name}")
                 )
+
+    def _nodes_without_voter(self):
+        nodes = Api(self.nodes[0].http_url).get("nodes?columns=name,etcd_role")
+        return [node for node in nodes if node["etcd_role"] not in ("leader", "follower")]
 
     def _start_worker(self, clients, client):
         clients.append(client.start())

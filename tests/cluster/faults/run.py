@@ -16,10 +16,10 @@ def schedule(seed, count, names):
     return [name for names in rounds for name in names][:count]
 
 
-def run(folder, seed, names, lease, report=print):
+def run(folder, seed, names, lease, report=print, setup="proxies"):
     """Inject the faults. Return the history, and by kind the seconds until confirms resumed."""
     outages = defaultdict(list)
-    with Rig(folder, Random(seed), lease) as rig:
+    with Rig(folder, Random(seed), lease, setup) as rig:
         for number, name in enumerate(names, 1):
             report(f"{number:4} {name:32}", end="")
             rig.outage = 0

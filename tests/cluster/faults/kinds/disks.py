@@ -3,18 +3,21 @@
 import shutil
 
 from tests.cluster.faults import directories
-from tests.cluster.faults.kinds.steps import kill, kill_and_restart, kind, pause_randomly
+from tests.cluster.faults.kinds.steps import kill, kill_and_restart, kind, needs, pause_randomly
 
 
 def _damage(rig, victim, spoil):
     """Damage a node's disk and then kill another node, which leaves one intact replica."""
+    groups = rig.cluster.groups()
     if rig.random.random() < 0.5:
         kill(rig, *rig.nodes)  # So that etcd still lists the damaged replicas as in sync.
     else:
         kill(rig, victim)
         rig.expect_service(rig.others(victim))
+    if not rig.is_etcd_builtin or any(node.is_running for node in rig.nodes):
+        groups = rig.cluster.groups()
     # A busy machine can leave a mirrored queue with only one replica for a moment.
-    if all(set(group.in_sync.values()) != {victim.name} for group in rig.cluster.groups().values()):
+    if all(set(group.in_sync.values()) != {victim.name} for group in groups.values()):
         spoil(victim, rig.random)
     rig.cluster.start(*[node for node in rig.others(victim) if not node.is_running])
     try:
@@ -50,6 +53,12 @@ def truncate_a_file(rig):
 @kind
 def flip_a_bit(rig):
     _damage_and_repair(rig, directories.flip_a_bit)
+
+
+@kind
+@needs("builtin")
+def damage_etcd(rig):
+    _damage(rig, rig.random.choice(rig.nodes), directories.damage_etcd)
 
 
 @kind

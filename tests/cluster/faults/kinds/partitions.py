@@ -2,7 +2,7 @@
 
 import time
 
-from tests.cluster.faults.kinds.steps import kill, kind, pause_randomly
+from tests.cluster.faults.kinds.steps import kill, kind, needs, pause_randomly
 from tests.cluster.faults.rig import expect
 
 
@@ -14,12 +14,14 @@ def _partition(rig, victim, cut, served):
 
 
 @kind
+@needs("network")
 def isolate_leader(rig):
     victim = rig.leader()
     _partition(rig, victim, lambda: rig.cluster.isolate(victim), rig.others(victim))
 
 
 @kind
+@needs("network")
 def cut_leader_from_peers(rig):
     """Cut a node off from the other nodes, but not from etcd."""
     victim = rig.leader()
@@ -28,6 +30,7 @@ def cut_leader_from_peers(rig):
 
 
 @kind
+@needs("network")
 def cut_one_way(rig):
     victim = rig.random.choice(rig.nodes)
     sides = rig.random.sample([[victim], rig.others(victim)], 2)
@@ -35,6 +38,7 @@ def cut_one_way(rig):
 
 
 @kind
+@needs("network")
 def cut_one_link(rig):
     """Cut only the link between two nodes, so that the third reaches every leader."""
     first, second, third = rig.random.sample(rig.nodes, 3)
@@ -46,6 +50,7 @@ def cut_one_link(rig):
 
 
 @kind
+@needs("network")
 def reset_connections(rig):
     rig.before_fault()
     rig.cluster.network.reset()
@@ -56,6 +61,7 @@ def reset_connections(rig):
 
 
 @kind
+@needs("network")
 def cut_leader_from_etcd(rig):
     """Cut a node off from etcd until it has lost its queues, and compact past its watch."""
     victim, cluster = rig.leader(), rig.cluster
@@ -75,6 +81,7 @@ def cut_leader_from_etcd(rig):
 
 
 @kind
+@needs("network")
 def delay_a_swap(rig):
     """Delay a leader's proposals until it has given up on them, and its follower is back."""
     leader, cluster = rig.leader(), rig.cluster
@@ -107,7 +114,10 @@ def stop_etcd(rig):
 def kill_etcd_member_and_leader(rig):
     victim, member = rig.leader(), rig.random.choice(rig.cluster.etcd.members)
     member.stop()
+    if rig.is_etcd_builtin:  # The leader's own member dies too, so this one must come back.
+        member.start()
     kill(rig, victim)
     rig.expect_service(rig.others(victim))
-    member.start()
+    if not rig.is_etcd_builtin:
+        member.start()
     victim.start()

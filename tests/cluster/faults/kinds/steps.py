@@ -1,11 +1,20 @@
 import time
 
 KINDS = {}
+NEEDS = {}  # By kind: "network" for one that can be cut, or "builtin" for the built-in etcd.
 
 
 def kind(fault):
     KINDS[fault.__name__.replace("_", "-")] = fault
     return fault
+
+
+def needs(feature):
+    def note(fault):
+        NEEDS[fault.__name__.replace("_", "-")] = feature
+        return fault
+
+    return note
 
 
 def kill(rig, *victims):
