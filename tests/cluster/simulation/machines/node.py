@@ -12,6 +12,8 @@ from tests.cluster.simulation.machines.process import (
 from tests.storage.simulation.disk import SimulatedDisk
 
 _RESTART_SECONDS = 0.3
+# The zones of nodes a, b and c. Two that share one make a policy's two mirrors move.
+_ZONE_LAYOUTS = [("", "", "")] * 3 + ["xxy", "xyx", "yxx", "xyz", ("x", "x", "")]
 
 
 class Node:
@@ -22,6 +24,7 @@ class Node:
         self.world = world
         self.random = world.random_for(f"node {name}")
         self.machine = world.network.add_machine(name)
+        self.zone = world.random_for("zones").choice(_ZONE_LAYOUTS)["abc".index(name)]
         self.clock_ahead = 0  # By how many seconds its time of day is ahead.
         self.is_told_of_restore = False  # The setting `etcd_restored`, for its next start.
         self.lock = asyncio.Lock()  # Held by the fault that stops or freezes it.

@@ -174,6 +174,7 @@ class Process:
             advertised_host=node.machine.address,
             timing=Timing(node.world.lease),
             accepts_restored_etcd=node.is_told_of_restore,
+            zone=node.zone,
         )
 
     def _environment(self):
