@@ -196,3 +196,16 @@ def test_only_an_administrator_may_convert_or_move(api, channel):
     assert api.status("POST", "queues/%2F/theirs/relocate", {"node": "n1"}) == 204
     refusal = api.send("POST", "queues/%2F/theirs/relocate", {"node": "n2"}).refusal
     assert refusal[1].endswith("no node 'n2' in the cluster")
+
+
+def test_a_delivery_from_before_the_conversion_is_flagged_after_its_requeue(api, channel):
+    channel.queue_declare("requeued", durable=True)
+    publish(channel, "requeued", b"held")
+    held = get(channel, "requeued")
+    api.post("queues/%2F/requeued/convert")
+
+    channel.basic_nack(held.tag)
+
+    again = get(channel, "requeued", auto_ack=True)
+    assert (again.redelivered, again.properties.headers["x-delivery-count"]) == (True, 1)
+    channel.queue_delete("requeued")

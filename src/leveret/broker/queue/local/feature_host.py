@@ -205,6 +205,10 @@ class FeatureHost(
     def count_requeue(self, entry: QueueEntry, cause: RequeueCause) -> None:
         """Record a client's requeue. Call this after `requeue_move_reason`, and before any move."""
         self.open_loops().on_requeued(entry, self.scheduler.now_ms)
+        # The queue began to count after the delivery. Only the count flags a message that moves.
+        is_uncounted = self.options.counts_deliveries and not entry.deliveries
+        if is_uncounted and not (entry.is_stale() or entry.subqueue.dropped):
+            entry.subqueue.count_delivery(entry)
         if self._is_limited_failure(cause):
             entry.subqueue.count_failure(entry)
 
