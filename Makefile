@@ -7,7 +7,7 @@ VENV := .venv$(if $(filter 0,$(COMPILE)),-interpreted)
 INSTALL := $(VENV)/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 SOURCES := $(shell find src -type f -not -name '*.pyc' -not -path '*.egg-info/*') pyproject.toml setup.py constraints.txt
 
-.PHONY: run cluster test lint bench bounds growth simulate simulate-cluster simulate-copies simulate-replication faults installs clean
+.PHONY: run cluster test lint bench bounds growth failover saturation simulate simulate-cluster simulate-copies simulate-replication faults installs clean
 
 run: $(VENV)/.leveret
 	@exec $(VENV)/bin/leveret serve $(ARGS)
@@ -32,6 +32,12 @@ bounds: $(VENV)/.leveret $(VENV)/.test
 
 growth: $(VENV)/.leveret $(VENV)/.test
 	$(VENV)/bin/python -m benchmarks.growth $(ARGS)
+
+failover: $(VENV)/.leveret $(VENV)/.test
+	$(VENV)/bin/python -m benchmarks.failover $(ARGS)
+
+saturation: $(VENV)/.leveret $(VENV)/.test
+	$(VENV)/bin/python -m benchmarks.saturation $(ARGS)
 
 simulate: $(VENV)/.leveret $(VENV)/.test
 	$(VENV)/bin/python -m tests.storage.simulation $(or $(ARGS),--seeds 20000)

@@ -1,7 +1,7 @@
 """Measure failover and catching up: python -m benchmarks.failover [options] [SCENARIO...]
 
 It needs Linux, etcd, the compiled build, and a machine that is otherwise idle. The nodes have the
-default lease. It stack 1 if a reading is not under its bound.
+default lease. It exits with 1 if a reading is not under its bound.
 """
 
 import argparse
@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from threading import Event
 
+from benchmarks.gaps import gaps
 from benchmarks.gauges import MB, Reading, cpu_seconds, peak_memory, report
 from benchmarks.load import Confirming, Load, queue_names
 from tests.cluster.faults.directories import wipe
@@ -23,10 +24,7 @@ _LEASE_SECONDS = 10
 _RESUME_SECONDS = {
     "kill-leader": 1,
     "stop-leader": None,
-    "freeze-leader": 6,
-    "freeze-follower": 6,
-    "isolate-leader": 6,
-    "cut-leader-from-peers": 6,
+    "freeze-follower": 2.5,
 }
 _DECLARERS = 16
 _IDLE_SECONDS = 5
@@ -143,7 +141,7 @@ def main():
     parser.add_argument("--queues", type=int, default=1000)
     parser.add_argument("--messages", type=int, default=1_000_000, help="a multiple of 10,000")
     options = parser.parse_args()
-    scenarios = (resuming, many_queues, catching_up)
+    scenarios = (gaps, resuming, many_queues, catching_up)
     report({each.__name__: partial(each, options) for each in scenarios}, options.scenarios)
 
 

@@ -122,6 +122,16 @@ class EtcdProcess:
         """Return etcd's current revision."""
         return int(self.ask("kv/range", key=b"x")["header"]["revision"])
 
+    def written_at(self, prefix="/leveret/default/"):
+        """Return the revision of each key, but for `linked/`, which follows the nodes' load."""
+        found = self.ask("kv/range", key=prefix.encode(), range_end=prefix.encode() + b"\xff")
+        revisions = {base64.b64decode(kv["key"]): kv["mod_revision"] for kv in found.get("kvs", [])}
+        return {key: revision for key, revision in revisions.items() if b"/linked/" not in key}
+
+    def is_leader(self):
+        status = self.ask("maintenance/status")
+        return status["leader"] == status["header"]["member_id"]
+
     def values(self, prefix="/leveret/default/"):
         """Return the values under `prefix`, by the rest of their keys."""
         found = self.ask("kv/range", key=prefix.encode(), range_end=prefix.encode() + b"\xff")

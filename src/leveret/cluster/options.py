@@ -16,7 +16,7 @@ class Timing:
 
     @property
     def grace_period(self) -> float:
-        """How long a change of definitions still waits for a node that seems to be dead."""
+        """How long a node may route after it was last answered. A change waits that long for it."""
         return min(self.node_lease / 4, 1)
 
     @property
@@ -28,6 +28,11 @@ class Timing:
     def renewal_interval(self) -> float:
         """The time between renewals of a healthy node's lease."""
         return self.node_lease / 5
+
+    @property
+    def failover_timeout(self) -> float:
+        """How long a peer may be silent before its replicated queues go on without it."""
+        return min(max(self.node_lease * 0.15, 1.5), self.node_lease * 0.3)
 
     @property
     def silence_timeout(self) -> float:

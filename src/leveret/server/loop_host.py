@@ -149,6 +149,8 @@ class LoopHost:
 
     def _handle_uncaught(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         error = context.get("exception")
+        if isinstance(error, RuntimeError) and str(error).endswith("the handler is closed"):
+            return  # uvloop went on with a TLS connection that was given up during its handshake.
         if context["message"] == "Fatal error on SSL protocol" and "handler is closed" in str(
             error
         ):

@@ -324,7 +324,7 @@ def test_odd_definitions_stop_no_node(nodes, on):
 def test_ten_thousand_transient_queues_cost_no_write_to_etcd(cluster, nodes, on):
     vhost = new_vhost(nodes[0])
     wait_until(lambda: not keys_of(cluster, "drop/"))
-    revision, channels = cluster.etcd.revision(), range(1, 251)
+    before, channels = cluster.etcd.written_at(), range(1, 251)
     declares = [method_frame(number, spec.Queue.Declare(exclusive=True)) for number in channels]
     for node in (*nodes, nodes[0]):
         wire = on.wire(node, node.url + vhost)
@@ -337,7 +337,7 @@ def test_ten_thousand_transient_queues_cost_no_write_to_etcd(cluster, nodes, on)
         wire.call(0, spec.Connection.Close(200, "", 0, 0))
 
     wait_until(lambda: not any(api_of(node).get(f"queues/{vhost}") for node in nodes))
-    assert cluster.etcd.revision() == revision
+    assert cluster.etcd.written_at() == before
 
 
 @pytest.mark.parametrize("kind", KINDS)

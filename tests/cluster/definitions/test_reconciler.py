@@ -84,13 +84,13 @@ def test_a_node_is_refused_rather_than_lose_its_messages(tmp_path, on):
                 publish(channel, node.name, b"kept", delivery_mode=2)
         forgotten.stop()
         wait_until(lambda: api_of(first).status("DELETE", "nodes/n2") == 204)
-        revision = cluster.etcd.revision()
+        before = cluster.etcd.written_at()
 
         foreign, removed = at_once(late.refusal, forgotten.refusal)
 
         assert "has data of its own" in foreign
         assert "has been removed from the cluster" in removed
-        assert cluster.etcd.revision() == revision
+        assert cluster.etcd.written_at() == before
         orders = b"/leveret/default/drop/n2/"
         cluster.etcd.ask("kv/deleterange", key=orders, range_end=orders + b"\xff")
         forgotten.start()

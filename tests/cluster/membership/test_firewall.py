@@ -13,7 +13,7 @@ from tests.support.wire import Wire
 
 pytestmark = pytest.mark.leveret_only
 
-LEASE = 30  # No test waits for a lease to end, and no node pauses.
+LEASE = 30  # No test waits for a lease to expire.
 
 
 def behind_firewall(folder, size):
@@ -59,11 +59,13 @@ def test_nodes_that_look_killed_confirm_nothing_by_old_bindings(tmp_path, on, si
         assert is_unanswered(to_new_queue)
 
         cluster.heal()
-        # Either is nacked if etcd answers before the link to the new queue's owner is back.
+        # The node pauses once etcd answers, since its lease was revoked. A link may be back sooner.
         answers = {b"to both": to_fanout.read_method(), b"by name": to_new_queue.read_method()}
         confirmed = {body for body, answer in answers.items() if isinstance(answer, spec.Basic.Ack)}
         assert confirmed <= set(drain(outside, "new"))
-        assert drain(inside, "old") == [b"to both"]
+        cut_off[0].wait_for_log("taken it for dead")
+        wait_until(lambda: len(cluster.live()) == size)
+        assert confirmed & {b"to both"} <= set(drain(on(cut_off[0]), "old")) <= {b"to both"}
 
 
 def test_a_node_that_looks_killed_holds_its_dead_letters(tmp_path, on):
@@ -84,7 +86,9 @@ def test_a_node_that_looks_killed_holds_its_dead_letters(tmp_path, on):
         assert drain(inside, "old") == []
 
         cluster.heal()
-        assert get(inside, "old").body == get(outside, "new").body == b"letter"
+        n2.wait_for_log("taken it for dead")
+        wait_until(lambda: cluster.live() == ["n1", "n2"])
+        assert get(on(n2), "old").body == get(outside, "new").body == b"letter"
 
 
 def test_a_killed_node_holds_up_no_change_for_its_lease(tmp_path, on):

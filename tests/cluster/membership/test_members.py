@@ -7,6 +7,7 @@ import pytest
 
 from leveret.cluster.errors import ClusterError
 from leveret.cluster.links.handshake import FORWARDING
+from leveret.cluster.membership.publish_hold import HoldScope
 from leveret.cluster.metadata.operations import Delete, Put
 from tests.cluster.harness import SECRET
 from tests.cluster.in_process import Recorder, on_loop, until
@@ -184,7 +185,7 @@ async def test_a_third_node_reports_the_revision_of_an_unreachable_peer(parts, n
     ids=["from etcd", "from all", "unheard", "deaf"],
 )
 @on_loop
-async def test_a_change_is_confirmed_only_when_a_node_that_is_cut_off_has_paused(
+async def test_a_change_is_confirmed_only_when_a_node_that_is_cut_off_routes_nothing(
     parts, network, blocked
 ):
     (a, b, c), (at_a, _, at_c) = await three(parts, network)
@@ -192,7 +193,8 @@ async def test_a_change_is_confirmed_only_when_a_node_that_is_cut_off_has_paused
     await a.barrier(await change(a))
     c.routing_lease.reevaluate()  # As before any input from a client.
     assert "k" not in c.mirror.entries
-    assert c.pause_reason
+    assert c.routing_lease.publish_hold.scope is HoldScope.ALL
+    await until(lambda: c.pause_reason)
     assert at_c.events.count("lost") == 2
 
     await until(lambda: not a.peers["c"].may_be_routing())

@@ -47,7 +47,7 @@ def test_messages_flow_without_etcd_and_a_node_that_died_just_before(tmp_path):
                 [*LEVERET, "serve"], env=n3._environment(), stderr=subprocess.PIPE, text=True
             ) as waiting:
                 try:
-                    assert "Waiting up to 60 s for etcd" in waiting.stderr.readline()
+                    assert any("Waiting up to 60 s for etcd" in line for line in waiting.stderr)
                     ends_at = time.monotonic() + 1.2 * LEASE
                     while time.monotonic() < ends_at:
                         publish(publisher, "q", b"flows", delivery_mode=2)

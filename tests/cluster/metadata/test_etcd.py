@@ -2,7 +2,8 @@
 
 import asyncio
 import ssl
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 
 import pytest
 import trustme
@@ -212,3 +213,36 @@ def test_a_server_certificate_without_client_auth_is_named_at_once(tmp_path):
     refusal = refusal_by(etcd, tmp_path, etcd_tls_ca=ca, etcd_tls_certificate=client)
 
     assert "lacks the extended key usage clientAuth" in refusal
+
+
+@on_loop
+async def test_a_frozen_leader_is_left_without_waiting_for_a_timeout(parts, tmp_path):
+    """With this lease, a request that waited for its timeout would outlast the test."""
+    with ExitStack() as stack:
+        members = etcd_members(tmp_path, 3)
+        for member in members:
+            stack.callback(member.stop)
+        for member in members:
+            member.wait_until_ready()
+        members.sort(key=EtcdProcess.is_leader, reverse=True)
+        urls = [member.url for member in members]
+        at_leader, at_follower = (parts.client(*each, lease=3600) for each in (urls, urls[::-1]))
+        mirror = await parts.mirror(at_leader, lease=3600)
+        lease = await at_follower.grant_lease(3600)
+        members[0].freeze()
+
+        async def retry(request):
+            while True:
+                with suppress(MetadataUnavailableError):
+                    return await request()
+                await asyncio.sleep(0.05)
+
+        # A follower passes both kinds of request to the leader, and keeps waiting for it.
+        *revisions, is_renewed = await asyncio.gather(
+            retry(partial(write, at_leader, Put("one", b""))),
+            retry(partial(write, at_follower, Put("other", b""))),
+            retry(partial(at_follower.renew_lease, lease)),
+        )
+        await mirror.wait_applied(max(revisions))
+        assert is_renewed
+        assert mirror.entries.keys() == {"one", "other"}

@@ -21,9 +21,10 @@ def main():
     parser.add_argument("--seed", type=int, help="run only this seed, and print its trace")
     parser.add_argument("--features", nargs="*", choices=all_features(), help="use exactly these")
     parser.add_argument("--faults", nargs="*", choices=FAULTS, help="inject exactly these")
+    parser.add_argument("--lease", type=int, help="use this cluster_lease_seconds, not 2 or 3")
     parser.add_argument("--mutation", choices=MUTATIONS, help="print a trace that catches it")
     options = parser.parse_args()
-    focus = Focus(options.features, options.faults)
+    focus = Focus(options.features, options.faults, lease=options.lease)
     if options.mutation:
         mutation = MUTATIONS[options.mutation]
         options.seed, focus = mutation.find_seed(), mutation.focus

@@ -33,6 +33,7 @@ class Focus:
     features: tuple | None = None
     faults: tuple | None = None
     script: type | None = None  # One more feature, which a test defines.
+    lease: int | None = None  # Every node's `cluster_lease_seconds`.
 
 
 @dataclass(frozen=True)

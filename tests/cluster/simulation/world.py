@@ -47,7 +47,8 @@ class World:
         self._print_trace = print_trace
         self.is_traced = print_trace is not None
         self.random = self.random_for("world")
-        self.lease = self.random.choice([2, 2, 3])
+        drawn_lease = self.random.choice([2, 2, 3])
+        self.lease = focus.lease or drawn_lease
         self.clock = Clock()
         self.loop = EventLoop(self.clock, "clients", self.fail)
         self.history = History()

@@ -16,6 +16,7 @@ from leveret.broker.records import (
     UserRecord,
     VhostRecord,
 )
+from leveret.cluster.membership.records import SNAPSHOT_PREFIX
 from leveret.cluster.metadata.operations import Put
 from leveret.message.table import comparable, split_table
 
@@ -68,7 +69,7 @@ def name_claim_key(vhost: str, name: str) -> str:
 
 
 def transient_snapshot_key(node: str) -> str:
-    return _path("transient/", node)
+    return _path(SNAPSHOT_PREFIX, node)
 
 
 def group_key(vhost: str, queue_id: int) -> str:

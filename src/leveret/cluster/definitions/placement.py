@@ -25,7 +25,8 @@ class LeaderLocator:
         local = self._members.local_name
         if _locator(vhost, record) not in _BALANCED:
             return local
-        others = sorted(name for name, peer in self._members.peers.items() if peer.is_serving)
+        peers = self._members.peers.values()
+        others = sorted(peer.name for peer in peers if peer.is_serving and peer.is_responsive)
         return min(
             [local, *others],
             key=lambda node: self._queue_counts.get(node, 0) + self.pending_declares[node],

@@ -113,7 +113,7 @@ class Reservations:
             return None
         for peer in members.peers.values():
             if peer.may_be_routing() and not peer.is_leaving:
-                if peer.control is None or not peer.has_initial_state:
+                if peer.control is None or peer.is_silent or not peer.has_initial_state:
                     return None
                 links[peer.name] = peer.control
         return links
@@ -155,7 +155,7 @@ class Reservations:
         links = self.links()
         try:
             for node in links or ():
-                await self._members.call(node, _ROUND_TRIP, None, type(None))
+                await self._members.call_unless_silent(node, _ROUND_TRIP, None, type(None))
         except (PeerDownError, RefusalError):
             return False
         return links is not None and self.links() == links
@@ -165,7 +165,7 @@ class Reservations:
             return self._grant(None, intent)
         with contextlib.suppress(PeerDownError, RefusalError, TimeoutError):
             async with asyncio.timeout(self._members.timing.silence_timeout):
-                return await self._members.call(node, _RESERVE, intent, _Answer)
+                return await self._members.call_unless_silent(node, _RESERVE, intent, _Answer)
         return _Answer(is_granted=False)
 
     # Granting

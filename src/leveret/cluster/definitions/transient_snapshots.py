@@ -1,14 +1,15 @@
-"""Carries a node's transient queues through etcd to the running nodes that it has no link with.
+"""Carries a node's transient queues through etcd to the running nodes that it does not hear.
 
 Invariant: a change is confirmed only once each such node has applied a snapshot that has it.
 
-A snapshot is one key under its owner's lease, and exists only while a link is missing. Its absence
+A snapshot is one key under its owner's lease, and exists only while a peer is unheard. Its absence
 says nothing about the queues. Each change raises the owner's version, which announcements carry
 too, so that a late snapshot cannot undo what a link has brought.
 """
 
 import asyncio
 import logging
+import math
 import zlib
 from collections.abc import Callable
 
@@ -20,7 +21,7 @@ from leveret.cluster.definitions.keys import transient_snapshot_key
 from leveret.cluster.definitions.proposer import Proposer
 from leveret.cluster.membership.members import Members
 from leveret.cluster.membership.peer import Peer
-from leveret.cluster.metadata.operations import Compare, Delete, Put
+from leveret.cluster.metadata.operations import Change, Compare, Delete, Put
 
 _COMPRESSED_BYTES_MAX = 256 * 1024
 _WRITTEN_BYTES_PER_SECOND = 64 * 1024  # etcd keeps every version until it is compacted.
@@ -49,8 +50,10 @@ class SnapshotWriter:
         self.version = 0
         self._confirmed_revision = 0  # Of the last snapshot that every node has applied.
         self._timed_out_version = 0  # The highest that a client has waited for in vain.
+        self._applied_at = math.inf  # When the mirror last got a snapshot of this node.
         self._is_writing = False
         self._is_too_large = False
+        members.mirror.subscribe(self._on_revision)
         members.on_reevaluated.append(self._write_if_due)
 
     async def wait_until_known(self) -> None:
@@ -59,21 +62,21 @@ class SnapshotWriter:
         It waits at most a lease for the write. By then a node that cannot reach etcd has paused.
         """
         members, version = self._members, self.version
-        if not version or not self._unlinked_peers():
-            return
-        self._write_if_due()
-        try:
-            async with asyncio.timeout(members.timing.node_lease):
-                await members.monitor.changed.until(
-                    lambda: self._stored_version() >= version or not self._unlinked_peers()
-                )
-        except TimeoutError:
-            self._timed_out_version = max(self._timed_out_version, version)
-        entry = members.mirror.entries.get(self._key)
-        if entry is not None and entry.mod_revision != self._confirmed_revision:
-            await members.barrier(entry.mod_revision)
-            self._confirmed_revision = entry.mod_revision
-        await members.flush()  # A peer whose link has opened meanwhile ignores the snapshot.
+        while version and self._unlinked_peers():
+            self._write_if_due()
+            try:
+                async with asyncio.timeout(members.timing.node_lease):
+                    await members.monitor.changed.until(lambda: self._is_wait_over(version))
+            except TimeoutError:
+                self._timed_out_version = max(self._timed_out_version, version)
+            entry, stored_version = members.mirror.entries.get(self._key), self._stored_version()
+            if entry is not None and entry.mod_revision != self._confirmed_revision:
+                await members.barrier(entry.mod_revision, self._applied_at)
+                self._confirmed_revision = entry.mod_revision
+            await members.flush()  # A peer whose link has opened meanwhile ignores the snapshot.
+            is_stored = min(stored_version, self._stored_version()) >= version
+            if is_stored or version <= self._timed_out_version:
+                return
 
     def require_known(self, version: int) -> None:
         """Refuse the change that made `version` if an unlinked peer would route without it.
@@ -93,11 +96,22 @@ class SnapshotWriter:
             f" there is no link to that node, and {cause}",
         )
 
+    def _on_revision(self, _revision: int, changes: list[Change]) -> None:
+        if any(change.key == self._key for change in changes):
+            self._applied_at = self._members.now()
+
+    def _is_wait_over(self, version: int) -> bool:
+        unlinked, now = self._unlinked_peers(), self._members.now()
+        if self._is_too_large and any(peer.is_recently_seen(now) for peer in unlinked):
+            return False  # The peer may yet return or lose its lease, which spares a refusal.
+        return self._stored_version() >= version or not unlinked
+
     def _unlinked_peers(self) -> list[Peer]:
         return [
             peer
             for peer in self._members.peers.values()
-            if not peer.is_up and peer.is_live and not peer.seems_dead and not peer.is_leaving
+            if peer.is_absent()
+            or (not peer.is_up and peer.is_live and not peer.seems_dead and not peer.is_leaving)
         ]
 
     def _stored_version(self) -> int:

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import AsyncGenerator, Callable
+from itertools import compress
 from typing import TypeVar
 
 import msgspec
@@ -21,7 +23,8 @@ from leveret.cluster.membership.joining import ClusterJoiner
 from leveret.cluster.membership.node_lease import NodeLease
 from leveret.cluster.membership.peer import Heartbeat, Peer
 from leveret.cluster.membership.peer_links import INITIAL_STATE_SENT, ReceiverFactory
-from leveret.cluster.membership.peer_monitor import HEARTBEAT, PeerMonitor
+from leveret.cluster.membership.peer_monitor import CAUGHT_UP, HEARTBEAT, PeerMonitor
+from leveret.cluster.membership.records import LIVE_PREFIX
 from leveret.cluster.metadata.client import MetadataClient
 from leveret.cluster.metadata.mirror import MetadataMirror
 from leveret.cluster.options import ClusterOptions
@@ -44,6 +47,7 @@ class Members:
         self.boot_id = environment.random.randbytes(8).hex()
         self._zone = options.zone
         self.timing = timing = options.timing
+        self._poll_seconds = timing.heartbeat_interval / 4  # While a silent peer is awaited.
         self.is_founder = False  # The founder must upload its definitions, and then `mark_ready`.
         self._tasks = tasks = Tasks(host)
         self.spawn = tasks.spawn
@@ -90,6 +94,7 @@ class Members:
         self.handle(
             INITIAL_STATE_SENT, type(None), monitor.on_initial_state_sent, after_metadata=True
         )
+        self.handle(CAUGHT_UP, int, monitor.on_caught_up, after_metadata=True)
         self.handle(_FLUSH, type(None), lambda _peer, _body: None, after_metadata=True)
 
     @property
@@ -163,29 +168,37 @@ class Members:
         """Wait until this node has applied `revision`."""
         await self.mirror.wait_applied(revision)
 
-    async def barrier(self, revision: int) -> None:
+    async def barrier(self, revision: int, applied_at: float = math.inf) -> None:
         """Wait until every node that routes has applied `revision`.
 
-        After a lease, a node that has not applied it has paused. `RoutingLease` explains why.
+        After a lease, a node that has not applied it has paused. `RoutingLease` explains why. One
+        that does not answer holds its publishes much sooner, counted from `applied_at` if the
+        caller knows that this node had the revision by then.
         """
         await self.wait_applied(revision)
         revision, began_at = min(revision, self.mirror.changed_at), self.now()
-        await self.monitor.changed.until(
-            lambda: all(
-                peer.revision >= revision
-                or not peer.may_be_routing()
-                or self.now() > began_at + peer.timing.node_lease
-                for peer in self.peers.values()
-            )
-        )
+        while awaited := [
+            peer
+            for peer in self.peers.values()
+            if peer.revision < revision
+            and peer.may_be_routing()
+            and not self._is_holding_publishes(peer, min(applied_at, began_at))
+            and self.now() <= began_at + peer.timing.node_lease
+        ]:
+            are_responsive = all(peer.is_responsive for peer in awaited)
+            await self.monitor.changed.wait(None if are_responsive else self._poll_seconds)
 
     async def flush(self) -> None:
         """Wait until every node that may be routing has handled the messages sent to it so far.
 
         A peer that has been unreachable for a lease is skipped. That is safe, because it gets no
-        data link until it has handled what `on_up` sends.
+        data link until it has handled what `on_up` sends. So is a peer that `is_absent`, which may
+        still route by what the store has: put there what it must know, and use `barrier`.
         """
-        await asyncio.gather(*[self._flush_to(peer) for peer in self.peers.values()])
+        peers = list(self.peers.values())
+        while peers:
+            were_absent = await asyncio.gather(*map(self._flush_to, peers))
+            peers = [peer for peer in compress(peers, were_absent) if not peer.is_absent()]
 
     # Messages
 
@@ -246,6 +259,20 @@ class Members:
                 return await self.call(node, topic, message, reply_type)
         return None
 
+    async def call_unless_silent(
+        self, node: str, topic: str, message: object, reply_type: type[_T]
+    ) -> _T:
+        """Do as `call` does, but take a peer for down as soon as it falls silent."""
+        call = asyncio.create_task(self.call(node, topic, message, reply_type))
+        try:
+            while not call.done() and node in self.peers and not self.peers[node].is_silent:
+                await asyncio.wait([call], timeout=self._poll_seconds)
+        finally:
+            call.cancel()
+        if not call.done():
+            raise PeerDownError(node)
+        return call.result()
+
     async def call_stream(
         self, node: str, topic: str, message: object, part_type: type[_T]
     ) -> AsyncGenerator[_T]:
@@ -269,11 +296,21 @@ class Members:
             if (peer := links.peer).is_live and not peer.refuses_connections
         )
 
-    async def _flush_to(self, peer: Peer) -> None:
+    def _is_holding_publishes(self, peer: Peer, applied_at: float) -> bool:
+        """Return whether the peer routes nothing without what this node had applied by then."""
+        # A peer awaits the echoes only of the nodes that it knows to be running.
+        own_entry = self.mirror.entries.get(LIVE_PREFIX + self.local_name)
+        knows_this_node = own_entry is not None and peer.revision >= own_entry.mod_revision
+        is_over = self.now() > peer.stale_routing_ends_at(applied_at)
+        return knows_this_node and is_over and peer.is_absent()
+
+    async def _flush_to(self, peer: Peer) -> bool:
+        """Flush one peer. Return whether it was skipped for being absent."""
+
         def must_wait() -> bool:
-            is_recent = self.now() - peer.last_seen_at() < peer.timing.node_lease
             is_member = self.peers.get(peer.name) is peer
-            return is_member and is_recent and peer.may_be_routing() and not peer.stopped_routing
+            is_routing = peer.may_be_routing() and not peer.stopped_routing and not peer.is_absent()
+            return is_member and is_routing and peer.is_recently_seen(self.now())
 
         while must_wait():
             if peer.control is None:
@@ -282,11 +319,12 @@ class Members:
             round_trip = self.spawn(_round_trip(peer.control))
             try:
                 while must_wait() and not round_trip.done():
-                    await asyncio.wait([round_trip], timeout=self.timing.retry_interval)
+                    await asyncio.wait([round_trip], timeout=self._poll_seconds)
                 if round_trip.done() and not round_trip.cancelled() and round_trip.result():
-                    return
+                    return False
             finally:
                 round_trip.cancel()
+        return peer.is_absent()
 
 
 async def _round_trip(link: ControlLink) -> bool:

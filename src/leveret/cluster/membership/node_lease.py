@@ -11,6 +11,7 @@ from collections.abc import Callable
 from leveret.cluster.errors import ClusterError, MetadataError
 from leveret.cluster.links.handshake import NodeIdentity
 from leveret.cluster.membership.lease_grant import LeaseGrant
+from leveret.cluster.membership.linked_key import LinkedKey
 from leveret.cluster.membership.records import (
     LIVE_PREFIX,
     NODE_PREFIX,
@@ -48,17 +49,21 @@ class NodeLease:
         self._node_key = NODE_PREFIX + identity.name
         self.id = 0
         self.grant = LeaseGrant(mirror)
+        self.linked_key = LinkedKey(identity.name, metadata, mirror)
         self.problem: str | None = None  # Why the last renewal failed.
         self.on_replaced: list[Callable[[], None]] = []  # The lease ended, and there is a new one.
         self.on_renewed: list[Callable[[], None]] = []
         self.renewal_due = Signal()
         self._is_needed = True
+        self._needed_at = tasks.now()
 
     def set_needed(self, is_needed: bool) -> None:
         """Say whether routing depends on renewals, because not all peers echo heartbeats."""
         if is_needed and not self._is_needed:
             self.renewal_due.fire()
         self._is_needed = is_needed
+        if is_needed:
+            self._needed_at = self._tasks.now()
 
     async def keep_alive(self) -> None:
         """Renew the lease until cancelled, but give it up while the mirror lags too far."""
@@ -108,6 +113,7 @@ class NodeLease:
         if not await self._metadata.renew_lease(lease):
             self.grant = LeaseGrant(self._mirror)
             lease = await self._metadata.grant_lease(self._timing.node_lease)
+        read_at = self._tasks.now()
         result = await self._read_or_create_live_key(lease)
         live = result.entries[0]
         if live is None:
@@ -124,18 +130,33 @@ class NodeLease:
             self._tasks.notify(self.on_replaced)
         if live.lease == lease:  # Otherwise an earlier write, which timed out, has been applied.
             self.grant.extend(result.revision, asked_at)
+            await self._update_linked_key(live, result, read_at)
+
+    async def _update_linked_key(
+        self, live: MetadataEntry, renewal: TxnResult, asked_at: float
+    ) -> None:
+        """Keep the `linked/` key only while routing does not depend on renewals."""
+        is_linked = renewal.entries[1] is not None
+        if not is_linked:
+            self.linked_key.grant.extend(renewal.revision, asked_at)
+        self._tasks.notify(self.on_renewed)
+        if is_linked and self._is_needed:
+            await self.linked_key.delete(live, asked_at)
             self._tasks.notify(self.on_renewed)
+        elif not is_linked and asked_at - self._needed_at > self._timing.grace_period:
+            with contextlib.suppress(MetadataError):  # The store may be full.
+                await self.linked_key.put(live)
 
     async def _read_or_create_live_key(self, lease: int) -> TxnResult:
-        """Return a result whose first entry is the `live/` key, put under `lease` if absent."""
+        """Return the `live/` key, put under `lease` if absent, and then the `linked/` key."""
         mirror, live_key, node_key = self._mirror, self._live_key, self._node_key
-        reads = [Get(live_key), Get(node_key)]
+        reads = [Get(live_key), Get(self.linked_key.key), Get(node_key)]
         result = await self._metadata.txn([NoneNewer(LIVE_PREFIX, mirror.revision)], reads, reads)
         # If no node has joined unseen, the peers' heartbeats announce every change. A newer
         # revision then comes from another user of the store, so the mirror need not chase it.
         if self._is_needed or not result.succeeded:
             mirror.catch_up_to(result.revision)
-        live, node = result.entries
+        live, _, node = result.entries
         if node != mirror.entries.get(node_key):
             await mirror.wait_applied(result.revision)  # This repairs a restored store first.
             node = mirror.entries.get(node_key)
@@ -145,6 +166,6 @@ class NodeLease:
         self.grant = LeaseGrant(mirror)
         return await self._metadata.txn(
             [Unchanged(node_key, node.mod_revision), Unchanged(live_key, 0)],
-            [put_json(live_key, LiveRecord(self._identity.boot_id), lease), Get(live_key)],
-            [Get(live_key)],
+            [put_json(live_key, LiveRecord(self._identity.boot_id), lease), *reads],
+            reads,
         )

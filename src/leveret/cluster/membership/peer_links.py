@@ -2,6 +2,10 @@
 
 Of two nodes, the one whose name sorts first dials. The other only probes, while it has no link.
 The control link comes first. The data links follow once both nodes have each other's initial state.
+
+A peer that falls silent is given up in steps, so that a short stall costs its clients little. After
+the grace period, changes of definitions go on without it. After `Timing.failover_timeout`, its
+replication link is dropped, which starts elections. After `Timing.silence_timeout`, all links are.
 """
 
 import asyncio
@@ -17,7 +21,7 @@ from leveret.cluster.links.connection import PeerConnection, Receiver
 from leveret.cluster.links.control import ControlLink, Topic
 from leveret.cluster.links.control_frames import EMPTY_BODY
 from leveret.cluster.links.dialer import PeerDialer
-from leveret.cluster.links.handshake import CONTROL, PROBE, Greeting
+from leveret.cluster.links.handshake import CONTROL, PROBE, REPLICATION, Greeting
 from leveret.cluster.links.listener import NotReadyError
 from leveret.cluster.membership.peer import Heartbeat, Peer
 from leveret.cluster.membership.routing_lease import RoutingLease
@@ -59,6 +63,8 @@ class PeerLinks:
         self._tasks = context.tasks
         self._is_dialer = context.local_name < peer.name
         self._dial_task: asyncio.Task[None] | None = None
+        self._data_bytes = 0  # Received on the data links, as of the last check for silence.
+        self._data_silent_seconds = 0.0
 
     def start_dialling(self) -> None:
         self._dial_task = self._tasks.spawn(self._keep_dialling())
@@ -69,7 +75,7 @@ class PeerLinks:
 
     def missing_data_link(self) -> str | None:
         """Return the purpose of a data link that is not open, although both nodes are ready."""
-        if not self.peer.is_serving or self._is_paused():
+        if not self.peer.is_serving or self.peer.is_silent or self._is_paused():
             return None
         purposes = self._context.receiver_factories
         return next((purpose for purpose in purposes if purpose not in self.peer.data_links), None)
@@ -100,6 +106,7 @@ class PeerLinks:
         if boot_id != self.peer.boot_id and booted_at >= self.peer.booted_at:
             self.end_boot()
             self.peer.boot_id, self.peer.booted_at = boot_id, booted_at
+            self.peer.holds_publishes = False
         if boot_id == self.peer.boot_id:
             self.peer.has_boot_ended = False
 
@@ -122,9 +129,16 @@ class PeerLinks:
     def check_silence(self, seconds: float) -> None:
         """Count `seconds` of this node's running time, and drop links that were silent too long."""
         peer, timeout = self.peer, self.peer.timing.silence_timeout
-        if peer.control and peer.control.connection.add_silence(seconds) > timeout:
+        silence = peer.control.connection.add_silence(seconds) if peer.control else 0
+        data_silence = self._add_data_silence(seconds)
+        if silence > timeout:
             _log.warning("Node %r has been silent for %.1f s.", peer.name, timeout)
             self.drop_links()
+        elif peer.holds_publishes and silence >= peer.timing.grace_period:
+            peer.absences += not peer.is_silent
+            peer.is_silent = True
+            if min(silence, data_silence) > peer.timing.failover_timeout:
+                self._fail_over()
         for purpose, connection in list(peer.data_links.items()):
             # A data link has no heartbeats, but those of the control link say what was sent on it.
             sent_bytes = peer.heartbeat.sent_bytes.get(purpose, math.inf)
@@ -132,6 +146,27 @@ class PeerLinks:
             if connection.add_silence(seconds, is_input_due=is_input_due) > timeout:
                 _log.warning("The %s link with node %r is stuck.", purpose, peer.name)
                 connection.drop()
+
+    def _add_data_silence(self, seconds: float) -> float:
+        """Return for how long the data links, which can crowd out heartbeats, have been silent."""
+        received = sum(link.endpoint.received_bytes for link in self.peer.data_links.values())
+        if received != self._data_bytes:
+            self._data_bytes, self._data_silent_seconds = received, 0
+        self._data_silent_seconds += seconds
+        return self._data_silent_seconds
+
+    def _fail_over(self) -> None:
+        peer = self.peer
+        if (replication := peer.data_links.get(REPLICATION)) is not None:
+            _log.warning(
+                "Replicated queues go on without node %r, which has been silent for %.1f s.",
+                peer.name,
+                peer.timing.failover_timeout,
+            )
+            replication.drop()
+            self._data_bytes -= replication.endpoint.received_bytes
+        if peer.has_snapshot:  # Publishes here wait for it, and it is read only without a link.
+            self.drop_links()
 
     def _is_paused(self) -> bool:
         return self._context.routing_lease.pause_reason is not None
@@ -173,6 +208,7 @@ class PeerLinks:
     def _on_control_link_ended(self, connection: PeerConnection) -> None:
         peer, context = self.peer, self._context
         peer.control, peer.heartbeat, peer.has_initial_state = None, Heartbeat(), False
+        peer.is_silent, peer.absences, peer.absences_made_up = False, 0, 0
         peer.grant.interrupt()
         peer.closed_last_link = connection.was_closed_by_peer
         self.drop_data_links()

@@ -23,6 +23,7 @@ from leveret.cluster.options import ClusterOptions
 from leveret.cluster.tasks import Signal, Tasks
 
 HEARTBEAT = "members.heartbeat"
+CAUGHT_UP = "members.caught_up"  # Follows all that a peer was sent while it was silent.
 
 
 class PeerMonitor:
@@ -62,6 +63,7 @@ class PeerMonitor:
         self._is_reevaluation_due = False
         self._deadline_timer: asyncio.TimerHandle | None = None
         self._last_sent: dict[str, object] = {}  # By peer: the urgent part of the last heartbeat.
+        self.routing_lease.on_overdue.append(self.reevaluate)
         self.routing_lease.on_pause.append(self._drop_data_links)
 
     def start(self, listener: PeerListener) -> None:
@@ -90,13 +92,16 @@ class PeerMonitor:
             peer.redial.fire()
         peer.heartbeat, peer.heard_at = heartbeat, self._tasks.now()
         peer.stopped_routing = not heartbeat.sent_at
+        peer.holds_publishes = bool(heartbeat.grace_period)
+        if peer.is_silent and peer.control is not None:
+            peer.is_silent = False
+            peer.control.send(CAUGHT_UP, encode(peer.absences))
         if heartbeat.grace_period:
             peer.grace_period, peer.is_leaving = heartbeat.grace_period, heartbeat.is_leaving
         else:  # Release b2f73c3 has no grace period, and only withdraws when it leaves.
             peer.grace_period, peer.is_leaving = peer.timing.node_lease, peer.stopped_routing
         self._mirror.expect_change(heartbeat.changed_at)
-        if heartbeat.echo:
-            peer.grant.extend(heartbeat.changed_at, heartbeat.echo)
+        peer.count_echo()
         for name, revision in (heartbeat.linked_nodes | {peer.name: heartbeat.revision}).items():
             if (other := self.peers.get(name)) is not None:
                 other.revision = max(other.revision, revision)
@@ -104,6 +109,12 @@ class PeerMonitor:
 
     def on_initial_state_sent(self, peer: Peer, _: None) -> None:
         peer.has_initial_state = True
+        peer.count_echo()
+        self.reevaluate_soon()
+
+    def on_caught_up(self, peer: Peer, absences: int) -> None:
+        peer.absences_made_up = absences
+        peer.count_echo()
         self.reevaluate_soon()
 
     def reevaluate_soon(self) -> None:
@@ -174,7 +185,9 @@ class PeerMonitor:
             if peer.control is None or (only_if_changed and last_sent.get(peer.name) == urgent):
                 continue
             sent = {purpose: link.endpoint.sent_bytes for purpose, link in peer.data_links.items()}
-            heartbeat = replace(shared, echo=peer.heartbeat.sent_at, sent_bytes=sent)
+            heartbeat = replace(
+                shared, echo=peer.heartbeat.sent_at, sent_bytes=sent, absences=peer.absences
+            )
             peer.control.send(HEARTBEAT, encode(heartbeat))
             peer.control.flush()
 

@@ -1,5 +1,8 @@
 """Keeps one `Peer` for each other node in the metadata store, and gives each its incoming links."""
 
+import math
+from urllib.parse import unquote
+
 from leveret.cluster.errors import ClusterError, LinkError
 from leveret.cluster.links.connection import PeerConnection
 from leveret.cluster.links.handshake import PROBE, Greeting
@@ -10,8 +13,10 @@ from leveret.cluster.membership.peer import Peer
 from leveret.cluster.membership.peer_links import LinkContext, PeerLinks
 from leveret.cluster.membership.records import (
     CLUSTER_KEY,
+    LINKED_PREFIX,
     LIVE_PREFIX,
     NODE_PREFIX,
+    SNAPSHOT_PREFIX,
     LiveRecord,
     MemberRecord,
     read_json,
@@ -21,7 +26,7 @@ from leveret.cluster.options import Timing
 
 
 class PeerTable:
-    """Fills `peers` and `links` from the `node/` and `live/` keys."""
+    """Fills `peers` and `links` from the keys that each node has."""
 
     def __init__(
         self, peers: dict[str, Peer], context: LinkContext, lease: NodeLease, timing: Timing
@@ -38,7 +43,8 @@ class PeerTable:
     def watch_member_keys(self) -> None:
         """Add the nodes that the mirror has now, and follow later changes."""
         mirror = self._mirror
-        present = mirror.with_prefix(NODE_PREFIX) + mirror.with_prefix(LIVE_PREFIX)
+        prefixes = NODE_PREFIX, LIVE_PREFIX, LINKED_PREFIX, SNAPSHOT_PREFIX
+        present = [entry for key, entry in mirror.entries.items() if key.startswith(prefixes)]
         self._on_revision(mirror.revision, [Change(entry.key, None, entry) for entry in present])
         mirror.subscribe(self._on_revision)
 
@@ -72,9 +78,15 @@ class PeerTable:
                 raise ClusterError("the cluster has been deleted from etcd")
             if key.startswith(NODE_PREFIX):
                 self._on_node_key(key.removeprefix(NODE_PREFIX), new)
-        for key, _old, new in changes:  # A `live/` key needs its peer, so these come second.
+        for key, _old, new in changes:  # The other keys need their peer, so they come second.
             if key.startswith(LIVE_PREFIX):
                 self._on_live_key(key.removeprefix(LIVE_PREFIX), new)
+            elif key.startswith(LINKED_PREFIX):
+                self._on_linked_key(key.removeprefix(LINKED_PREFIX), new)
+            elif key.startswith(SNAPSHOT_PREFIX) and (
+                peer := self.peers.get(unquote(key.removeprefix(SNAPSHOT_PREFIX)))
+            ):
+                peer.has_snapshot = new is not None
 
     def _on_node_key(self, name: str, entry: MetadataEntry | None) -> None:
         if name == self._context.local_name:
@@ -96,6 +108,14 @@ class PeerTable:
             peer.record = record
             peer.timing = Timing(max(record.lease_seconds, self._timing.node_lease))
 
+    def _on_linked_key(self, name: str, entry: MetadataEntry | None) -> None:
+        if (peer := self.peers.get(name)) is None:
+            return
+        if entry is not None:
+            peer.linked_since = self._now()
+        elif LIVE_PREFIX + name in self._mirror.entries or self._mirror.is_reloading:
+            peer.linked_since = math.inf  # Otherwise it went with the lease: no renewal counts.
+
     def _on_live_key(self, name: str, entry: MetadataEntry | None) -> None:
         if name == self._context.local_name:
             self._lease.renewal_due.fire()
@@ -106,6 +126,8 @@ class PeerTable:
                 return
             self.links[name].on_boot_seen(read_json(entry, LiveRecord).boot_id, entry.mod_revision)
             peer.seen_live_at = self._now()
+            is_linked = LINKED_PREFIX + name in self._mirror.entries
+            peer.linked_since = self._now() if is_linked else math.inf
             peer.closed_last_link = peer.refuses_connections = False
             peer.seems_dead = peer.is_leaving = False
             peer.redial.fire()

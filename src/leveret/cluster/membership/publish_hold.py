@@ -1,13 +1,13 @@
-"""Makes publishers wait while other nodes may believe that this node is dead.
+"""Makes publishers wait while other nodes may be confirming changes without this one.
 
-A firewall that resets connections makes a running node look like one that was killed. The others
-then revoke its lease, and confirm changes without it after `Timing.grace_period`. So this node
+They do so `Timing.grace_period` after this node falls silent, or seems to have been killed, as it
+does behind a firewall that resets connections. So for each node that may be running, this node
 routes only within that time of sending either of these:
 
-- a renewal that found its `live/` key in the metadata store, or
-- a heartbeat that every node which may be running has echoed.
+- a heartbeat which that node has echoed, once all that it did alone has been handled here, or
+- a renewal that found this node's `live/` key and no `linked/` key, once its revision is applied.
 
-`RoutingLease` covers the much longer time after which others give up on a node that is only silent.
+`RoutingLease` covers the much longer time after which this node must also close its connections.
 
 The store does not have the transient queues that were declared while this node was taken for dead.
 So a node that was cut off from everything also waits a short time for its peers to announce them.
@@ -65,6 +65,14 @@ class PublishHold:
         self._lease_id_when_held = 0
         return True
 
+    def is_awaited(self) -> bool:
+        """Return whether every peer that seems to run waits for this node to apply a change."""
+        now = self._tasks.now()
+        alive = [p for p in self._peers.values() if p.may_be_routing() and not p.seems_dead]
+        answered_at = min(self._lease.grant.continuously_granted_at(), _echoed_by_all(alive, now))
+        is_answered = now < answered_at + _TRUSTED_FRACTION * self._timing.grace_period
+        return is_answered or self.scope is HoldScope.NOTHING
+
     def reevaluate(self, now: float, running: list[Peer], *, is_paused: bool) -> None:
         """Decide which publishes must wait now.
 
@@ -76,7 +84,10 @@ class PublishHold:
         self._lease.set_needed(is_paused or renew_at <= now)
 
         renewed_at = self._lease.grant.continuously_granted_at()
-        safe_until = max(echoed_at, renewed_at) + _TRUSTED_FRACTION * grace
+        # A peer's snapshot is not read while a link to it seems open, so only its echo will do.
+        unread = [peer for peer in self._peers.values() if peer.has_snapshot and peer.is_up]
+        current_at = min(self._lease.linked_key.grant.granted_at(), _echoed_by_all(unread, now))
+        safe_until = max(echoed_at, current_at) + _TRUSTED_FRACTION * grace
         names_safe_until = _echoed_by_all(running, now) + _TRUSTED_FRACTION * grace
         deadlines = renew_at, safe_until, names_safe_until
         self.reevaluate_at = min([at for at in deadlines if at > now], default=math.inf)

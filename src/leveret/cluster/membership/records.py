@@ -15,6 +15,8 @@ CLUSTER_KEY: Final = "cluster"
 SECRET_KEY: Final = "secret"
 NODE_PREFIX: Final = "node/"
 LIVE_PREFIX: Final = "live/"
+LINKED_PREFIX: Final = "linked/"  # See `linked_key`.
+SNAPSHOT_PREFIX: Final = "transient/"  # A node's transient queues, for peers that it does not hear.
 
 _Record = TypeVar("_Record", bound=Struct)
 

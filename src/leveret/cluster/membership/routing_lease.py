@@ -10,7 +10,7 @@ this node is safe for nearly a lease from the moment that it sent either of thes
 
 provided that it has applied the revision in the answer. The second keeps messages flowing while the
 store is down. For the same reason, a barrier never needs to wait longer than a lease. It waits less
-for a node that seems to be dead, which `PublishHold` makes safe.
+for a node that is dead or silent, which `PublishHold` makes safe.
 """
 
 import math
@@ -45,6 +45,8 @@ class RoutingLease:
         self.pause_reason: str | None = _STARTING
         self.publish_hold = PublishHold(lease, peers, timing, tasks)
         self.reevaluate_at = -math.inf  # From then on, `reevaluate` must run before any routing.
+        # Reevaluates the peers too, so that what the store has of them is read before any routing.
+        self.on_overdue: list[Callable[[], None]] = []
         self.on_pause: list[Callable[[str], None]] = []
         self.on_resume: list[Callable[[], None]] = []
         self.is_leaving = False
@@ -67,7 +69,7 @@ class RoutingLease:
 
     def reevaluate_if_overdue(self) -> None:
         if self.pause_reason is None and self._tasks.now() >= self.reevaluate_at:
-            self.reevaluate()
+            self._tasks.notify(self.on_overdue)
 
     def reevaluate(self) -> None:
         """Pause or resume the node, according to the grants that it holds now."""

@@ -61,6 +61,7 @@ class MetadataMirror:
         self._protection.last_good = self.entries
         self.revision = 0  # The last revision that every subscriber has finished with.
         self.changed_at = 0  # The last revision, up to `revision`, that changed an entry.
+        self.is_reloading = False  # Whether the changes being applied may span many revisions.
         self.on_advance: list[Callable[[], None]] = []
         # Runs before each new watch, since the store may have been restored from a snapshot while
         # there was none. If it returns True, all keys are read again.
@@ -168,7 +169,11 @@ class MetadataMirror:
         deletions: Writes = dict.fromkeys([*self.entries, *self._protection.rejected])
         writes = self._protection.decrypt_writes(deletions | raw)
         changed = {key: entry for key, entry in writes.items() if entry != self.entries.get(key)}
-        await self._apply(revision, changed)
+        self.is_reloading = True
+        try:
+            await self._apply(revision, changed)
+        finally:
+            self.is_reloading = False
 
     async def _apply(self, revision: int, writes: Writes) -> None:
         changes = []

@@ -72,15 +72,8 @@ class GroupCreation:
         if policy is None:
             return None
         target = choose_placement(self._members, declared.id, policy, owner, None)
-        replica_ids = await asyncio.gather(
-            *[self._create_on(node, declared.id, vhost.record.id) for node in target.nodes]
-        )
-        in_sync = {
-            replica_id: node
-            for replica_id, node in zip(replica_ids, target.nodes, strict=True)
-            if replica_id is not None
-        }
         minimum = target.minimum_for(len(target.nodes))
+        in_sync = await self._create_on_all(target.nodes, minimum, declared.id, vhost.record.id)
         if len(in_sync) < minimum:
             raise RefusalError(
                 ReplyCode.INTERNAL_ERROR,
@@ -99,6 +92,31 @@ class GroupCreation:
             index_floor=EPOCH_GAP,
         )
         return Put(keys.group_key(vhost.name, declared.id), msgspec.json.encode(group))
+
+    async def _create_on_all(
+        self, nodes: tuple[str, ...], minimum: int, queue_id: int, vhost_id: int
+    ) -> dict[int, str]:
+        """Return the new replicas with their nodes. Silent nodes are awaited only if needed."""
+        peers = self._members.peers
+        calls = {
+            node: asyncio.create_task(self._create_on(node, queue_id, vhost_id)) for node in nodes
+        }
+        try:
+            while True:
+                answers = [(call.result(), node) for node, call in calls.items() if call.done()]
+                created = {replica_id: node for replica_id, node in answers if replica_id}
+                awaited = {node: call for node, call in calls.items() if not call.done()}
+                are_silent = all(node in peers and peers[node].is_silent for node in awaited)
+                if not awaited or (are_silent and len(created) >= minimum):
+                    return created
+                await asyncio.wait(
+                    awaited.values(),
+                    timeout=self._members.timing.heartbeat_interval / 4,
+                    return_when=asyncio.FIRST_COMPLETED,
+                )
+        finally:
+            for call in calls.values():
+                call.cancel()
 
     async def _create_on(self, node: str, queue_id: int, vhost_id: int) -> int | None:
         """Have a node create an empty replica. Return its id, or None if the node is silent."""

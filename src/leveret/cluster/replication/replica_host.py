@@ -178,7 +178,8 @@ class ReplicaHost:
         unheard = {
             peer.name
             for peer in running
-            if self.now() - peer.heartbeat.echo
+            if peer.is_silent
+            or self.now() - peer.heartbeat.echo
             > _HEARTBEATS_UNTIL_UNHEARD * peer.timing.retry_interval
         }
         return unheard if 2 * len(unheard) > len(running) + 1 else set()

@@ -18,7 +18,6 @@ from leveret.cluster.definitions import keys
 from leveret.cluster.errors import ClusterError, MetadataError, MetadataUnavailableError
 from leveret.cluster.membership.generations import require_generation
 from leveret.cluster.membership.members import Members
-from leveret.cluster.membership.publish_hold import HoldScope
 from leveret.cluster.membership.records import (
     CLUSTER_KEY,
     LIVE_PREFIX,
@@ -247,4 +246,4 @@ class RestoreDetector:
         lease = self._members.routing_lease
         if lease.pause_reason is None:
             lease.reevaluate()  # The process may have been suspended until just now.
-        return lease.pause_reason is None and lease.publish_hold.scope is HoldScope.NOTHING
+        return lease.pause_reason is None and lease.publish_hold.is_awaited()

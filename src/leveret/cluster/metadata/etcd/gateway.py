@@ -17,6 +17,7 @@ from leveret.cluster.errors import (
     MetadataUnavailableError,
     describe_socket_error,
 )
+from leveret.cluster.metadata.etcd.prober import LeaderChangedError, MemberProber
 from leveret.cluster.metadata.etcd.replies import Reply, parse
 from leveret.cluster.metadata.etcd.requests import Json
 from leveret.cluster.metadata.etcd.setup_problems import setup_problem
@@ -41,7 +42,10 @@ _NO_LOGINS = "authentication is not enabled"
 class Gateway:
     """An HTTP client that sticks to one member of etcd until that member fails."""
 
-    def __init__(self, options: EtcdOptions, connect_seconds: float) -> None:
+    def __init__(
+        self, options: EtcdOptions, connect_seconds: float, *, probes: bool = False
+    ) -> None:
+        """With `probes`, a request may fail before its timeout: see `MemberProber`."""
         self._options = options
         self._urls = options.urls
         self._url_index = 0
@@ -54,6 +58,8 @@ class Gateway:
         )
         self._connect_seconds = connect_seconds
         self._write_slots = asyncio.Semaphore(_CONCURRENT_WRITES_MAX)
+        self._prober = MemberProber(self._probe, lambda: self._urls)
+        self._probes = probes
 
     @property
     def url(self) -> str:
@@ -89,6 +95,7 @@ class Gateway:
         return switch
 
     async def close(self) -> None:
+        await self._prober.close()
         await self._session.close()
 
     async def read(self, path: str, body: Json, seconds: float) -> Reply:
@@ -129,11 +136,14 @@ class Gateway:
         self, path: str, body: Json, seconds: float, *, may_repeat: bool
     ) -> Reply:
         urls, first = self._urls, self._url_index
-        failures = []
+        failures: list[MetadataUnavailableError] = []
         for url in urls[first:] + urls[:first]:
+            if failures and self._prober.is_silent(url):
+                continue
+            watching = self._prober.watching(url) if self._probes else contextlib.nullcontext()
             try:
                 with self._failing_over(url):
-                    async with asyncio.timeout(seconds):
+                    async with asyncio.timeout(seconds), watching:
                         return await self._request_logged_in(url, path, body)
             except MetadataUnavailableError as failure:
                 if failure.may_have_applied and not may_repeat:
@@ -142,6 +152,17 @@ class Gateway:
         is_setup = all(isinstance(failure, MetadataSetupError) for failure in failures)
         error_type = MetadataSetupError if is_setup else MetadataUnavailableError
         raise error_type("; ".join(map(str, failures)))
+
+    async def _probe(self, url: str) -> None:
+        """Ask a member for its Raft term. Raise only if it gives no answer of any kind."""
+        body = {"key": self._options.prefix.encode(), "serializable": True}
+        try:
+            async with self._post(url, "kv/range", body, self._token or "") as response:
+                text = await response.read()
+        except (aiohttp.ClientError, OSError) as error:
+            raise _unavailable(url, error) from None
+        with contextlib.suppress(MetadataError):
+            self._parse_or_raise(url, text)
 
     async def _request_logged_in(self, url: str, path: str, body: Json) -> Reply:
         """Send a request. If etcd rejects the token, log in and send it once more."""
@@ -214,6 +235,7 @@ class Gateway:
             raise ClusterError(
                 f"{url} belongs to another etcd cluster than the one that this node joined"
             )
+        self._prober.on_term(reply.header.raft_term)
         return reply
 
     @contextlib.contextmanager
@@ -224,10 +246,16 @@ class Gateway:
                 yield
             except (aiohttp.ClientError, OSError) as error:
                 raise _unavailable(url, error) from None
-        except MetadataUnavailableError:
-            if url == self.url:
-                self._url_index = (self._url_index + 1) % len(self._urls)
+        except MetadataUnavailableError as failure:
+            if url == self.url and not isinstance(failure, LeaderChangedError):
+                self._use_next_member()
             raise
+
+    def _use_next_member(self) -> None:
+        for _ in self._urls:
+            self._url_index = (self._url_index + 1) % len(self._urls)
+            if not self._prober.is_silent(self.url):
+                return
 
 
 def _is_stale_login(problem: str) -> bool:

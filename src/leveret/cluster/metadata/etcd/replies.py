@@ -17,6 +17,7 @@ class Header(Struct):
     cluster_id: str = ""
     member_id: int = 0
     revision: int = 0
+    raft_term: int = 0
 
 
 class KeyValue(Struct):

@@ -31,7 +31,7 @@ class EtcdStore(MetadataStore):
     def __init__(self, options: EtcdOptions, timing: Timing) -> None:
         self._encoder = RequestEncoder(options.prefix)
         self._timeout = timing.request_timeout
-        self.gateway = Gateway(options, connect_seconds=self._timeout / 2)
+        self.gateway = Gateway(options, connect_seconds=self._timeout / 2, probes=True)
         self.use_members = self.gateway.use_members
 
     @property
