@@ -280,6 +280,15 @@ async def store_down(fault):
 
 
 @_fault(weight=1)
+async def store_frozen(fault):
+    world = fault.world
+    async with world.store_lock, fault.of(*world.nodes.values(), is_exclusive=False):
+        world.metadata.freeze()
+        await fault.last()
+        world.metadata.thaw(fault.random)
+
+
+@_fault(weight=1)
 async def store_full(fault):
     world = fault.world
     async with world.store_lock, fault.of(*world.nodes.values(), is_exclusive=False):

@@ -179,7 +179,8 @@ class World:
         # A large body passes through a file on the client's node.
         has_no_room = error.code == 506 and self.reached["fault: full_disk"]
         is_at_limit = has_no_room or "too many to announce" in str(error)
-        if error.code not in _EXPECTED_CODES and not is_at_limit:
+        is_locked_out = error.code == 405 and connection.name.endswith("/rival")
+        if error.code not in _EXPECTED_CODES and not is_at_limit and not is_locked_out:
             self.fail(ViolationError(f"{connection.name} was closed with {error}"))
 
     def on_queue_deleted(self, name, *, is_repair):

@@ -28,6 +28,7 @@ class MetadataService:
         self.server = MemoryServer(lambda: world.clock.now)
         self.generation = 0  # No request outlives a restart.
         self.stalled_watchers = []  # Machines.
+        self.held_requests = None  # A list while the store is frozen.
         self._world = world
         self._names = {}  # Of the queues, by the hexadecimal id that their group's key ends in.
         self._observe()
@@ -39,6 +40,16 @@ class MetadataService:
     def start(self):
         self.server.start()
         self._observe()
+
+    def freeze(self):
+        self.held_requests = []
+
+    def thaw(self, random):
+        """Serve, in any order, the requests that came meanwhile. Most of them have timed out."""
+        requests, self.held_requests = self.held_requests, None
+        random.shuffle(requests)
+        for serve in requests:
+            serve()
 
     def restore(self, snapshot, *, is_bumped):
         """Start from a snapshot, either as etcd's guide says or at the snapshot's own revision."""
@@ -118,6 +129,9 @@ class StoreConnection(MemoryStore):
         if not network.carries(self._machine, store):
             if network.random.random() < 0.3:
                 network.when_mended(partial(self._arrive, call, reply, generation))
+            return
+        if self._service.held_requests is not None:
+            self._service.held_requests.append(partial(self._arrive, call, reply, generation))
             return
         outcome = MetadataUnavailableError("connection reset", may_have_applied=True)
         if generation == self._service.generation:
