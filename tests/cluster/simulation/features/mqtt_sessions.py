@@ -34,7 +34,7 @@ class _Message:
 
 
 class MqttSessions(Feature):
-    chance = 0.06
+    chance = 0.03
 
     def __init__(self, world, random):
         super().__init__(world, random)

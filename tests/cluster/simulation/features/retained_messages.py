@@ -48,7 +48,7 @@ async def retained_at(world, node):
 
 
 class RetainedMessages(Feature):
-    chance = 0.04
+    chance = 0.02
 
     def __init__(self, world, random):
         super().__init__(world, random)
