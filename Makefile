@@ -7,7 +7,7 @@ VENV := .venv$(if $(filter 0,$(COMPILE)),-interpreted)
 INSTALL := $(VENV)/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 SOURCES := $(shell find src -type f -not -name '*.pyc' -not -path '*.egg-info/*') pyproject.toml setup.py constraints.txt
 
-.PHONY: run cluster test lint bench bounds growth failover saturation simulate simulate-cluster simulate-copies simulate-replication faults installs clean
+.PHONY: run cluster test lint bench bounds growth failover saturation simulate simulate-cluster simulate-copies simulate-replication faults faults-etcd installs clean
 
 run: $(VENV)/.leveret
 	@exec $(VENV)/bin/leveret serve $(ARGS)
@@ -53,6 +53,9 @@ simulate-replication: $(VENV)/.leveret $(VENV)/.test
 
 faults: $(VENV)/.leveret $(VENV)/.test
 	$(VENV)/bin/python -m tests.cluster.faults $(ARGS)
+
+faults-etcd: $(VENV)/.leveret $(VENV)/.test
+	PATH="$(abspath $(VENV))/bin:$$PATH" pytest tests/cluster/builtin_etcd/long_*.py $(ARGS)
 
 installs:
 	$(PYTHON) packaging/check_installs.py $(ARGS)
