@@ -20,6 +20,7 @@ from leveret.broker.session.client import Client
 from leveret.broker.session.subscription import Subscription
 from leveret.management.context import Context
 from leveret.management.errors import ForwardError, bad_request, found, outside_vhost
+from leveret.management.handling.cached_answer import CachedAnswer
 from leveret.management.handling.recent_moves import RecentMoves
 from leveret.management.health.monitor import HealthMonitor
 from leveret.management.http.routing import Route
@@ -84,6 +85,7 @@ class SharedState:
         self.tokens = Tokens()
         context.broker.users.on_changed.append(self.tokens.on_user_changed)
         self.moves = RecentMoves()
+        self.object_totals = CachedAnswer()  # Of `/metrics`, which needs no login.
         self.importing = asyncio.Lock()
         self.conditional_changes = asyncio.Lock()
         # Without this lock, two requests could each remove one of the last two administrators.

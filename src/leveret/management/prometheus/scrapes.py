@@ -15,6 +15,7 @@ from leveret.management.prometheus.queue_status import LABEL_METRICS
 from leveret.management.statistics.readings import queues_in
 
 _BATCH = 128
+_QUEUES_PER_SECOND_CACHED = 2500  # This keeps scrapes to about a tenth of a core.
 
 _Chunks = AsyncGenerator[bytes, None]
 
@@ -61,7 +62,17 @@ async def _node_totals(call: Call) -> bytes:
 
 
 async def _aggregated(call: Call) -> _Chunks:
+    async def compute() -> list[bytes]:
+        return [chunk async for chunk in _object_totals(call)]
+
     yield await _node_totals(call)
+    queue_count = sum(len(vhost.queues) for vhost in call.broker.vhosts.values())
+    age_seconds_max = queue_count // _QUEUES_PER_SECOND_CACHED
+    for chunk in await call.shared.object_totals.get(compute, age_seconds_max):
+        yield chunk
+
+
+async def _object_totals(call: Call) -> _Chunks:
     selection, counts = _everything(call), call.broker.counts()
     for group in groups(call):
         totals = await _gauge_totals(call, group, selection)
