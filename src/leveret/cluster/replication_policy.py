@@ -28,6 +28,10 @@ class ReplicationPolicy:
 BY_MAJORITY = ReplicationPolicy(DEFAULT_REPLICAS, is_quorum=True)
 
 
+def is_of_mqtt_session(queue: Queue) -> bool:
+    return queue.name.startswith(_MQTT_SESSION_PREFIX)
+
+
 def replication_policy_of(queue: Queue, *, has_group: bool = False) -> ReplicationPolicy | None:
     """Return how a queue should be replicated, or None if it should not be."""
     if not queue.stored:

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+from functools import partial
 
 import pytest
 from pika import spec
@@ -184,6 +185,55 @@ def test_a_drain_closes_the_connection_and_a_deletion_of_the_queue_ends_the_sess
             assert not (await self.connect(self.b, "device", 60)).is_present
 
     play(DrainAndDelete)
+
+
+def test_only_the_loss_of_its_leader_publishes_the_will_of_a_connected_client():
+    class Maintenance(MqttScript):
+        async def act(self):
+            watcher = await self.subscribe(await self.connect(self.b), "will")
+            for number in range(3):
+                await self.connect(self.a, f"online{number}", 600, will=Will("will"))
+            for number in range(6):
+                with await self.connect(self.a, f"offline{number}", 600):
+                    pass
+            await self.until(self.are_all_replicated)
+
+            process = self.b._process
+            queues = list(process.broker.vhosts["/"].queues.values())
+            await process.run(partial(process.cluster.maintenance.rebalance, queues))
+            groups = self.world.metadata.groups()
+            moved = [name for name in self.queue_names() if groups[name]["leader"] != "a"]
+            assert moved
+            assert all("offline" in name for name in moved)
+            await self.c.stop()
+            await self.start(self.c)
+            assert await self.payloads(watcher, 3) == []
+
+            await self.a.stop()
+            await self.start(self.a)
+            assert await self.payloads(watcher, 3) == [b"gone"] * 3
+
+    play(Maintenance)
+
+
+def test_a_session_that_begins_without_etcd_gains_its_replicas_later():
+    class WithoutEtcd(MqttScript):
+        async def act(self):
+            waiting = self.a._process.broker.registry.placement.unreplicated_sessions
+            self.world.metadata.stop()
+            device = await self.connect(self.a, "device", 600)
+            for _ in range(30):
+                assert waiting() == [("/", "device")]
+                await asyncio.sleep(0.5)
+            self.world.metadata.start()
+
+            await self.until(lambda: not waiting() and self.are_all_replicated())
+            await self.subscribe(device, "own")
+            self.a.kill()
+            assert (await self.connect(self.b, "device", 600)).is_present
+            await self.start(self.a)
+
+    play(WithoutEtcd)
 
 
 @pytest.mark.parametrize("qos", [0, 1])

@@ -31,6 +31,8 @@ class QueuePlacement:
         # Called when a queue's node or replication may have changed, and when it is deleted. The
         # change may be half made, so a watcher only takes note, and looks in a later turn.
         self.watchers: list[Callable[[Queue], None]] = []
+        # Lists the vhost and client id of each MQTT session here that waits for its replicas.
+        self.unreplicated_sessions: Callable[[], list[tuple[str, str]]] = list
 
     def notify_watchers(self, queue: Queue) -> None:
         for watcher in self.watchers:

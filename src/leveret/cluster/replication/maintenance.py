@@ -22,7 +22,7 @@ from leveret.cluster.replication.protocol.leader import Leader
 from leveret.cluster.replication.replica_host import ReplicaHost
 from leveret.cluster.replication.replication import Replication
 from leveret.cluster.replication.stored_replica import StoredReplica
-from leveret.cluster.replication_policy import replication_policy_of
+from leveret.cluster.replication_policy import is_of_mqtt_session, replication_policy_of
 from leveret.runtime.future import do_nothing
 
 _POLL_SECONDS = 0.02
@@ -41,6 +41,7 @@ class _Command(Struct):
 
     queue_id: int
     node: str
+    if_unused: bool = False  # Hand the queue over only if no client is using it.
 
 
 class Maintenance:
@@ -125,10 +126,10 @@ class Maintenance:
             await self.hand_over(queue, others[queue.id % len(others)])
         await self._send(self.group_of(queue).leader, _REMOVE_REPLICA, queue, node)
 
-    async def hand_over(self, queue: Queue, node: str) -> None:
+    async def hand_over(self, queue: Queue, node: str, *, if_unused: bool = False) -> None:
         """Make an in-sync follower the leader, without losing or refusing a publish."""
         self._require_node(node)
-        await self._send(self.group_of(queue).leader, _HAND_OVER, queue, node)
+        await self._send(self.group_of(queue).leader, _HAND_OVER, queue, node, if_unused=if_unused)
         await self._wait_until(lambda: queue.deleted or self.group_of(queue).leader == node)
 
     async def force_promote(self, queue: Queue, node: str) -> None:
@@ -147,7 +148,17 @@ class Maintenance:
         await self._send(node, _FORCE_PROMOTE, queue, node)
 
     async def rebalance(self, queues: list[Queue]) -> int:
-        """Spread the leaders of these queues evenly. Return how many have changed."""
+        """Spread the leaders of these queues evenly. Return how many have changed.
+
+        MQTT sessions are spread separately, or thousands of idle ones would push all busy queues
+        onto one node. A connected one stays, since a move would close it and publish its will.
+        """
+        sessions = [queue for queue in queues if is_of_mqtt_session(queue)]
+        others = [queue for queue in queues if not is_of_mqtt_session(queue)]
+        moved = await self._spread(others, if_unused=False)
+        return moved + await self._spread(sessions, if_unused=True)
+
+    async def _spread(self, queues: list[Queue], *, if_unused: bool) -> int:
         known = self._replication.groups
         groups = [(queue, known[queue.id]) for queue in queues if queue.id in known]
         led_counts = Counter(group.leader for _, group in groups)
@@ -156,7 +167,7 @@ class Maintenance:
         async def move(queue: Queue, node: str) -> bool:
             async with slots:
                 try:
-                    await self.hand_over(queue, node)
+                    await self.hand_over(queue, node, if_unused=if_unused)
                 except RefusalError:
                     return False
             return True
@@ -208,9 +219,11 @@ class Maintenance:
         if node != self._members.local_name and node not in self._members.peers:
             raise not_found(f"no node '{node}' in the cluster")
 
-    async def _send(self, executor: str, topic: str, queue: Queue, node: str) -> None:
+    async def _send(
+        self, executor: str, topic: str, queue: Queue, node: str, *, if_unused: bool = False
+    ) -> None:
         """Have a node carry out a command, and wait until every node has seen the result."""
-        command, registry = _Command(queue.id, node), self._replication.registry
+        command, registry = _Command(queue.id, node, if_unused), self._replication.registry
         try:
             if executor == self._members.local_name:
                 await self._handlers[topic](None, command)
@@ -258,6 +271,8 @@ class Maintenance:
 
     async def _on_hand_over(self, peer: Peer | None, command: _Command) -> None:
         host, leader = await self._wait_until_serving(command.queue_id)
+        if command.if_unused and _is_used(host.queue):
+            raise precondition_failed(f"{host.queue.description()} is in use")
         if command.node != self._members.local_name:
             while not prepare_hand_over(host.queue):
                 await asyncio.sleep(_POLL_SECONDS)
@@ -332,6 +347,11 @@ class Maintenance:
             store.compare_and_swap(queue, joined, entry.mod_revision, do_nothing)
             await self._wait_until(lambda: own in self.group_of(queue).nodes)
         return self._replication.hosts[queue_id]
+
+
+def _is_used(queue: Queue) -> bool:
+    has_client = queue.stored_state is not None and queue.stored_state.has_client
+    return has_client or bool(queue.consumers.all)
 
 
 def _hand_over_to_any(host: ReplicaHost) -> bool:

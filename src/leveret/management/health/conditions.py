@@ -211,6 +211,13 @@ CONDITIONS = {
         after_seconds=5,
         is_cluster_wide=True,
     ),
+    "mqtt_sessions_unreplicated": ConditionType(
+        "warning",
+        "Persistent MQTT sessions that have no replicas yet, and would go down with this node:"
+        " {count}.",
+        "Bring etcd back, raise the limit on queues, or finish the upgrade. The sessions are then"
+        " replicated by themselves.",
+    ),
     "queues_recovered": ConditionType(
         "warning",
         "Queues that hold messages which were set aside after etcd was restored: {count}.",

@@ -71,8 +71,18 @@ class QueueScan:
             ("quota_reached", self._quotas),
         ):
             self.found.add(name, names, ", ".join(names[:NAMES_IN_DETAIL_MAX]), count=len(names))
+        if self._cluster is not None:
+            self._observe_sessions()
         self.unavailable = sum(len(self._queues[name]) for name in _DOWN)
         self._queues.clear()  # Or deleted queues would stay in memory until the next scan.
+
+    def _observe_sessions(self) -> None:
+        began = perf_counter()
+        sessions = self._broker.registry.placement.unreplicated_sessions()
+        self.work_seconds += perf_counter() - began
+        named = sessions[:NAMES_IN_DETAIL_MAX]
+        detail = ", ".join(f"client {client_id!r} in vhost {vhost!r}" for vhost, client_id in named)
+        self.found.add("mqtt_sessions_unreplicated", sessions, detail, count=len(sessions))
 
     async def _lasting(self, name: str, before: dict[int, float]) -> list[Queue]:
         """Return the queues that have been in a state for longer than is normal.

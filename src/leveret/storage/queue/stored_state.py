@@ -36,6 +36,7 @@ class StoredState:
         self._backlog = backlog
         self._subqueue = backlog.subqueue(STATE_SUBQUEUE)
         self.is_open = True
+        self.has_client = False  # Whether a change of leader would close a client's connection.
         records: list[Message] = []
         read_all_blocking(self._subqueue, records.append)
         self.values: dict[bytes, bytes] = {}

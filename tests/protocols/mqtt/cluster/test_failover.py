@@ -7,6 +7,7 @@ import pytest
 
 from tests.cluster.harness import Cluster
 from tests.management.client import Api
+from tests.management.health.outputs import expect, expect_end
 from tests.protocols.mqtt import packets
 from tests.protocols.mqtt.clients import Paho, Raw, dial, port_of
 from tests.protocols.mqtt.packets import PUBCOMP, PUBLISH, PUBREC, PUBREL, RETAIN_AS_PUBLISHED, V5
@@ -86,3 +87,17 @@ def test_a_client_that_may_only_publish_has_a_replicated_session(cluster):
             )
             assert sensor.subscribe("t") == 0x87
     assert len(cluster.groups()["mqtt-subscription-sensorqos1"].nodes) == 3
+
+
+def test_a_session_without_replicas_is_a_condition_until_it_gains_them(cluster):
+    node = cluster.nodes[0]
+    api = Api(node.http_url)
+    api.put("vhost-limits/%2F/max-queues", value=0)
+    with connected(node, "late", persistent=True) as device:
+        assert expect(node, "mqtt_sessions_unreplicated")["detail"] == "client 'late' in vhost '/'"
+
+        api.delete("vhost-limits/%2F/max-queues")
+
+        expect_end(node, "mqtt_sessions_unreplicated")
+        assert len(cluster.groups()["mqtt-subscription-lateqos1"].nodes) == 3
+        assert device.subscribe("late", 1) == 1

@@ -179,10 +179,20 @@ class ReplicatedSessions:
             if not self._should_replicate(session):
                 return
             if queue is not None and queue.is_local() and _can_take_session(queue):
-                if may_adopt or queue.id in session.record.queue_ids or is_leftover(queue):
+                is_own = queue.id in session.record.queue_ids or is_leftover(queue)
+                if may_adopt or is_own:
                     self._move(session, queue)
-                return
+                    return
         self._retry_later(session)
+
+    def waiting_client_ids(self) -> list[str]:
+        """Return the clients whose sessions should be replicated, but could not be so far."""
+        return [session.client_id for session in self._waiting if self._is_waiting(session)]
+
+    def _is_waiting(self, session: MqttSession) -> bool:
+        # An empty session waits for its client, and may be outdated by one on another node.
+        is_used = session.disconnect is not None or not session.is_empty()
+        return is_used and self._should_replicate(session)
 
     def _should_replicate(self, session: MqttSession) -> bool:
         if not session.is_persistent or session.home is not None:
@@ -241,8 +251,9 @@ class ReplicatedSessions:
             batch = list(islice(self._waiting, _CONCURRENT_MOVES_MAX))
             for session in batch:
                 del self._waiting[session]
-            # An empty session waits for its client, and may be outdated by one on another node.
-            batch = [each for each in batch if each.disconnect is not None or not each.is_empty()]
+            batch = [session for session in batch if self._is_waiting(session)]
+            for session in batch:  # It stays listed during its attempt, but goes to the back.
+                self._waiting[session] = None
             moves = [scheduler.spawn(self.replicate(each, may_adopt=False)) for each in batch]
             await wait_all([scheduler.sleep(0), *moves])
             has_failed = any([session in self._waiting for session in batch])

@@ -83,6 +83,13 @@ class MqttSession:
         self.home, self.tables = home, tables
         self.record.node = self._context.broker.options.node_name
         self.add_queue(home)
+        self.set_disconnect(self.disconnect)
+
+    def set_disconnect(self, disconnect: Callable[[], Future] | None) -> None:
+        """Record what closes the session's connection, or with None that it has none."""
+        self.disconnect = disconnect
+        if self.tables.stored_state is not None:
+            self.tables.stored_state.has_client = disconnect is not None
 
     def is_served(self) -> bool:
         """Return False once this node has stopped leading the session's home queue."""

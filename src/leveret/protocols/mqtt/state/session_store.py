@@ -54,12 +54,13 @@ class SessionStore:
     def attach(self, session: MqttSession, disconnect: Callable[[], Future]) -> None:
         """Give a session to the connection that `disconnect` closes."""
         self._stop_expiry(session)
-        session.disconnect = disconnect
+        session.set_disconnect(disconnect)
 
     def detach(self, session: MqttSession) -> None:
         """Start the Session Expiry Interval of a session that has no connection any more."""
         self._stop_expiry(session)
-        session.disconnect = session.fail_connection = None
+        session.set_disconnect(None)
+        session.fail_connection = None
         if self.get(session.client_id) is not session:  # It has ended or moved.
             return
         record, scheduler = session.record, self._context.scheduler

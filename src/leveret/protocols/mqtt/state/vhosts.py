@@ -94,6 +94,7 @@ class MqttState:
         for vhost in self.broker.vhosts.values():
             self.of(vhost).resume()
         self._close_deleted()
+        self.broker.registry.placement.unreplicated_sessions = self._unreplicated_sessions
 
     def of(self, vhost: VirtualHost) -> VhostState:
         if vhost not in self._vhosts:
@@ -109,6 +110,13 @@ class MqttState:
     def find(self, vhost_name: str) -> VhostState | None:
         vhost = self.broker.vhosts.get(vhost_name)
         return None if vhost is None else self.of(vhost)
+
+    def _unreplicated_sessions(self) -> list[tuple[str, str]]:
+        return [
+            (vhost.name, client_id)
+            for vhost, state in self._vhosts.items()
+            for client_id in state.replicated.waiting_client_ids()
+        ]
 
     def _review(self, queue: Queue) -> None:
         self.of(vhost_of(queue)).replicated.review(queue)
