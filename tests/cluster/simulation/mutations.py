@@ -218,7 +218,7 @@ def absent_key_deletes_a_queue():
     _return("cluster.restore.orphans:OrphanedQueues._must_keep", False)
 
 
-@_mutation("", "store_rollback_while_stopped", "was lost", seed=7)
+@_mutation("", "store_rollback_while_stopped", "was lost", seed=33)
 def restored_list_of_replicas_is_trusted():
     _replace("cluster.replica_group:ReplicaGroup.reset_for_recovery", lambda _, group: group)
 
