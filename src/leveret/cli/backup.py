@@ -12,11 +12,18 @@ from leveret.cli.api import Api
 from leveret.cli.errors import CommandError
 from leveret.client.errors import describe_os_error
 from leveret.storage.disk import flush_to_media, sync_directory
-from leveret.storage.layout import AUDIT, BACKUP_END_MARK, CATALOG, FOLDERS, RESTORED_MARK
+from leveret.storage.layout import (
+    AUDIT,
+    BACKUP_END_MARK,
+    CATALOG,
+    ETCD_SNAPSHOT,
+    FOLDERS,
+    RESTORED_MARK,
+)
 
 _DATA_FILE = re.compile(
     rf"{re.escape(CATALOG)}|{RESTORED_MARK}|({'|'.join(FOLDERS)})/[0-9a-f]{{16}}"
-    rf"|{AUDIT}/[a-z]+-[0-9]+\.jsonl"
+    rf"|{AUDIT}/[a-z]+-[0-9]+\.jsonl|{re.escape(ETCD_SNAPSHOT)}"
 )
 _CHUNK_BYTES = 1 << 20
 _TRUNCATED_MESSAGE = "the broker's answer ended early, so no copy was kept"
@@ -58,7 +65,7 @@ def _require_empty(target: Path) -> None:
 def _download(api: Api, staging: Path) -> int:
     for folder in (*FOLDERS, AUDIT):
         (staging / folder).mkdir(0o700)
-    with api.stream("GET", "backup?audit=true") as response:
+    with api.stream("GET", "backup?audit=true&etcd=true") as response:
         try:
             with tarfile.open(fileobj=response, mode="r|", bufsize=1 << 16) as archive:
                 size = _unpack(archive, staging)

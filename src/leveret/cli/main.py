@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from leveret.cli.errors import CommandError
+from leveret.cli.offline import describe_error, leave_cluster, rebuild_etcd
 from leveret.cli.options import ca_file_option, config_option, data_dir_option
 from leveret.cli.perf.command import perf
 from leveret.cli.pipes.commands import consume, publish
@@ -33,7 +34,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[consume, perf, publish],
+    commands=[consume, leave_cluster, perf, publish, rebuild_etcd],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(version_line(), message="%(version)s")
@@ -110,19 +111,11 @@ def check(config: Path | None, data_dir: str | None, repair: bool) -> None:
     except (OSError, StorageError) as error:
         verb = "repair" if repair else "check"
         raise click.ClickException(
-            f"cannot {verb} the data directory {path}: {_describe_error(error, path)}"
+            f"cannot {verb} the data directory {path}: {describe_error(error, path)}"
         ) from None
     click.echo(verdict.text)
     if not verdict.is_sound:
         raise SystemExit(DAMAGED_STATUS)
-
-
-def _describe_error(error: Exception, path: Path) -> str:
-    if not isinstance(error, OSError) or error.strerror is None:
-        return str(error)
-    if error.filename in (None, str(path)):
-        return error.strerror
-    return f"{error.filename}: {error.strerror}"
 
 
 @main.command()

@@ -1,12 +1,14 @@
 """Makes a broker one node of a cluster, by assembling the parts of this package around it."""
 
 import logging
+from collections.abc import Callable
 from functools import partial
 
 from msgspec.structs import replace
 
 from leveret.broker.broker import Broker
 from leveret.broker.queue.local.draining import prepare_hand_over
+from leveret.cluster.builtin_etcd.bootstrap import RebuildOrder
 from leveret.cluster.builtin_etcd.founding import Status
 from leveret.cluster.builtin_etcd.supervisor import BuiltinEtcd
 from leveret.cluster.connection_counts import ConnectionCounts
@@ -25,6 +27,7 @@ from leveret.cluster.replication.replication import Replication
 from leveret.cluster.replication.stored_replica import StoredReplica
 from leveret.cluster.restore.backups import BackupDetector
 from leveret.cluster.restore.detector import RestoreDetector
+from leveret.cluster.restore.etcd_snapshot import encode_snapshot
 from leveret.cluster.restore.orphans import OrphanedQueues
 from leveret.cluster.restore.rebuild import in_generation
 from leveret.cluster.tasks import BrokerHost
@@ -94,9 +97,7 @@ class ClusterNode:
             self._protection.local_values = partial(encoded_definitions, broker)
             self._protection.is_required = record.requires_encryption
         if self.builtin_etcd is not None:
-            count = sum(1 for _ in all_definitions(broker))
-            status = Status(members.local_name, members.boot_id, record.cluster, count)
-            await self.builtin_etcd.open(status)
+            await self._open_builtin_etcd(self.builtin_etcd)
         await self._open_store()
         broker.parameters.default_cluster_name = self._cluster_name
         await self._reconciler.catch_up(is_etcd_restored=self._is_etcd_restored)
@@ -139,6 +140,24 @@ class ClusterNode:
         A process that was frozen may see input before any of its timers fire.
         """
         self.members.routing_lease.reevaluate_if_overdue()
+
+    def snapshot_encoder(self) -> Callable[[], bytes]:
+        """Return a function that encodes etcd's keys, as they are now, for a backup."""
+        return partial(encode_snapshot, list(self.members.mirror.entries.values()))
+
+    async def _open_builtin_etcd(self, builtin_etcd: BuiltinEtcd) -> None:
+        members, broker, record = self.members, self._broker, self._broker.node_record
+
+        async def record_generation() -> None:
+            broker.node_record = in_generation(broker.node_record, record.ordered_generation)
+            await self._host.wait(broker.record_store.add(broker.node_record))
+
+        count = sum(1 for _ in all_definitions(broker))
+        status = Status(
+            members.local_name, members.boot_id, record.cluster, count, generation=record.generation
+        )
+        order = RebuildOrder(record.ordered_generation, record_generation)
+        await builtin_etcd.open(status, order if order.generation else None)
 
     async def _open_store(self) -> None:
         """Find the cluster in the store, and take on that store's generation."""

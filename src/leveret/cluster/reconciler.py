@@ -34,7 +34,7 @@ from leveret.cluster.definitions.local_records import (
 )
 from leveret.cluster.definitions.registry import ClusterRegistry
 from leveret.cluster.errors import ClusterError
-from leveret.cluster.membership.records import NODE_PREFIX, MemberRecord, read_json
+from leveret.cluster.membership.records import NODE_PREFIX
 from leveret.cluster.metadata.operations import Change, MetadataEntry, Put
 from leveret.cluster.restore.backups import BackupDetector
 from leveret.cluster.restore.detector import RestoreDetector
@@ -89,11 +89,10 @@ class Reconciler:
         except RefusalError as refusal:
             raise ClusterError(refusal.detail) from None
         # A node that was replaced, or runs on a backup, has missed orders to drop queues. So what
-        # etcd lacks has most likely been deleted.
-        was_replaced = (
-            node_entry is None or read_json(node_entry, MemberRecord).disk_id != f"{broker.id:x}"
+        # etcd lacks has most likely been deleted, unless etcd has been rebuilt without this node.
+        has_missed_orders = not self._detector.is_new_generation() and (
+            not self._detector.is_disk_registered() or self._backups.is_backup()
         )
-        has_missed_orders = was_replaced or self._backups.is_backup()
         orphans = self._orphans
         for queue in orphans.find(*self._differences(), include_replicas=not has_missed_orders):
             await orphans.write_back(

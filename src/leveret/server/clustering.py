@@ -15,6 +15,7 @@ from leveret.cluster.environment import Environment
 from leveret.cluster.errors import ClusterError
 from leveret.cluster.metadata.etcd.store import EtcdStore
 from leveret.cluster.node import ClusterNode
+from leveret.cluster.options import ClusterOptions
 from leveret.server.cluster_options import cluster_options, etcd_options, link_tls_files
 from leveret.server.errors import StartError, StoppedWhileStartingError
 from leveret.server.loop_host import LoopHost
@@ -40,11 +41,7 @@ def cluster_node(settings: Settings, broker: Broker, host: LoopHost) -> Iterator
         options = cluster_options(settings)
         directory, builtin_etcd = EtcdDirectory(settings.data_path() / ETCD), None
         if options.builtin_etcd is not None:
-            directory.create()
-            # Until they have a quorum, the other members still call this one by its former name.
-            former = [urlsplit(url).hostname or "" for url in directory.known_urls()]
-            hosts = list(dict.fromkeys(filter(None, [options.advertised_host, *former])))
-            write_certificates(directory.tls, options.secret, options.etcd.prefix, hosts)
+            prepare_etcd_directory(directory, options)
         store = EtcdStore(options.etcd, options.timing)
         if options.builtin_etcd is not None:
             builtin_etcd = BuiltinEtcd(options, options.builtin_etcd, directory, store, host)
@@ -53,6 +50,15 @@ def cluster_node(settings: Settings, broker: Broker, host: LoopHost) -> Iterator
             yield node
     except ClusterError as error:
         raise StartError(str(error)) from None
+
+
+def prepare_etcd_directory(directory: EtcdDirectory, options: ClusterOptions) -> None:
+    """Create the built-in etcd's folder, and write new certificates into it."""
+    directory.create()
+    # Until they have a quorum, the other members still call this one by its former name.
+    former = [urlsplit(url).hostname or "" for url in directory.known_urls()]
+    hosts = list(dict.fromkeys(filter(None, [options.advertised_host, *former])))
+    write_certificates(directory.tls, options.secret, options.etcd.prefix, hosts)
 
 
 async def join(node: ClusterNode, host: LoopHost, asked_to_stop: asyncio.Event | None) -> None:

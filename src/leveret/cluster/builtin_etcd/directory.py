@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from leveret.cluster.options import TlsFiles
+from leveret.storage.disk import sync_directory
 from leveret.storage.layout import RESTORED_MARK
 
 _LOG_BYTES_MAX = 8 << 20
@@ -41,6 +42,7 @@ class EtcdDirectory:
         if self.data.exists():
             shutil.rmtree(self._discarded, ignore_errors=True)
             self.data.rename(self._discarded)
+            sync_directory(self.path)
 
     def known_urls(self) -> list[str]:
         """Return the members' client URLs as last saved. They only add to the seeds."""

@@ -27,6 +27,7 @@ _PATH = "/v3/cluster/member/list"
 _STATUS_TYPE = "application/vnd.leveret.status+json"
 _MEMBERS_HEADER = "Leveret-Members"
 _ANSWER_SECONDS = 2
+_OTHER_ANSWERS_SECONDS = 0.5  # One of them may show that the first to answer has been replaced.
 ANNOUNCE_SECONDS = 1.0  # The time between announcements.
 
 
@@ -95,14 +96,15 @@ class StatusServer:
 
 
 async def ask_all(urls: list[str], tls: ssl.SSLContext, members: list[str]) -> list[Answer]:
-    """Ask each address at once. Return early, with that answer alone, if one is etcd itself."""
+    """Ask each address at once. Once etcd itself has answered, the slow ones are left out."""
     async with _session(_ANSWER_SECONDS, members) as session:
         questions = [asyncio.create_task(_ask(session, url, tls)) for url in urls]
         try:
             for question in asyncio.as_completed(questions):
-                if (answer := await question).member_urls:
-                    return [answer]
-            return [question.result() for question in questions]
+                if (await question).member_urls:
+                    await asyncio.wait(questions, timeout=_OTHER_ANSWERS_SECONDS)
+                    break
+            return [question.result() for question in questions if question.done()]
         finally:
             for question in questions:
                 question.cancel()

@@ -22,6 +22,7 @@ class Status(Struct, frozen=True):
     vote: str = ""  # The boot id of the node that should found the cluster.
     member_urls: list[str] = []  # The members of etcd that it knows of.
     etcd_version: tuple[int, int] = (0, 0)
+    generation: int = 0  # Of the store that it last used.
 
 
 def vote_for(seeds: list[Status]) -> str:

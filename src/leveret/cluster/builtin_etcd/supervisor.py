@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from leveret.cluster.builtin_etcd.addresses import client_url
-from leveret.cluster.builtin_etcd.bootstrap import Bootstrap
+from leveret.cluster.builtin_etcd.bootstrap import Bootstrap, RebuildOrder
 from leveret.cluster.builtin_etcd.directory import EtcdDirectory
 from leveret.cluster.builtin_etcd.discovery import ANNOUNCE_SECONDS, StatusServer, announce
 from leveret.cluster.builtin_etcd.founding import Status
@@ -19,7 +19,9 @@ from leveret.cluster.builtin_etcd.monitor import MemberMonitor
 from leveret.cluster.builtin_etcd.plan import ClusterView, Member, surplus_member
 from leveret.cluster.builtin_etcd.process import EtcdProcess
 from leveret.cluster.builtin_etcd.space import SpaceKeeper
+from leveret.cluster.builtin_etcd.stores import survey
 from leveret.cluster.errors import ClusterError, MetadataError
+from leveret.cluster.membership.generations import REBUILT_MESSAGE
 from leveret.cluster.membership.members import Members
 from leveret.cluster.metadata.etcd.admin import EtcdAdmin
 from leveret.cluster.metadata.etcd.replies import EtcdMember
@@ -32,6 +34,7 @@ _BUSY_POLL_SECONDS = 0.05
 _IDLE_POLL_SECONDS = 1.0
 _SETTLE_SECONDS_MAX = 10
 _LEAVE_SECONDS = 3
+_REBUILT_POLL_SECONDS = 3
 
 Role = Literal["leader", "follower", "learner", "down"]
 
@@ -68,10 +71,12 @@ class BuiltinEtcd:
 
     # Starting
 
-    async def open(self, status: Status) -> None:
+    async def open(self, status: Status, order: RebuildOrder | None) -> None:
         """Wait until etcd has a quorum and this node may join. Found it if this node is chosen."""
         self._server.status = replace(status, etcd_version=self._process.version)
-        start = Bootstrap(self._options, self._directory, self._process, self._server, self._tasks)
+        start = Bootstrap(
+            self._options, self._directory, self._process, self._server, self._tasks, order
+        )
         self._use_members(await start.run())
 
     def _use_members(self, urls: list[str]) -> None:
@@ -134,11 +139,14 @@ class BuiltinEtcd:
     async def manage(self, members: Members) -> None:
         """Start looking after etcd. Wait a while for this node's member to vote, if it gets one."""
         self._members = members
+        status = self._server.status
+        self._server.status = replace(status, cluster=members.uuid, generation=members.generation)
         if not self._process.is_started:
             await self._member.discard()
         self._tasks.spawn(self._keep_managing(members))
         self._tasks.spawn(self._keep_probing())
         self._tasks.spawn(self._keep_announcing(members))
+        self._tasks.spawn(self._stop_if_rebuilt(members))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_SETTLE_SECONDS_MAX):
                 await self._is_settled.wait()
@@ -198,6 +206,19 @@ class BuiltinEtcd:
                 announce(absent, tls, self._server.status.member_urls),
                 asyncio.sleep(ANNOUNCE_SECONDS),
             )
+
+    async def _stop_if_rebuilt(self, members: Members) -> None:
+        """Stop this node if one that it has no link to uses a later generation of the store."""
+        tls, options = TlsContextLoader(self._directory.tls).context(), self._options
+        while True:
+            await asyncio.sleep(_REBUILT_POLL_SECONDS)
+            records = [peer.record for peer in members.peers.values() if not peer.is_up]
+            absent = [client_url(record.host, record.port) for record in records]
+            if absent:
+                urls = [*absent, *options.etcd.urls]
+                found = await survey(urls, tls, options.etcd, options.timing, [])
+                if found.newest_generation(members.uuid) > members.generation:
+                    raise ClusterError(REBUILT_MESSAGE)
 
     # Stopping
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from leveret.cluster.definitions import keys
 from leveret.cluster.errors import MetadataError
+from leveret.cluster.membership.generations import is_generation
 from leveret.cluster.membership.members import Members
 from leveret.cluster.metadata.operations import (
     OPERATIONS_MAX,
@@ -19,7 +20,7 @@ from leveret.cluster.metadata.operations import (
     revision_of,
 )
 
-PROPOSAL_OPERATIONS_MAX = OPERATIONS_MAX - 2  # Leaves room for the change markers.
+PROPOSAL_OPERATIONS_MAX = OPERATIONS_MAX - 3  # Leaves room for the guards and the change markers.
 
 _TRANSACTIONS_AT_ONCE = 8
 _OPERATION_BYTES = 2048  # Room for a key.
@@ -105,9 +106,10 @@ class Batcher:
                 break
             # This compare keeps writes out of an etcd that was restored, until it is repaired.
             is_current = NotOlder(keys.CHANGED, revision_of(self._mirror.entries.get(keys.CHANGED)))
+            guards = [is_current, is_generation(self._members.generation)]
             try:
                 outcome = await self._members.metadata.txn(
-                    [*batch.compares, is_current], [*batch.changes, *self._change_markers(batch)]
+                    [*batch.compares, *guards], [*batch.changes, *self._change_markers(batch)]
                 )
             except MetadataError as error:
                 for result in [result for result in results if not result.done()]:

@@ -24,6 +24,17 @@ def encode_snapshot(entries: Iterable[MetadataEntry]) -> bytes:
     return msgspec.json.encode({entry.key: entry.value.decode() for entry in kept})
 
 
+def write_snapshot(disk: Disk, entries: Iterable[MetadataEntry]) -> None:
+    """Write the file whole or not at all. This blocks."""
+    unfinished = f"{ETCD_SNAPSHOT}.new"
+    with opened(disk, unfinished, create=True) as file:
+        file.truncate(0)
+        file.write(0, encode_snapshot(entries))
+        file.sync()
+    disk.rename(unfinished, ETCD_SNAPSHOT)
+    disk.sync_folder(".")
+
+
 def read_snapshot(disk: Disk) -> dict[str, bytes]:
     """Return the file's values by key, or none if there is no such file."""
     try:

@@ -163,7 +163,9 @@ class OrphanedQueues:
         ):
             proposal.changes.append(Put(key, value))
         group_key = keys.group_key(queue.vhost.name, queue.id)
-        if is_own and queue.is_replicated and (entry is None or group_key not in self._entries):
+        # Without a group, the queue's owner node would take it for a new and empty one.
+        is_replicated = queue.is_replicated or queue.id in self._broker.replica_records
+        if is_own and is_replicated and (entry is None or group_key not in self._entries):
             known = self._registry.groups.get(queue.id)
             group = known or assumed_group(queue, len(self._members.peers) + 1)
             proposal.changes.append(Put(group_key, msgspec.json.encode(group.reset_for_recovery())))

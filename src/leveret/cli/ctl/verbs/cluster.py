@@ -1,8 +1,8 @@
 """Verbs for the nodes of a cluster."""
 
-import sys
 
 from leveret.cli.api import ApiError
+from leveret.cli.confirming import require_yes
 from leveret.cli.ctl.output import Value
 from leveret.cli.ctl.verb import Invocation, Item, Verb
 from leveret.cli.ctl.verbs.conditions import describe_conditions, fetch_conditions
@@ -14,7 +14,7 @@ from leveret.cli.ctl.verbs.node import (
     report,
 )
 from leveret.cli.errors import CommandError, ExitStatus
-from leveret.cli.text import print_notice, printable
+from leveret.cli.text import print_notice
 
 _LOSSES_SHOWN = 50
 _KINDS = {"queue": "the queue", "exchange": "the messages that wait in the exchange"}
@@ -129,14 +129,8 @@ def describe_queue(item: Item) -> str:
 
 def confirm(call: Invocation, question: str) -> None:
     """Ask the operator for confirmation unless `--yes` is given, and raise if it is refused."""
-    if call["yes"]:
-        return
-    print(printable(question), "[yes/no] ", end="", file=sys.stderr, flush=True)
-    answer = sys.stdin.readline()
-    if not sys.stdin.isatty() or not answer:
-        print(file=sys.stderr)
-    if answer.strip().lower() not in ("y", "yes"):
-        raise CommandError("nothing was changed; answer 'yes', or give --yes", ExitStatus.USAGE)
+    if not call["yes"]:
+        require_yes(question)
 
 
 VERBS = [

@@ -10,7 +10,7 @@ from leveret.management.handling.call import Call
 from leveret.management.http.routing import Right, Routes, Stream
 from leveret.storage.backup import BackupSnapshot
 from leveret.storage.disk import Disk, opened
-from leveret.storage.layout import AUDIT, BACKUP_END_MARK, CATALOG, RESTORED_MARK
+from leveret.storage.layout import AUDIT, BACKUP_END_MARK, CATALOG, ETCD_SNAPSHOT, RESTORED_MARK
 
 _READ_BYTES = 1 << 20
 
@@ -18,7 +18,7 @@ routes = Routes()
 
 
 @routes.add(
-    "GET /api/backup", Right.ADMINISTRATOR, query=("audit",), media_type="application/x-tar"
+    "GET /api/backup", Right.ADMINISTRATOR, query=("audit", "etcd"), media_type="application/x-tar"
 )
 async def back_up(call: Call) -> Stream[bytes]:
     """Download a snapshot of the data directory. It ends with an empty file named `complete`."""
@@ -36,8 +36,11 @@ async def _archive(call: Call) -> AsyncGenerator[bytes, None]:
         async for offset in call.slicer.iterate(range(0, len(snapshot.catalog), _READ_BYTES)):
             yield snapshot.catalog[offset : offset + _READ_BYTES]
         yield _padding(len(snapshot.catalog))
-        if call.context.cluster is not None:
+        if (cluster := call.context.cluster) is not None:
             yield _header(call, RESTORED_MARK, 0)
+            if call.flag("etcd"):
+                keys = await call.context.run_in_thread(cluster.snapshot_encoder())
+                yield _header(call, ETCD_SNAPSHOT, len(keys)) + keys + _padding(len(keys))
         async for name, size in call.slicer.iterate(snapshot.lengths.items()):
             yield _header(call, name, size)
             for offset in range(0, size, _READ_BYTES):
