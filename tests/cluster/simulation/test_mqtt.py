@@ -236,6 +236,48 @@ def test_a_session_that_begins_without_etcd_gains_its_replicas_later():
     play(WithoutEtcd)
 
 
+ELSEWHERE = {"ha-mode": "nodes", "ha-params": ["b", "c"]}
+
+
+def test_a_new_session_follows_a_policy_that_puts_it_on_other_nodes():
+    class Placed(MqttScript):
+        async def act(self):
+            await self.a.set_policy("^mqtt-", ELSEWHERE)
+            watcher = await self.subscribe(await self.connect(self.b), "will")
+
+            device = await self.connect(self.a, "device", 600, will=Will("will"))
+
+            await self.subscribe(device, "own")
+            await self.publish(self.c, "own", b"1")
+            assert (device.is_present, await self.payloads(device)) == (False, [b"1"])
+            assert await self.payloads(watcher) == []
+            await self.a.set_policy("^nothing", ELSEWHERE)
+
+    play(Placed)
+
+
+def test_an_upgrade_under_such_a_policy_keeps_a_session_that_has_no_queue_for_qos_1():
+    class PlacedLater(MqttScript):
+        async def act(self):
+            clocks = self.a._process.scheduler.peer_clocks
+            real, clocks.may_be_outdated = clocks.may_be_outdated, lambda: True
+            with await self.connect(self.a, "device", 600) as device:
+                await self.subscribe(device, "$share/g/shared")
+            await self.publish(self.b, "shared", b"waiting")
+            await self.a.set_policy("^mqtt-sub", ELSEWHERE)
+
+            clocks.may_be_outdated = real
+            await self.until(
+                lambda: self.world.metadata.groups().get(HOME, {}).get("leader") in ("b", "c")
+            )
+
+            device = await self.connect(self.a, "device", 600)
+            assert (device.is_present, await self.payloads(device)) == (True, [b"waiting"])
+            await self.a.set_policy("^nothing", ELSEWHERE)
+
+    play(PlacedLater)
+
+
 @pytest.mark.parametrize("qos", [0, 1])
 def test_the_later_retained_change_wins_though_no_running_node_has_the_earlier(qos):
     class Alone(MqttScript):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import final
 
 from leveret.broker.access.users import User
+from leveret.broker.queue.queue import Queue
 from leveret.broker.session.client import Client
 from leveret.broker.session.session import Session
 from leveret.protocols.common.serial_connection import SerialConnection
@@ -46,7 +47,7 @@ class ConnectedSession:
         handshake: Handshake,
         client_id: str,
     ) -> None:
-        """Resume or create a session that no other connection has. Call `begin` or `end` next."""
+        """Resume or create a session that no other connection has. Call `prepare` or `end` next."""
         self._client = client
         self._state = state
         self._journal = state.context.journal
@@ -55,6 +56,8 @@ class ConnectedSession:
         self._output = connection.output
         self._sink = MqttSink(connection, handshake)
         self._will: Will | None = None
+        self._known_queues: list[Queue] = []  # Those that the session had before this connection.
+        self._has_queues = False
         self._journal_offset = self._journal.end_offset()
         self._expiry_seconds = min(handshake.expiry_seconds, state.expiry_seconds_max)
         broker_session = Session(client, self._sink, 1)
@@ -75,17 +78,22 @@ class ConnectedSession:
         )
         self.has_begun = False  # Whether CONNACK has been sent.
 
-    async def begin(self, disconnect: Callable[[], Future]) -> None:
-        """Consume the session's queues, store the will message and send CONNACK."""
+    async def prepare(self, disconnect: Callable[[], Future]) -> bool:
+        """Take the session and give it replicas. Return False if it belongs on another node."""
         session, handshake, state = self._session, self._handshake, self._state
-        known_queues = session.queues()
+        self._known_queues = session.queues()
         state.sessions.attach(session, disconnect)
         session.fail_connection = self._sink.fail
         await state.replicated.removals.wait_for(session.client_id)
         keep_queues = session.is_persistent and not handshake.clean_start
         await self._subscriptions.clear(keep_queues=keep_queues)
-        has_queues = self._subscriptions.require_adoptable()
+        self._has_queues = self._subscriptions.require_adoptable()
         await state.replicated.replicate(session, may_adopt=True)
+        return not state.replicated.is_elsewhere(session)
+
+    async def begin(self) -> None:
+        """Consume the session's queues, store the will message and send CONNACK."""
+        session, handshake, state = self._session, self._handshake, self._state
         # These queues are local, so nothing waits from here on, and no delivery precedes CONNACK.
         await self._subscriptions.open()
         if handshake.will is not None:
@@ -108,11 +116,11 @@ class ConnectedSession:
             self._output.hold_until(self._journal.committed())
         replicated = None if session.home is None else session.tables.barrier()
         self._output.hold_until(replicated)
-        self._output.send(self._connack(is_present=self._is_resumed or has_queues))
+        self._output.send(self._connack(is_present=self._is_resumed or self._has_queues))
         self.has_begun = True
         source = self._subscriptions.own.get(1)
         queue = None if source is None else source.queue
-        self.in_flight.resume(queue if queue in known_queues else None)
+        self.in_flight.resume(queue if queue in self._known_queues else None)
         if replicated is not None:  # The last connection's will must precede this one's messages.
             await replicated.wait()
             if replicated.error is not None:

@@ -23,6 +23,7 @@ from leveret.protocols.mqtt.codec.codes import (
     malformed,
     protocol_error,
     reason_for,
+    unavailable,
 )
 from leveret.protocols.mqtt.codec.fields import PacketReader, packet
 from leveret.protocols.mqtt.codec.properties import IN_ACK, read_properties
@@ -55,8 +56,12 @@ class SessionClaim(ABC):
         """
 
     @abstractmethod
+    def stop_competing(self) -> None:
+        """Let other nodes ask for the session, which is here now. `acquire` may follow again."""
+
+    @abstractmethod
     def release(self) -> None:
-        """End the claim, since the connection has its session or never will."""
+        """End the claim, since the connection will stay on this node or has ended."""
 
 
 @final
@@ -259,8 +264,16 @@ class MqttConnection(SerialConnection):
         self.output.heartbeat = _PINGRESP
         tick_ms = 1000 * handshake.keep_alive_seconds // _TICKS_PER_KEEP_ALIVE
         self.heartbeats.expect_input(tick_ms, _TICKS_PER_KEEP_ALIVE * 3 // 2)
+        connected, claim = self._connected, self._claim
+        if claim is not None:
+            claim.stop_competing()
+        if not await connected.prepare(self._on_taken_over) and claim is not None:
+            self._connected = None
+            connected.end()
+            await claim.acquire(vhost.name, name)  # That tunnels the socket, or else refuses.
+            raise unavailable("the session has just moved; connect again")
         self._release_claim()
-        await self._connected.begin(self._on_taken_over)
+        await connected.begin()
 
     def _release_claim(self) -> None:
         if self._claim is not None:

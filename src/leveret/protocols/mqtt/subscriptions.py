@@ -20,7 +20,11 @@ from leveret.protocols.common.queue_access import require_readable_sources
 from leveret.protocols.mqtt.codec.codes import QUOTA_EXCEEDED, MqttError, unavailable
 from leveret.protocols.mqtt.codec.topics import EXCHANGE, TopicFilter, queue_name, shared_queue_name
 from leveret.protocols.mqtt.sink import MqttSink
-from leveret.protocols.mqtt.state.replicated_sessions import REPLICATED_ARGUMENTS, is_leftover
+from leveret.protocols.mqtt.state.replicated_sessions import (
+    REPLICATED_ARGUMENTS,
+    is_leftover,
+    is_unused,
+)
 from leveret.protocols.mqtt.state.session import MqttSession
 from leveret.protocols.mqtt.state.vhosts import VhostState
 from leveret.protocols.mqtt.subscription_queue import (
@@ -90,7 +94,8 @@ class Subscriptions:
                 continue
             # A client that only publishes has a home queue, but needs no permission for it.
             may_read = self._client.user.has_permission(READ, self._vhost.name, queue.name)
-            if may_read or not is_leftover(queue):
+            is_home = queue is self._session.home
+            if may_read or not (is_unused(queue) if is_home else is_leftover(queue)):
                 await self._adopt(queue, qos)
 
     async def rejoin(self) -> None:

@@ -53,10 +53,14 @@ class ConnectionRouter(SessionClaim):
         self._peers.spawn(self._locate(self._key, decided))
         return decided
 
-    def release(self) -> None:
-        key, self._key, self._received = self._key, None, None
+    def stop_competing(self) -> None:
+        key, self._key = self._key, None
         if key is not None:
             self._locator.release(key)
+
+    def release(self) -> None:
+        self._received = None
+        self.stop_competing()
 
     async def _locate(self, key: SessionKey, decided: Future) -> None:
         try:

@@ -61,6 +61,7 @@ class ReplicatedSessions:
         self._wills = wills
         self._shares = shares
         self._is_enabled = is_enabled
+        self._node_name = context.broker.options.node_name
         self.removals = SessionRemovals(context, wills, shares)
         sessions.remove_replicated = self.removals.begin
         self._by_home: dict[Queue, MqttSession] = {}  # Ended ones too, until their queues go.
@@ -108,7 +109,7 @@ class ReplicatedSessions:
     def _take_over_records(self, client_id: str, tables: SessionTables, queue: Queue) -> None:
         """Convert a session's deadlines from the clock of the node that has last served it."""
         record, now_ms = tables.sessions.get(client_id.encode()), self._scheduler.now_ms
-        own, clocks = self._context.broker.options.node_name, self._scheduler.peer_clocks
+        own, clocks = self._node_name, self._scheduler.peer_clocks
         is_known = record.node == own or not clocks.is_outdated(record.node)
         ahead_ms = 0 if record.node == own else clocks.ahead_ms(record.node)
 
@@ -150,9 +151,9 @@ class ReplicatedSessions:
             session.close_connection("its session has moved to another node; connect again")
 
     def _delete_if_leftover(self, queue: Queue) -> None:
-        is_unused = not queue.consumers.all and not has_stored_state(queue.backlog)
+        has_no_session = not queue.consumers.all and not has_stored_state(queue.backlog)
         is_served = self._context.is_running() and queue.is_local() and not queue.deleted
-        if is_served and is_unused and is_leftover(queue):
+        if is_served and has_no_session and is_leftover(queue):
             self._context.vhost.delete_queue(queue, BROKER.because("it has no MQTT subscription"))
 
     # Moving a session into its queue
@@ -174,16 +175,24 @@ class ReplicatedSessions:
         if not self._should_replicate(session):
             return
         if not self._scheduler.peer_clocks.may_be_outdated():
-            await self._wait_for_home(session.client_id)
+            await self._wait_for_home(session)
             queue = self._home_of(session.client_id)
             if not self._should_replicate(session):
                 return
             if queue is not None and queue.is_local() and _can_take_session(queue):
-                is_own = queue.id in session.record.queue_ids or is_leftover(queue)
-                if may_adopt or is_own:
+                if may_adopt or queue.id in session.record.queue_ids or is_unused(queue):
                     self._move(session, queue)
                     return
+            elif not may_adopt and self.is_elsewhere(session):
+                session.close_connection("its session has moved to another node; connect again")
         self._retry_later(session)
+
+    def is_elsewhere(self, session: MqttSession) -> bool:
+        """Return whether a policy has put the home queue of an empty session on another node."""
+        queue = self._home_of(session.client_id)
+        if queue is None or queue.is_local() or session.home is not None:
+            return False
+        return session.is_empty() and queue.owner_node not in ("", self._node_name)
 
     def waiting_client_ids(self) -> list[str]:
         """Return the clients whose sessions should be replicated, but could not be so far."""
@@ -202,18 +211,21 @@ class ReplicatedSessions:
         is_current = context.is_running() and self._sessions.get(session.client_id) is session
         return is_wanted and is_current and context.coordinator.is_clustered()
 
-    async def _wait_for_home(self, client_id: str) -> None:
+    async def _wait_for_home(self, session: MqttSession) -> None:
         """Declare a home queue if there is none, and wait a while for this node to serve it."""
         context, scheduler = self._context, self._scheduler
-        if self._home_of(client_id) is not None:
+        if self._home_of(session.client_id) is not None:
             return
-        name = queue_name(client_id, 1)
-        declaration = QueueDeclaration(name, durable=True, arguments=REPLICATED_ARGUMENTS)
+        # If the session has something to lose, its queue must stay here until it has moved in.
+        pinning_arguments = context.vhost.registry.placement.pinning_arguments
+        arguments = REPLICATED_ARGUMENTS if session.is_empty() else pinning_arguments
+        name = queue_name(session.client_id, 1)
+        declaration = QueueDeclaration(name, durable=True, arguments=arguments)
         actor = BROKER.because("it holds an MQTT session")
         declared = context.vhost.get_or_create_queue(declaration, actor)
         give_up_ms, pause_ms = scheduler.now_ms + _DECLARE_MS, _POLL_MS_MIN
         while declared.error is None and scheduler.now_ms < give_up_ms:
-            if declared.done and declared.result().is_local():
+            if declared.done and (declared.result().is_local() or self.is_elsewhere(session)):
                 return
             await scheduler.sleep(pause_ms)
             pause_ms = min(pause_ms + pause_ms // 2, _POLL_MS_MAX)
@@ -265,8 +277,11 @@ class ReplicatedSessions:
 
 def is_leftover(queue: Queue) -> bool:
     """Return whether a queue was declared for a replicated session, and has never been used."""
-    is_unused = not queue.inbound_bindings and not queue.ready()
-    return is_unused and queue.arguments == REPLICATED_ARGUMENTS
+    return is_unused(queue) and queue.arguments == REPLICATED_ARGUMENTS
+
+
+def is_unused(queue: Queue) -> bool:
+    return not queue.inbound_bindings and not queue.ready()
 
 
 def _can_take_session(queue: Queue) -> bool:
