@@ -1,6 +1,5 @@
 """Verbs for the nodes of a cluster."""
 
-
 from leveret.cli.api import ApiError
 from leveret.cli.confirming import require_yes
 from leveret.cli.ctl.output import Value
