@@ -327,6 +327,32 @@ async def store_rollback_while_stopped(fault):
             node.start()
 
 
+@_fault(weight=0)  # It runs only where it is asked for.
+async def store_lost(fault):
+    """Empty the store, and rebuild it from one node, which may have missed the last changes.
+
+    Each of the others is killed, or is frozen until the new store serves, or runs on.
+    """
+    world, random, first = fault.world, fault.random, fault.choose_node()
+    async with world.store_lock, fault.of(*world.nodes.values()):
+        if world.node_without_disk and not world.node_without_disk.is_serving:
+            return  # It would found a cluster of its own.
+        await first.stop()
+        world.stir()
+        await asyncio.sleep(random.choice([0, 0.5]))
+        fates = {
+            node: random.choice([node.kill, node.freeze, None]) for node in fault.others(first)
+        }
+        for fate in filter(None, fates.values()):
+            fate()
+        world.wipe_store()
+        first.must_rebuild = True
+        first.start()
+        await fault.last()
+        for node, fate in fates.items():
+            node.start() if fate == node.kill else node.thaw()
+
+
 async def stall_watch(world, node, duration):
     world.metadata.stalled_watchers.append(node.machine)
     await duration

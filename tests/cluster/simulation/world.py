@@ -159,12 +159,23 @@ class World:
         await self.declare(*methods, queue=queue)
 
     def take_snapshot(self):
-        self._snapshots.append(self.metadata.server.snapshot())
+        cluster = self.metadata.server.entries.get("cluster")
+        if cluster and b'"ready"' in cluster.value:  # Otherwise it is being rebuilt.
+            self._snapshots.append(self.metadata.server.snapshot())
 
     def restore_store(self, random, *, is_bumped):
+        if not self._snapshots:  # Those from before a rebuild are of no use.
+            self.metadata.stop()
+            self.metadata.start()
+            return
         index = random.randrange(len(self._snapshots))
         self.trace(STORE, f"goes back to snapshot {index}, bumped={is_bumped}")
         self.metadata.restore(self._snapshots[index], is_bumped=is_bumped)
+
+    def wipe_store(self):
+        self.trace(STORE, "loses all its data")
+        self.metadata.wipe()
+        self._snapshots.clear()
 
     # Events
 

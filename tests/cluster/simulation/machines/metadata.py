@@ -7,7 +7,7 @@ from functools import partial
 
 from leveret.broker.records import decode_record
 from leveret.cluster.errors import MetadataError, MetadataUnavailableError
-from tests.cluster.metadata.memory import MemoryServer, MemoryStore
+from tests.cluster.metadata.memory import MemoryServer, MemoryStore, Snapshot
 
 STORE = "store"
 
@@ -57,6 +57,9 @@ class MetadataService:
         bump = _REVISION_BUMP * self.generation if is_bumped else 0
         self.server.restore(snapshot, bump_revision=bump, mark_compacted=is_bumped)
         self._observe()
+
+    def wipe(self):
+        self.restore(Snapshot(), is_bumped=False)
 
     def queue_names(self):
         keys = [key for key in self.server.entries if key.startswith(_QUEUE_KEYS)]

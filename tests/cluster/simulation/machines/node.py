@@ -27,6 +27,7 @@ class Node:
         self.zone = world.random_for("zones").choice(_ZONE_LAYOUTS)["abc".index(name)]
         self.clock_ahead = 0  # By how many seconds its time of day is ahead.
         self.is_told_of_restore = False  # The setting `etcd_restored`, for its next start.
+        self.must_rebuild = False  # Whether to run `leveret rebuild-etcd` before its next start.
         self.lock = asyncio.Lock()  # Held by the fault that stops or freezes it.
         self.written_at = {}  # When the disk first got each message, by its number.
         self.sync_seconds = self.random.choice([0.0001, 0.001, 0.004])
@@ -121,7 +122,9 @@ class Node:
         if process is not self._process:
             return
         kinds = [fault.kind for fault in self.world.history.faults]
-        has_cause = any(kind.startswith(("store_full", "store_rollback")) for kind in kinds)
+        has_cause = any(
+            kind.startswith(("store_full", "store_rollback", "store_lost")) for kind in kinds
+        )
         is_refused = is_refusal_to_join(error) and has_cause
         has_no_room = is_storage_failure(error) and self.disk.is_full_at_start()
         if not is_refused and not has_no_room:

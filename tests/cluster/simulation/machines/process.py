@@ -23,6 +23,7 @@ from leveret.cluster.links.handshake import ClusterKeys
 from leveret.cluster.links.network import IncomingConnection, Network, ServerSocket
 from leveret.cluster.node import ClusterNode
 from leveret.cluster.options import ClusterOptions, EtcdOptions, Timing
+from leveret.cluster.restore.rebuild import with_rebuild_ordered
 from leveret.protocols.amqp091.connection import Connection
 from leveret.runtime.scheduler import Scheduler
 from leveret.server.network.client_socket import ClientSocket, ServedProtocol, Sockets
@@ -156,6 +157,11 @@ class Process:
         self.cluster = ClusterNode(self._cluster_options(), self.broker, self, self._environment())
         self.broker.start()
         node.disk.recovering = False
+        if node.must_rebuild:
+            record = with_rebuild_ordered(self.broker.node_record, self.scheduler.wall_ms())
+            self.broker.node_record = record
+            await self.wait(self.broker.record_store.add(record))
+            node.must_rebuild = False
         self._sockets = Sockets(self, self.broker, self._describe)
         self._sockets.before_input = self.cluster.pause_if_overdue
         await self.cluster.join()
