@@ -109,7 +109,8 @@ CONDITIONS = {
         "error",
         "Cannot reach etcd, so definitions cannot change and no leader can be elected.",
         "Bring back a majority of etcd's members, or the network to them. Restart no node"
-        " meanwhile. If etcd's data is gone, see 'If etcd is lost' in the manual.",
+        " meanwhile. If they are lost for good, stop one node, run 'leveret rebuild-etcd' there,"
+        " and start it.",
         is_cluster_wide=True,
     ),
     "etcd_alarm": ConditionType(

@@ -233,7 +233,8 @@ class Gateway:
         self._cluster_id = self._cluster_id or reply.header.cluster_id
         if reply.header.cluster_id != self._cluster_id:
             raise ClusterError(
-                f"{url} belongs to another etcd cluster than the one that this node joined"
+                f"{url} belongs to another etcd cluster than the one that this node joined;"
+                " if etcd has been rebuilt, restart this node"
             )
         self._prober.on_term(reply.header.raft_term)
         return reply
