@@ -12,7 +12,7 @@ from leveret.cluster.builtin_etcd.bootstrap import RebuildOrder
 from leveret.cluster.builtin_etcd.founding import Status
 from leveret.cluster.builtin_etcd.supervisor import BuiltinEtcd
 from leveret.cluster.connection_counts import ConnectionCounts
-from leveret.cluster.definitions.local_records import all_definitions, encoded_definitions
+from leveret.cluster.definitions.local_records import count_own_definitions, encoded_definitions
 from leveret.cluster.definitions.registry import ClusterRegistry
 from leveret.cluster.environment import Environment
 from leveret.cluster.forwarding.forwarding import Forwarding
@@ -152,7 +152,7 @@ class ClusterNode:
             broker.node_record = in_generation(broker.node_record, record.ordered_generation)
             await self._host.wait(broker.record_store.add(broker.node_record))
 
-        count = sum(1 for _ in all_definitions(broker))
+        count = count_own_definitions(broker)
         status = Status(
             members.local_name, members.boot_id, record.cluster, count, generation=record.generation
         )

@@ -40,12 +40,16 @@ def cluster(tmp_path_factory):
         first, second, last = cluster.nodes
         with BrokerProcess(last.data_dir) as single:
             Operator(single).put("users/kept", {"password": "p", "tags": ""})
+            Operator(single).delete("permissions/%2F/guest")  # So it has no more than the others.
         waiting = [launch(threads, node, "needs every seed") for node in (second, first)]
         assert etcd_of(first) is None
         assert etcd_of(second) is None
         last.start()
         for started in waiting:
             started.result()
+        Operator(first).put(
+            "permissions/%2F/guest", {"configure": ".*", "write": ".*", "read": ".*"}
+        )
         yield cluster
 
 

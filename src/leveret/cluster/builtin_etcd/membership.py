@@ -20,6 +20,7 @@ from leveret.cluster.builtin_etcd.plan import (
     ClusterView,
     Member,
     chosen_nodes,
+    is_removable,
     is_spare,
     successor_of,
     surplus_member,
@@ -146,7 +147,8 @@ class LocalMember:
     ) -> bool:
         """Deal with another node's member that is listed at this node's address."""
         if holder.node == self._name or not view.is_live(holder.node):
-            await self._admin.remove(holder.id)
+            if is_removable(holder, view):  # It may be running at another address.
+                await self._admin.remove(holder.id)
         elif own is None:
             return await self._step_without_member(view) if self._process.is_started else False
         elif is_spare(

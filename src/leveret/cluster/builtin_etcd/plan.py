@@ -94,6 +94,12 @@ def is_spare(member_id: int, view: ClusterView) -> bool:
     return 2 * _others_running(member_id, view) > len(view.voters())
 
 
+def is_removable(member: Member, view: ClusterView) -> bool:
+    """Return whether the voters that would be left are enough, both by their nodes and answers."""
+    rest = [voter for voter in view.voters() if voter.id != member.id]
+    return 2 * sum(view.is_live(voter.node) and not voter.problem for voter in rest) > len(rest)
+
+
 def is_critical(node: str, view: ClusterView) -> bool:
     """Return whether other nodes would lose etcd if this node were stopped."""
     voters, own = view.voters(), view.member_on(node)

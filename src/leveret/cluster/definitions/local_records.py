@@ -12,7 +12,10 @@ from leveret.broker.records import (
     AdminRecord,
     BindingRecord,
     ExchangeRecord,
+    PermissionRecord,
     QueueRecord,
+    UserRecord,
+    VhostRecord,
     encode_record,
 )
 from leveret.broker.routing.exchange import binding_record
@@ -73,6 +76,21 @@ def admin_records_in(vhost: VirtualHost, users: list[User]) -> list[AdminRecord]
 def encoded_definitions(broker: Broker) -> dict[str, bytes]:
     """Return the unencrypted value that each of this node's definitions has in etcd, by key."""
     return {key: encode_record(record) for key, record in all_definitions(broker)}
+
+
+def count_own_definitions(broker: Broker) -> int:
+    """Count the definitions that a new data directory lacks. The state of plugins counts as one."""
+    user, vhost = broker.options.default_user, broker.options.default_vhost
+
+    def is_seeded(record: Definition) -> bool:
+        if isinstance(record, PermissionRecord):
+            return (record.user, record.vhost) == (user, vhost)
+        if isinstance(record, UserRecord):
+            return record.name == user
+        return isinstance(record, VhostRecord) and record.name == vhost
+
+    count = sum(not is_seeded(record) for _, record in all_definitions(broker))
+    return count + (not broker.plugin_state.is_empty())
 
 
 def all_definitions(broker: Broker) -> Iterator[KeyedDefinition]:
