@@ -232,7 +232,7 @@ class Reconciler:
     ) -> None:
         """Apply changes, except those that would delete messages without a drop order."""
         registry, kept = self._registry, set[str]()
-        present = [keyed for keyed in present if not registry.applier.has_tombstone(*keyed)]
+        present = [keyed for keyed in present if not self._is_superseded(*keyed)]
         for _, record in present:  # A queue that is written back keeps its id.
             former = registry.queues_by_id.get(record.id)
             if former is not None and former.deleted:
@@ -244,6 +244,18 @@ class Reconciler:
         await registry.applier.apply(
             [(key, record) for key, record in gone if key not in kept], present, applied_everywhere
         )
+
+    def _is_superseded(self, key: str, record: Definition) -> bool:
+        """Return whether the nodes have deleted this, or given it another name, without etcd."""
+        registry = self._registry
+        queue = registry.queues_by_id.get(record.id) if registry.plans.unwritten else None
+        is_renamed = (
+            queue is not None
+            and isinstance(record, QueueRecord)
+            and record.name != queue.name
+            and keys.queue_key(record.vhost, queue.name) in registry.plans.unwritten
+        )
+        return is_renamed or registry.applier.has_tombstone(key, record)
 
     def _is_dangling_binding(self, entry: MetadataEntry) -> bool:
         """Return whether etcd no longer has one of the two ends that a binding's key names."""

@@ -20,7 +20,7 @@ from leveret.broker.records import (
     VhostRecord,
 )
 from leveret.broker.routing.exchange import DELAYED_EXCHANGE_TYPE
-from leveret.cluster.restore.orphans import recovered_name
+from leveret.cluster.definitions.keys import recovered_name
 from leveret.storage.queue.backlog import Backlog
 from leveret.storage.subqueue_keys import METADATA_SUBQUEUES
 

@@ -148,3 +148,32 @@ def test_a_node_of_the_earlier_release_leaves_names_to_the_store():
             await self.call("b", spec.Queue.Declare(0, _NAME, exclusive=True))
 
     play(OlderPeer)
+
+
+@pytest.mark.parametrize("head_start", [-0.3, -0.1, 0, 0.2])
+def test_a_queue_that_was_declared_again_keeps_its_name_if_its_node_restarts(head_start):
+    class Restart(Outage):
+        async def set_up(self):
+            world, owner = self.world, self.world.nodes["a"]
+            declare = spec.Queue.Declare(0, _NAME, **_EXPIRING)
+            await self.call("a", declare)
+            world.metadata.stop()
+            bind = spec.Queue.Bind(0, _NAME, "amq.direct", "key")
+            await self.call("a", spec.Queue.Delete(0, _NAME), declare, bind)
+            await self.send("b", "amq.direct", "key")
+            owner.kill()
+
+            first, second = owner.start, world.metadata.start
+            (first if head_start > 0 else second)()
+            await asyncio.sleep(abs(head_start))
+            (second if head_start > 0 else first)()
+            await asyncio.sleep(5 * world.lease)
+
+            await self.send("b", "amq.direct", "key")
+            assert [name for name in world.metadata.queue_names() if _NAME in name] == [_NAME]
+            for node in world.nodes.values():
+                names = node._process.broker.vhosts["/"].queues
+                assert [name for name in names if _NAME in name] == [_NAME]
+            assert (await self.call("c", spec.Queue.Delete(0, _NAME))).message_count == 2
+
+    play(Restart)

@@ -25,6 +25,7 @@ from leveret.broker.records import (
     restore_order,
 )
 from leveret.broker.routing.exchange import Exchange
+from leveret.cluster.definitions.keys import recovered_name
 from leveret.cluster.definitions.local_records import Definition, KeyedDefinition, binding_at
 from leveret.cluster.definitions.proposer import Wait
 from leveret.runtime.future import Future
@@ -81,6 +82,8 @@ class Applier:
         if record.name in (vhost.queues if isinstance(record, QueueRecord) else vhost.exchanges):
             return False
         if isinstance(record, QueueRecord):
+            if recovered_name(record.name, record.id) in vhost.queues:
+                return False  # It gets its name back once etcd has it.
             self._add_queue(vhost, record, committed)
         else:
             self._add_exchange(vhost, record, committed)

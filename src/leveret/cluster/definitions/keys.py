@@ -20,6 +20,8 @@ from leveret.cluster.membership.records import SNAPSHOT_PREFIX
 from leveret.cluster.metadata.operations import Put
 from leveret.message.table import comparable, split_table
 
+_NAME_STEM_BYTES_MAX = 200
+
 # Each of these prefixes is followed by the name of a virtual host.
 IN_VHOST = ("perm/", "topicperm/", "policy/", "param/", "q/", "ex/", "bind/")
 DEFINITIONS = ("vhost/", "user/", *IN_VHOST)
@@ -52,6 +54,12 @@ def user_key(name: str) -> str:
 
 def queue_key(vhost: str, name: str) -> str:
     return _path("q/", vhost, name)
+
+
+def recovered_name(name: str, record_id: int) -> str:
+    """Return the name for a queue that is kept although another has taken its name."""
+    stem = name.encode(errors="ignore")[:_NAME_STEM_BYTES_MAX].decode(errors="ignore")
+    return f"{stem}.recovered-{record_id:x}"
 
 
 def exchange_key(vhost: str, name: str) -> str:

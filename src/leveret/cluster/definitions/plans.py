@@ -257,7 +257,14 @@ class Plans:
     ) -> Proposal:
         """Write what the nodes have created without etcd. `ends` are the keys of a binding's."""
         compared = (key, keys.vhost_key(record.vhost), *ends)
-        return Proposal([*map(self._unchanged, compared)], [Put(key, encode_record(record))])
+        proposal = Proposal([*map(self._unchanged, compared)], [Put(key, encode_record(record))])
+        if isinstance(record, QueueRecord):
+            # If its node has restarted, that may have written it back under another name.
+            recovered = keys.queue_key(record.vhost, keys.recovered_name(record.name, record.id))
+            proposal.compares.append(self._unchanged(recovered))
+            if recovered in self._mirror.entries:
+                proposal.changes.append(Delete(recovered))
+        return proposal
 
     def delete_outdated(self, key: str, record_id: int) -> Proposal:
         """Delete a queue or an exchange that the nodes have deleted without etcd."""

@@ -18,10 +18,11 @@ from leveret.broker.definitions.restore import restore_queue
 from leveret.broker.definitions.vhost import vhost_of
 from leveret.broker.queue.queue import Queue
 from leveret.cluster.definitions import keys
+from leveret.cluster.definitions.keys import recovered_name
 from leveret.cluster.definitions.local_records import queue_record
 from leveret.cluster.metadata.operations import MetadataEntry
 from leveret.cluster.replica_group import ReplicaGroup
-from leveret.cluster.restore.orphans import has_replica_with_messages, recovered_name
+from leveret.cluster.restore.orphans import has_replica_with_messages
 
 # Creates an empty replica on this node, given the ids of its queue and its virtual host.
 CreateReplica = Callable[[int, int], object]

@@ -40,8 +40,6 @@ from leveret.cluster.restore.repair_plan import assumed_group
 from leveret.storage.queue.backlog import Backlog
 from leveret.storage.subqueue_keys import DEDUPLICATION_SUBQUEUES, STATE_SUBQUEUE
 
-_NAME_STEM_BYTES_MAX = 200
-
 _log = logging.getLogger("leveret.cluster")
 
 
@@ -57,12 +55,6 @@ def has_messages(backlog: Backlog | None) -> bool:
 def has_replica_with_messages(broker: Broker, queue_id: int) -> bool:
     replicas = broker.replica_records.get(queue_id, [])
     return any(has_messages(broker.store.backlogs.get(replica.backlog_id)) for replica in replicas)
-
-
-def recovered_name(name: str, record_id: int) -> str:
-    """Return the name for a queue that is kept although another has taken its name."""
-    stem = name.encode(errors="ignore")[:_NAME_STEM_BYTES_MAX].decode(errors="ignore")
-    return f"{stem}.recovered-{record_id:x}"
 
 
 class OrphanedQueues:
@@ -97,7 +89,7 @@ class OrphanedQueues:
                     and namesake.id != record.id
                     and self._must_keep(namesake, include_replicas)
                 ):
-                    _rename(namesake, recovered_name(record.name, namesake.id))
+                    _rename(namesake, keys.recovered_name(record.name, namesake.id))
                     found[namesake] = None
         for key, record in gone:
             if isinstance(record, QueueRecord | ExchangeRecord):
@@ -158,6 +150,14 @@ class OrphanedQueues:
         is_own = record.id == queue.id
         if is_own and key != _key_of(queue):
             return None  # The queue has been renamed, and is written back under its new name.
+        if is_own and (stem := queue.name.removesuffix(f".recovered-{queue.id:x}")) != queue.name:
+            # If it was declared without etcd, other nodes may write it under its former name.
+            namesakes = self._members.mirror.with_prefix(keys.queue_key(queue.vhost.name, stem))
+            if any(
+                each.key != key and decode_record(each.value).id == queue.id for each in namesakes
+            ):
+                return None
+            proposal.compares.append(self._members.mirror.unchanged(keys.FENCE))
         if entry is None or (
             isinstance(record, BindingRecord) and _has_other_source(entry, record)
         ):
