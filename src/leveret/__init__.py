@@ -1,11 +1,11 @@
 """Leveret, a message broker that replaces RabbitMQ.
 
 `server` runs a node. There, `protocols` turns clients' bytes into calls on `broker`, which keeps
-its messages in `storage`. `cluster` joins nodes, and `runtime` schedules the work. Comments name
-the previous release by its commit, b2f73c3. Its data must open, and its nodes may be peers.
+its messages in `storage`. `cluster` joins nodes, and `runtime` schedules the work. The previous
+release is 0.1. Its data must open, and its nodes are peers during a rolling upgrade.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 RABBITMQ_LEVEL = "4.3.0"  # The version that clients are told. Some refuse a lower one.
 
 

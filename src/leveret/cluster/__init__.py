@@ -4,5 +4,5 @@ The nodes agree on definitions through a metadata store, which is etcd. A queue'
 its *owner node*, which for a replicated queue is the leader. Other nodes forward to it.
 
 From the top down: `replication`, `restore`, `definitions`, `forwarding`, `membership`, `links` and
-`metadata`. b2f73c3 is the previous release, whose nodes are peers during a rolling upgrade.
+`metadata`. Nodes of the previous release, 0.1, are peers during a rolling upgrade.
 """

@@ -185,7 +185,7 @@ class ClusterNode:
             await self._broker.scheduler.sleep(_POLL_MS)
 
     def _may_have_outdated_nodes(self) -> bool:
-        """Return whether the cluster's keys still have the format that release b2f73c3 can join."""
+        """Return whether the cluster's keys still have the format that release 0.1 can join."""
         return self._protection.plain_while is not None
 
     def _pause(self, reason: str) -> None:

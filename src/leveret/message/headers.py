@@ -185,7 +185,7 @@ def _ignored_deaths(message: Message) -> int:
 
 
 def _set_ignored_deaths(message: Message, count: int) -> None:
-    # The count follows the BCC array, where release b2f73c3's reader of that array passes over it.
+    # The count follows the BCC array, where release 0.1's reader of that array passes over it.
     message.routing_metadata = _bcc_array(message) + (encode_value(count) if count else b"")
 
 

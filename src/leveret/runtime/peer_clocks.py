@@ -24,7 +24,7 @@ class PeerClocks:
     def __init__(self, wall_clock: WallClock) -> None:
         self._wall_clock = wall_clock
         self._ahead_ms: dict[str, int] = {}
-        # Whether a member may still run the previous release, b2f73c3.
+        # Whether a member may still run the previous release, 0.1.
         self.may_be_outdated: Callable[[], bool] = _never
 
     def record_reading(self, node: str, reading_ms: int, from_ms: int, to_ms: int) -> None:
@@ -38,7 +38,7 @@ class PeerClocks:
         self._ahead_ms[node] = known if still_fits else least
 
     def note_outdated(self, node: str) -> None:
-        """Record that a node runs release b2f73c3, which does not report its clock."""
+        """Record that a node runs release 0.1, which does not report its clock."""
         self._ahead_ms.pop(node, None)
 
     def is_outdated(self, node: str) -> bool:
@@ -47,6 +47,6 @@ class PeerClocks:
     def ahead_ms(self, node: str) -> i64:
         """Return what to subtract from a node's deadlines to convert them to this clock.
 
-        A node of release b2f73c3 gives its deadlines as times of day.
+        A node of release 0.1 gives its deadlines as times of day.
         """
         return self._ahead_ms.get(node, self._wall_clock.ahead_ms)

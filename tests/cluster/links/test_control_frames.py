@@ -1,4 +1,4 @@
-"""The control link's frames keep the bytes that b2f73c3 sends and expects."""
+"""The control link's frames keep the bytes that release 0.1 sends and expects."""
 
 import msgspec
 import pytest
@@ -19,7 +19,7 @@ from leveret.cluster.links.control_frames import (
 pytestmark = pytest.mark.leveret_only
 
 
-def test_a_refusal_has_the_bytes_of_b2f73c3():
+def test_a_refusal_has_the_bytes_of_release_0_1():
     frame = Frame(FrameKind.REFUSAL, 7, "", 9, encode_refusal(not_found("no \udcff")))
     array = msgspec.msgpack.encode([6, 7, "", 9, [404, b"no \xff"]])
     assert encode_frame(frame) == len(array).to_bytes(4) + array

@@ -139,7 +139,7 @@ def test_plain_keys_are_encrypted_once_all_members_run_and_no_write_undoes_that(
         put_keys(etcd, kept_keys())
         n1.start().wait_for_log("unencrypted in etcd until every member")
         api_of(n1).put("users/bob", password="his", tags="management")
-        assert decode_record(etcd.values()["user/bob"]).name == "bob"  # n2 may run b2f73c3.
+        assert decode_record(etcd.values()["user/bob"]).name == "bob"  # n2 may run release 0.1.
         assert can_log_in(n1, "ann")
         before = definitions(n1)
         assert all(before.values())

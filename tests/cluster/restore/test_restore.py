@@ -219,7 +219,7 @@ def test_keys_that_vanish_or_go_back_delete_no_message(cluster, on):
     wait_until(lambda: api.get(f"exchanges/%2F/{renamed}").get("messages_delayed") == 1)
 
 
-def test_a_drop_order_written_by_b2f73c3_deletes_a_queue(cluster, on):
+def test_a_drop_order_written_by_release_0_1_deletes_a_queue(cluster, on):
     channel = on(cluster.nodes[0])
     for kind, arguments in KINDS.items():
         channel.queue_declare(kind, durable=True, arguments=arguments)

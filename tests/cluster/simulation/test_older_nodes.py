@@ -1,4 +1,4 @@
-"""Requests that only pass between this release and b2f73c3, while a cluster is being upgraded."""
+"""Requests that only pass between this release and 0.1, while a cluster is being upgraded."""
 
 import pytest
 from pika import spec
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.leveret_only
 
 
 def test_an_unused_delayed_exchange_is_deleted_by_asking_its_owner_for_a_count():
-    """b2f73c3 asks for a count and can give one, but cannot be asked to delete the exchange."""
+    """Release 0.1 asks for a count and can give one, but cannot be asked to delete the exchange."""
 
     class OlderOwner(Script):
         async def run(self):
@@ -39,7 +39,7 @@ def test_an_unused_delayed_exchange_is_deleted_by_asking_its_owner_for_a_count()
 
 
 def test_a_quorum_queue_stores_nothing_new_while_an_older_node_may_lead_it():
-    """b2f73c3 serves only the main subqueue, misreads failures, and stops at a new policy key."""
+    """Release 0.1 serves only the main subqueue, misreads failures, and stops at new keys."""
 
     class OlderMember(Script):
         async def run(self):
@@ -138,7 +138,7 @@ def test_the_asking_node_emits_a_purge_and_a_deletion_for_an_older_owner():
 
 
 def test_no_queue_is_moved_or_converted_while_an_older_node_may_be_a_member():
-    """b2f73c3 would drop a group's destination, and ignore a queue's changed record."""
+    """Release 0.1 would drop a group's destination, and ignore a queue's changed record."""
 
     class OlderMember(Script):
         async def run(self):

@@ -136,7 +136,7 @@ def test_a_queue_made_without_the_store_outlives_its_node():
 
 
 def test_a_node_of_the_earlier_release_leaves_names_to_the_store():
-    """b2f73c3 knows no reservation, so it could give the name to a client of its own."""
+    """Release 0.1 knows no reservation, so it could give the name to a client of its own."""
 
     class OlderPeer(Outage):
         async def run(self):

@@ -1,4 +1,4 @@
-"""A node must decode the answers of release b2f73c3, or it shows 0 for what such a node holds."""
+"""A node must decode the answers of release 0.1, or it shows 0 for what such a node holds."""
 
 import msgspec
 import pytest

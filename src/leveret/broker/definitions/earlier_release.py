@@ -1,4 +1,4 @@
-"""Refuses what a node of release b2f73c3 cannot take, for as long as a cluster may have one.
+"""Refuses what a node of release 0.1 cannot take, for as long as a cluster may have one.
 
 Such a node stops when it reads a policy or a permission that it finds invalid, and does so again at
 each start.

@@ -55,7 +55,7 @@ _UNKNOWN: Final = Actor("", "unknown", reason="it was asked through a node of an
 
 
 def decode_actor(table: bytes) -> Actor:
-    """Return the actor that another node has encoded. Release b2f73c3 sends none."""
+    """Return the actor that another node has encoded. Release 0.1 sends none."""
     if not len(table):
         return _UNKNOWN
     fields = split_table(table)

@@ -17,7 +17,7 @@ def queue_category(queue: Queue, messages: int | None = 0) -> str:
 
 
 def has_outdated_owner(queue: Queue) -> bool:
-    """Return whether another node's queue is on release b2f73c3, which emits no event."""
+    """Return whether another node's queue is on release 0.1, which emits no event."""
     clocks = queue.scheduler.peer_clocks
     return clocks.may_be_outdated() and clocks.is_outdated(queue.owner_node)
 

@@ -1,7 +1,7 @@
 """Says who a consumer is, also on the queue's node if the client is connected to another.
 
 The client's node adds an argument to the consumer that it asks the queue's node for. A node on
-release b2f73c3 neither sends nor reads it.
+release 0.1 neither sends nor reads it.
 """
 
 from dataclasses import astuple, dataclass

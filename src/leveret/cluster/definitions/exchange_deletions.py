@@ -29,7 +29,7 @@ from leveret.cluster.membership.peer import Peer
 
 _DELETE = "exchange.delete"
 _DELETE_IF_UNUSED = "exchange.delete_unused"
-# Release b2f73c3 knows neither of those. It asks for a count, and proposes the deletion itself.
+# Release 0.1 knows neither of those. It asks for a count, and proposes the deletion itself.
 _COUNT_DELAYED = "exchange.waiting"
 _RETRY_SECONDS = 1.0
 _LEADER_POLL_SECONDS = 0.02

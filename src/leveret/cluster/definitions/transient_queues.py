@@ -61,7 +61,7 @@ class Announcement(Struct):
     exclusive: bool = False
     is_reply_queue: bool = False
     binding_ids: list[int] = []  # Each follows as a `BindingChange`, so that no message is large.
-    version: int = 0  # Of the sender's queues. Release b2f73c3 neither sends nor reads it.
+    version: int = 0  # Of the sender's queues. Release 0.1 neither sends nor reads it.
 
 
 _SnapshotQueues = list[tuple[Announcement, list[BindingChange]]]

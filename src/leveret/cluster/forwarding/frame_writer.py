@@ -80,7 +80,7 @@ class FrameWriter:
         self._run_count += 1
 
     def peer_knows_reports(self) -> bool:
-        """Return whether the peer sends and reads delivery reports. Release b2f73c3 does not."""
+        """Return whether the peer sends and reads delivery reports. Release 0.1 does not."""
         return self.peer_revision >= frames.REVISION_WITH_REPORTS
 
     def throttle_if_behind(self) -> None:

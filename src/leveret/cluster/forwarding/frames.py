@@ -28,7 +28,7 @@ from leveret.storage.message_codec import message_length, write_message
 HEADER_BYTES: Final = 29
 PAYLOAD_BYTES_MAX: Final = 16 << 20
 
-# Release b2f73c3 announces no revision, so it has revision 0, and must be sent no kind of report.
+# Release 0.1 announces no revision, so it has revision 0, and must be sent no kind of report.
 REVISION: Final = 1
 REVISION_WITH_REPORTS: Final = 1  # DELIVERY_REPORT and DELIVERED_POSITION.
 
@@ -75,8 +75,8 @@ _HAS_DELAY: Final = 8
 _REFUSE_IF_FULL: Final = 16
 _IS_REPLICATED: Final = 32  # Of DELETE too.
 _IS_NEW_QUEUE: Final = 64
-_HAS_WALL_TIME: Final = 128  # Unknown to release b2f73c3.
-# This borrows a bit of the delay, which such a publish never has. Release b2f73c3 ignores that bit.
+_HAS_WALL_TIME: Final = 128  # Unknown to release 0.1.
+# This borrows a bit of the delay, which such a publish never has. Release 0.1 ignores that bit.
 _REFUSE_AFTER_REFUSAL: Final = _SENDER_KEEPS_COPY | 1 << _LOW_BITS
 # The flags of CONSUME.
 _EXCLUSIVE: Final = 1
@@ -112,7 +112,7 @@ def _flag(is_set: bool, flag: i64) -> i64:
 
 
 def write_revision(out: BytesWriter) -> None:
-    """Write a link's first frame. Release b2f73c3 reads it as a harmless RELEASE_MESSAGE."""
+    """Write a link's first frame. Release 0.1 reads it as a harmless RELEASE_MESSAGE."""
     _write_header(out, _RELEASE_MESSAGE, 0, REVISION, 0, 0)
 
 
@@ -232,7 +232,7 @@ def write_count(out: BytesWriter, request_id: i64, queue_key: i64) -> None:
 
 
 def write_purge(out: BytesWriter, request_id: i64, queue_key: i64, actor: bytes = b"") -> None:
-    """Release b2f73c3 sends no `actor` and ignores one, as it does in `write_delete`."""
+    """Release 0.1 sends no `actor` and ignores one, as it does in `write_delete`."""
     _write_header(out, _PURGE, len(actor), request_id, queue_key, 0)
     out.write(actor)
 

@@ -58,7 +58,7 @@ class Greeting(Struct, tag=True):
     boot_id: str
     booted_at: int  # The revision at which the sender registered. It orders one node's boots.
     nonce: bytes
-    offers_tls: bool  # Only release b2f73c3 reads this, and starts no TLS without it.
+    offers_tls: bool  # Only release 0.1 reads this, and starts no TLS without it.
     is_remote: bool  # The receiver's address is not on loopback.
     generation: int = 0  # Of the metadata store that the sender uses.
 
@@ -67,7 +67,7 @@ class Proof(Struct, tag=True):
     """Shows that the sender has the secret."""
 
     mac: bytes
-    clock_ms: int | None = None  # The sender's clock. Release b2f73c3 sends none.
+    clock_ms: int | None = None  # The sender's clock. Release 0.1 sends none.
 
 
 class Refusal(Struct, tag=True):

@@ -1,8 +1,8 @@
-"""Encrypts the values that release b2f73c3 stored plain, and undoes tampering.
+"""Encrypts the values that release 0.1 stored plain, and undoes tampering.
 
 Once every member runs and can read encrypted values, the one whose name sorts first:
 
-1. raises the cluster's format, so that nodes write no plain value and release b2f73c3 cannot join;
+1. raises the cluster's format, so that nodes write no plain value and release 0.1 cannot join;
 2. encrypts each plain value;
 3. replaces the secret's verifier, after which nodes reject plain values.
 

@@ -4,7 +4,7 @@ Invariant: a renewal lets the node route only if it found this key absent.
 
 So while the key exists, a peer that hears nothing from the node knows that the node's publishes
 wait, without any round trip. A node that must route without some peer deletes the key first. That
-way round, a full store and a node of release b2f73c3 both promise nothing, and a write that lands
+way round, a full store and a node of release 0.1 both promise nothing, and a write that lands
 late is harmless: peers trust a new key only after a grace period.
 """
 

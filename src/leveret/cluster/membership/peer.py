@@ -27,7 +27,7 @@ class Heartbeat(Struct):
     # The nodes that the sender has a link with, and their revisions.
     linked_nodes: dict[str, int] = field(default_factory=dict, name="hears")
     sent_bytes: dict[str, int] = {}  # On each of its data links to the receiver, by purpose.
-    # Release b2f73c3 sends none of the following.
+    # Release 0.1 sends none of the following.
     grace_period: float = field(default=0, name="grace")  # How long it may route when cut off.
     is_leaving: bool = False
     encryption: str = ""  # Of stored values: "able", or "required" once it rejects plain ones.

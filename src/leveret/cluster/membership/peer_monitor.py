@@ -98,7 +98,7 @@ class PeerMonitor:
             peer.control.send(CAUGHT_UP, encode(peer.absences))
         if heartbeat.grace_period:
             peer.grace_period, peer.is_leaving = heartbeat.grace_period, heartbeat.is_leaving
-        else:  # Release b2f73c3 has no grace period, and only withdraws when it leaves.
+        else:  # Release 0.1 has no grace period, and only withdraws when it leaves.
             peer.grace_period, peer.is_leaving = peer.timing.node_lease, peer.stopped_routing
         self._mirror.expect_change(heartbeat.changed_at)
         peer.count_echo()

@@ -9,7 +9,7 @@ from leveret.cluster.errors import ClusterError
 from leveret.cluster.metadata.operations import MetadataEntry, Put
 
 FORMAT: Final = 2
-PLAIN_FORMAT: Final = 1  # Release b2f73c3 encrypts no value.
+PLAIN_FORMAT: Final = 1  # Release 0.1 encrypts no value.
 
 CLUSTER_KEY: Final = "cluster"
 SECRET_KEY: Final = "secret"

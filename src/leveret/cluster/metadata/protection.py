@@ -30,7 +30,7 @@ class ValueProtection:
     def __init__(self) -> None:
         self.cipher: ValueCipher | None = None  # Set once the node's secret has been checked.
         self.is_required = False  # Whether plain values are rejected.
-        # While this compare holds, values are written plain: release b2f73c3 cannot decrypt them.
+        # While this compare holds, values are written plain: release 0.1 cannot decrypt them.
         self.plain_while: Compare | None = None
         self.before_decrypting: Callable[[Writes], None] = lambda writes: None
         self.last_good: Mapping[str, MetadataEntry] = {}  # The mirror's entries.

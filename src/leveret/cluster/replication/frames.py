@@ -20,7 +20,7 @@ _BODY_START = 1
 _BODY_CHUNK = 2
 _SHARED_MESSAGES = 3
 _RELEASE = 4
-_VERSION = 1  # Release b2f73c3 reads this in a MESSAGE, and takes 0 for a node that cannot share.
+_VERSION = 1  # Release 0.1 reads this in a MESSAGE, and takes 0 for a node that cannot share.
 _PAYLOAD_BYTES_MAX = 1 << 30  # One entry holds a whole transaction.
 
 _DECODER = msgspec.msgpack.Decoder(ReplicationMessage)

@@ -205,7 +205,7 @@ class RestoreDetector:
             return False
         if not await self._is_compacted_beyond(known):
             return False
-        _, entries = await self._metadata.load()  # Release b2f73c3 does not write `changed`.
+        _, entries = await self._metadata.load()  # Release 0.1 does not write `changed`.
         prefixes = (*keys.DEFINITIONS, keys.REPLICA_GROUPS)
         written = [entry.mod_revision for key, entry in entries.items() if key.startswith(prefixes)]
         if not await self._is_compacted_beyond(max([known, *written])):

@@ -8,7 +8,7 @@ from functools import partial
 from leveret.cluster.membership.members import Members
 from leveret.management.audit.audit_log import AuditLog
 
-_TOPIC = "audit.copies"  # Release b2f73c3 ignores it.
+_TOPIC = "audit.copies"  # Release 0.1 ignores it.
 
 
 def exchange_copies(audit: AuditLog, members: Members) -> None:

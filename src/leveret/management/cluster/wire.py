@@ -63,7 +63,7 @@ class ForwardedRequest(Struct):
     requester: Requester = field(name="asker")
     body: bytes = b""
     row_range: RowRange | None = field(default=None, name="window")
-    actor: bytes = b""  # Release b2f73c3 sends none.
+    actor: bytes = b""  # Release 0.1 sends none.
 
 
 class Row(Struct, array_like=True, gc=False):

@@ -107,7 +107,7 @@ CONDITIONS = {
     # The cluster
     "etcd_unavailable": ConditionType(
         "error",
-        "Cannot reach etcd, so definitions cannot change and no leader can be elected.",
+        "Cannot reach etcd, so durable definitions cannot change and no leader can be elected.",
         "Bring back a majority of etcd's members, or the network to them. Restart no node"
         " meanwhile. If they are lost for good, stop one node, run 'leveret rebuild-etcd' there,"
         " and start it.",
@@ -115,7 +115,7 @@ CONDITIONS = {
     ),
     "etcd_alarm": ConditionType(
         "error",
-        "etcd refuses writes, so definitions cannot change and no leader can be elected.",
+        "etcd refuses writes, so durable definitions cannot change and no leader can be elected.",
         "The nodes make room in the built-in etcd; if this lasts, raise etcd_quota_bytes. For an"
         " etcd of your own, run 'etcdctl compact REVISION', 'etcdctl defrag --cluster' and"
         " 'etcdctl alarm disarm', and start it with --auto-compaction-retention 1h.",

@@ -71,7 +71,7 @@ def has_message_bound(call: Call) -> bool:
 async def forward_if_bounded(call: Call, queue: Queue) -> None:
     """Forward a bounded request to the queue's node, so that no message arrives after the count.
 
-    A node with no count is skipped: it is down, or runs release b2f73c3, which ignores the bound.
+    A node with no count is skipped: it is down, or runs release 0.1, which ignores the bound.
     """
     if is_bounded(call) and not call.is_relayed and not queue.is_local():
         counter = QueueCounter(call)

@@ -38,7 +38,7 @@ class Vhost(stats.Lengths, kw_only=True):
     description: str
     tags: tuple[str, ...]
     default_queue_type: str
-    protected_from_deletion: bool = False  # A node of release b2f73c3 leaves this out.
+    protected_from_deletion: bool = False  # A node of release 0.1 leaves this out.
     metadata: Metadata
     tracing: bool = False
     cluster_state: dict[str, str]

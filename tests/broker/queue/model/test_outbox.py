@@ -16,7 +16,7 @@ def parked_reason(node):
     return value_in(Properties(entry.message.properties).headers(), PARKED_REASON)
 
 
-def test_a_message_that_b2f73c3_held_for_parking_is_parked_and_not_routed_again(node):
+def test_a_message_that_release_0_1_held_for_parking_is_parked_and_not_routed_again(node):
     declare(node, {}, "source")
     declare(node, {}, "other")
     message = Message(make_address("", "other"), NO_PROPERTIES, b"poison")

@@ -28,7 +28,7 @@ def test_the_routes_protect_and_other_changes_keep_it(api, vhost, new_user):
     assert api.status("POST", path) == api.status("DELETE", path) == 404
 
 
-def test_the_figures_of_a_node_that_runs_b2f73c3_can_be_read(api, vhost):
+def test_the_figures_of_a_node_that_runs_release_0_1_can_be_read(api, vhost):
     """Its answer lacks the fields that were added later. Listing vhosts once failed on that."""
     answer = api.get(f"vhosts/{vhost}")
     del answer["protected_from_deletion"], answer["queues_unknown"]

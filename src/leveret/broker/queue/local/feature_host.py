@@ -125,7 +125,7 @@ class FeatureHost(
         return self.order.subqueue_for(message)
 
     def _can_use_quorum_priorities(self) -> bool:
-        # A leader on release b2f73c3 would serve only the main subqueue. An imported MQTT session
+        # A leader on release 0.1 would serve only the main subqueue. An imported MQTT session
         # may have a quorum queue, and knows its messages by their positions in that subqueue.
         is_session = self.queue.name.startswith("mqtt-subscription-")
         return not is_session and not self.scheduler.peer_clocks.may_be_outdated()
@@ -223,7 +223,7 @@ class FeatureHost(
         """Return whether a requeue counts toward the default delivery limit."""
         if self.options.failure_limit is None or cause is RequeueCause.NACK:
             return False
-        # Release b2f73c3 would read a stored failure as millions of deliveries.
+        # Release 0.1 would read a stored failure as millions of deliveries.
         return not self.scheduler.peer_clocks.may_be_outdated()
 
     def dead_letter(self, entry: QueueEntry, reason: str) -> None:

@@ -254,7 +254,7 @@ class LocalQueue(FeatureHost):
         subqueue.delivered_until = subqueue.next_position + 1
 
     def can_store_wall_clock_times(self) -> bool:
-        # A leader on release b2f73c3 would never find a message with such a time due.
+        # A leader on release 0.1 would never find a message with such a time due.
         return not (self.queue.is_replicated and self.scheduler.peer_clocks.may_be_outdated())
 
     # Consuming

@@ -197,7 +197,7 @@ class Mover(Feature, UndeliverableHandler):
         """Send a dead letter to the queues that its address leads to, or return the obstacle."""
         has_no_exchange = self.source.options.dead_letter_exchange is None
         if has_no_exchange and last_death(dead_letter)[1] == dead_letter.address:
-            # Release b2f73c3 kept messages in the outbox, with their old address, to be parked.
+            # Release 0.1 kept messages in the outbox, with their old address, to be parked.
             return DELIVERY_LIMIT
         try:
             routed = self.vhost.route(dead_letter.exchange(), dead_letter)

@@ -79,7 +79,7 @@ class PeerClient(ClientHandler):
         self.is_up = True
         self.credit = Credit(LINK_CREDIT_BYTES)
         self.resend_credit = Credit(RESEND_CREDIT_BYTES)
-        # A node of release b2f73c3 reports no clock, and understands a due time only as a delay.
+        # A node of release 0.1 reports no clock, and understands a due time only as a delay.
         self.knows_wall_times = not scheduler.peer_clocks.is_outdated(node)
         self._clock_ahead_ms = scheduler.peer_clocks.ahead_ms(node)
         self._delivered_positions = delivered_positions

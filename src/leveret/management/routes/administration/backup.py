@@ -49,7 +49,7 @@ async def _archive(call: Call) -> AsyncGenerator[bytes, None]:
             yield _padding(size)
     finally:
         snapshot.release()
-    if call.flag("audit"):  # The command of release b2f73c3 refuses an archive with these files.
+    if call.flag("audit"):  # The command of release 0.1 refuses an archive with these files.
         for path, size in call.context.audit.sizes().items():
             if data := await call.context.run_in_thread(partial(_read_audit_file, path, size)):
                 yield _header(call, f"{AUDIT}/{path.name}", len(data)) + data + _padding(len(data))

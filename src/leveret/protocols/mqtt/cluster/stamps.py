@@ -43,7 +43,7 @@ class StampClock:
     def next_stamp(self, previous: int) -> int:
         """Return a stamp for a change that is made now, higher than `previous`."""
         time_ms = self.now_ms()
-        if self._scheduler.peer_clocks.may_be_outdated():  # Release b2f73c3 uses the time of day.
+        if self._scheduler.peer_clocks.may_be_outdated():  # Release 0.1 uses the time of day.
             time_ms = max(time_ms, self._scheduler.wall_ms())
         count = max(time_ms << _COUNTER_BITS, (previous >> _NODE_BITS) + 1)
         number = sum(node < self._peers.name for node in self._peers.members())

@@ -166,7 +166,7 @@ class Tunnels:
         end = self._add(node, secrets.token_bytes(12), replace(socket.endpoint, abort=None))
         end.connection = LinkPipe(end, socket)
         fields = to_builtins(end.endpoint, builtin_types=[bytes])
-        # b2f73c3 refuses a field that it does not know. This node has already checked the names.
+        # Release 0.1 refuses unknown fields. This node has already checked the names.
         del fields["certificate_names"]
         if fields["tls"]:
             del fields["tls"]["serial_number"]

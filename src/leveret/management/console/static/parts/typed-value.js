@@ -25,7 +25,7 @@ const TYPES = {
   untyped: ["", (value) => visible(toJson(value))],
 };
 
-/** Wraps plain values for `TypedValue`. A node that runs b2f73c3 sends no types. */
+/** Wraps plain values for `TypedValue`. A node that runs release 0.1 sends no types. */
 export const untyped = (table) =>
   Object.fromEntries(
     Object.entries(table).map(([name, value]) => [name, { type: "untyped", value }]),
