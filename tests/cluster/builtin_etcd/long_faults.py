@@ -41,6 +41,13 @@ def expect_one_cluster(*nodes):
     assert take(nodes[-1], "across") == b"one cluster"
 
 
+def settled_members(cluster):
+    """Return etcd's members, once the founder knows that it is no longer the only one."""
+    files = [node.data_dir / "etcd/members" for node in cluster.nodes]
+    wait_until(lambda: all(len(file.read_text().split()) == len(files) for file in files))
+    return members_seen_by(cluster.nodes[0])
+
+
 def keep_starting(node):
     """Start a node, and again if it is killed meanwhile. A refusal fails."""
     while True:
@@ -129,7 +136,7 @@ def test_a_damaged_member_is_replaced_and_check_leaves_it_alone(tmp_path):
     with SeededCluster(tmp_path) as cluster:
         cluster.start(*cluster.nodes)
         first, second, _ = cluster.nodes
-        before = members_seen_by(second)
+        before = settled_members(cluster)
         first.stop()
         assert leveret("check", "--repair", "--data-dir", first.data_dir).returncode == 0
         first.start()
@@ -183,7 +190,7 @@ def test_nodes_change_and_swap_their_addresses(tmp_path):
     with SeededCluster(tmp_path, lease=3) as cluster:
         cluster.start(*cluster.nodes)
         first, second, third = cluster.nodes
-        before = members_seen_by(third)
+        before = settled_members(cluster)
         first.stop()
         first.settings["cluster_port"] = free_port(count=3)
         first.start()
@@ -238,7 +245,7 @@ def test_etcd_is_upgraded_one_node_at_a_time_and_an_older_one_is_named(tmp_path)
         first.variables = newer
         cluster.start(*cluster.nodes)
         eventually(lambda: len(set(versions()) - {""}) == 2)
-        before = members_seen_by(first)
+        before = settled_members(cluster)
         for node in cluster.nodes[1:]:
             node.stop()
             put(first, f"without {node.name}", b"kept")
