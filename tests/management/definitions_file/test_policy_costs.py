@@ -53,10 +53,12 @@ def test_one_change_costs_the_same_however_many_other_policies_there_are(own_api
     own_api.post("definitions/%2F", queues=queues(200), policies=others)
     tries.clear()
     own_api.put("policies/%2F/one", **policy("one", r"(?i)^SHOP\.7\.7$"))
+    assert len(tries) <= 200 + 41
     assert own_api.get("queues/%2F/shop.7.7")["policy"] == "one"
+    tries.clear()  # The queue's diagnosis has tried the other policies.
     own_api.delete("policies/%2F/one")
+    assert len(tries) <= 200 + 41
     assert own_api.get("queues/%2F/shop.7.7")["policy"] == ""
-    assert len(tries) <= 2 * (200 + 41)
 
 
 def test_an_outranked_limit_never_applies_during_an_import(own_api):

@@ -74,8 +74,9 @@ def test_the_status_names_the_cause_and_no_password_is_shown(near, far):
     status = near.wait_for_reason("ACCESS_REFUSED")
     assert status["src_uri"] == far.uri.replace("guest:guest@", "")
     assert (status["state"], status["dest_queue"]) == ("starting", "q")
-    assert near.api.get(f"shovels/{near.vhost}") == [status]
-    assert status in near.api.get("shovels")
+    listed = {key: status[key] for key in status if key not in ("component", "value")}
+    assert near.api.get(f"shovels/{near.vhost}") == [listed]
+    assert listed in near.api.get("shovels")
     assert "hush" not in str(status) + near.broker.log()
 
 

@@ -83,11 +83,11 @@ def test_a_refusal_names_its_key(near, keys, code, field):
     assert (refused["code"], refused["field"]) == (code, field)
 
 
-def test_one_shovel_comes_with_its_parameter(near, far):
+def test_one_shovel_comes_with_its_parameter_but_no_password(near, far):
     near.define(near.inside, far.uri)
-    assert near.status()["value"] == value(near.inside, far.uri)
-    shown = policymaker(near).get(f"shovels/vhost/{near.vhost}/s")
-    assert shown["value"]["dest-uri"] == far.uri.replace(":guest@", ":********@")
+    masked = value(near.inside, far.uri.replace(":guest@", ":********@"))
+    assert near.status()["value"] == masked
+    assert policymaker(near).get(f"shovels/vhost/{near.vhost}/s")["value"] == masked
 
 
 def test_an_internal_shovel_is_deleted_only_as_a_parameter(near, far):

@@ -79,15 +79,13 @@ def add_routes(registry: Registry, shovels: ShovelService) -> None:
         )
 
     async def get_shovel(call: Call) -> Shovel:
-        """One shovel, with its parameter."""
+        """One shovel, with its parameter but no password."""
         record = find_record(call)
         node = node_of(call, record)
         remote_views = await call.gather(Shovel, [node] if node in call.other_nodes else [])
         shovel = remote_views.get(node) or view(call, record)
         shovel.component = COMPONENT
-        if call.user.has_tag(ADMINISTRATOR):
-            shovel.value = value_of(record)
-        elif call.user.has_tag(POLICYMAKER):
+        if call.user.has_tag(ADMINISTRATOR) or call.user.has_tag(POLICYMAKER):
             shovel.value = without_passwords(value_of(record))
         return shovel
 

@@ -41,7 +41,7 @@ def test_a_persistent_message_is_not_dropped_for_a_transient_original(channel, n
 
 def test_the_message_id_can_be_the_key(channel, queue_with):
     queue = queue_with(UNIQUE | {"x-deduplication-property": "message_id"})
-    publish(channel, queue, b"first", b"second", message_id="m", headers={"a": 1}, priority=1)
+    publish(channel, queue, b"first", b"second", message_id="m", headers={"a": 1}, priority=4)
     publish(channel, queue, b"no id", b"no id", headers=K)
     assert drain(channel, queue) == [b"first", b"no id", b"no id"]
 
