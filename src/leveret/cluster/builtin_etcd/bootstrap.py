@@ -25,7 +25,7 @@ _EARLY_POLL_SECONDS = 0.05
 _LATE_POLL_SECONDS = 0.25
 _FIRST_LOG_SECONDS = 2
 _NEXT_LOG_SECONDS = 60
-_LISTEN_SECONDS = 2.5 * ANNOUNCE_SECONDS  # A cluster that knows a seed announces itself in this.
+_LISTEN_SECONDS = 2.5 * ANNOUNCE_SECONDS  # Long enough to hear an existing cluster's announcement.
 _SEEDS_ADVISED = 3
 _URLS_MAX = 32
 _IF_LOST = f"start its nodes, or {REBUILD_ADVICE}"
@@ -74,7 +74,7 @@ class Bootstrap:
             await self._start_member_or_server()
         began_at = self._now()
         log_at = began_at + _FIRST_LOG_SECONDS
-        if len(self._seed_urls) < _SEEDS_ADVISED:  # A cluster may have outlived so few disks.
+        if len(self._seed_urls) < _SEEDS_ADVISED:  # All may have lost their disks, so listen first.
             self._may_vote_at = began_at + _LISTEN_SECONDS
         while True:
             found, own = await self._survey(), self._server.status
@@ -95,7 +95,7 @@ class Bootstrap:
             await asyncio.sleep(_EARLY_POLL_SECONDS if is_early else _LATE_POLL_SECONDS)
 
     async def _wait_for_free_ports(self) -> None:
-        """Require etcd's ports, which the etcd of a killed node holds for a moment longer."""
+        """Wait until etcd's ports are free. A killed node's etcd holds them a moment longer."""
         for _ in range(100):
             with contextlib.suppress(ClusterError):
                 return self._server.require_free_ports()
@@ -138,7 +138,7 @@ class Bootstrap:
         if not self._known_urls and not self._server.status.cluster:
             directory.discard_member()  # It was founded, but killed before it ever answered.
         if directory.is_backup():
-            directory.discard_member()  # It has forgotten its later votes and entries.
+            directory.discard_member()  # It lacks the votes and entries since the backup.
         if not directory.has_member():
             await self._server.open(directory.tls)
         elif len(self._known_urls) > 1:
@@ -199,7 +199,7 @@ class Bootstrap:
         return await self._vote(seeds) if self._now() > self._may_vote_at else ""
 
     def _require_same_secret(self, seeds: list[Answer]) -> None:
-        """Refuse to start if it is this node's secret that differs, as far as one can tell."""
+        """Refuse to start if all other seeds have another secret. With two seeds, only wait."""
         boot_id = self._server.status.boot_id
         others = [seed for seed in seeds if seed.status is None or seed.status.boot_id != boot_id]
         is_one_of_two = len(others) == 1 < len(seeds)

@@ -1,6 +1,6 @@
 """What a member of etcd does before its node stops, so that the other members go on at once.
 
-A leader hands over. And since two voters need each other, one of two removes itself.
+etcd's leader hands over. One of only two voters removes itself, or the other would have no quorum.
 
 Invariant: the last voter stays. Only the member that the key `leaving` names may remove itself, and
 another may take the key only once that member is gone. So a removal may land at any later time.

@@ -35,7 +35,7 @@ from leveret.cluster.options import ClusterOptions
 
 _FAILURES_BEFORE_REPLACING = 5
 _STABLE_SECONDS = 30  # After this long without a problem, earlier failures no longer count.
-_HUNG_LEASES = 3  # For how long a member may be of no use. It doubles with each failure.
+_HUNG_LEASES = 3  # A member that hangs this long is restarted. It doubles with each failure.
 _ADD_AGAIN_SECONDS = 30
 
 _log = logging.getLogger("leveret.cluster")
@@ -113,7 +113,7 @@ class LocalMember:
             await self._admin.remove(own.id)
         elif self._keeps_failing(members[own.id]) and is_spare(own.id, view):
             _log.warning("Replacing this node's member of etcd: %s", process.last_error)
-            if own.is_learner:  # So a new member fails too, and should let other nodes try.
+            if own.is_learner:  # Even a new member fails here, so let other nodes try first.
                 self._may_add_at = self._now() + _ADD_AGAIN_SECONDS
             await self._admin.remove(own.id)
         elif own is not at_address:
@@ -145,15 +145,14 @@ class LocalMember:
     async def _free_address(
         self, holder: Member, own: EtcdMember | None, view: ClusterView
     ) -> bool:
-        """Deal with another node's member that is listed at this node's address."""
+        """Take a step towards freeing this node's address, at which another member is listed."""
         if holder.node == self._name or not view.is_live(holder.node):
             if is_removable(holder, view):  # It may be running at another address.
                 await self._admin.remove(holder.id)
         elif own is None:
             return await self._step_without_member(view) if self._process.is_started else False
-        elif is_spare(
-            own.id, view
-        ):  # Two nodes may have swapped addresses, and wait for each other.
+        elif is_spare(own.id, view):
+            # Two nodes may have swapped addresses, and would wait for each other.
             await self._admin.remove(own.id)
         return False
 

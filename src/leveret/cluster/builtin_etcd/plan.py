@@ -39,7 +39,7 @@ class ClusterView(NamedTuple):
         return next((member for member in self.members if member.node == name), None)
 
     def has_quorum(self) -> bool:
-        """Return False if no member that is known has a leader."""
+        """Return whether some member reports a leader. It is also True while none is known."""
         return not self.members or not all(member.problem for member in self.members)
 
     def is_live(self, name: str | None) -> bool:
@@ -95,7 +95,7 @@ def is_spare(member_id: int, view: ClusterView) -> bool:
 
 
 def is_removable(member: Member, view: ClusterView) -> bool:
-    """Return whether the voters that would be left are enough, both by their nodes and answers."""
+    """Return whether most of the other voters answer, and are on live nodes."""
     rest = [voter for voter in view.voters() if voter.id != member.id]
     return 2 * sum(view.is_live(voter.node) and not voter.problem for voter in rest) > len(rest)
 

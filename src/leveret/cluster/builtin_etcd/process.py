@@ -24,9 +24,9 @@ _ELECTION_MS = 500
 _RESTART_SECONDS_MIN = 0.1
 _RESTART_SECONDS_MAX = 5.0
 _POLL_SECONDS = 0.1
-# Its input ends when this process does, even by SIGKILL. It then kills its own process group.
+# The watchdog kills etcd's process group once its input closes, as on a SIGKILL of this process.
 _WATCHDOG = "trap '' HUP INT TERM; read _; kill -9 0"
-_TOO_OLD = ("incompatible with current running cluster", "downgrade")  # In etcd's last words.
+_TOO_OLD = ("incompatible with current running cluster", "downgrade")  # In etcd's last error.
 
 _log = logging.getLogger("leveret.cluster")
 _watchdog_inputs: set[int] = set()  # File descriptors.
@@ -61,7 +61,7 @@ class EtcdProcess:
         self._bind = ""
         self._may_restart = True
         self._restart_reason = ""
-        self.failures = 0  # Since the member was last well for a while.
+        self.failures = 0  # Reset once the member has been healthy for a while.
         self.last_error = ""
         self.other_peers: dict[str, str] = {}  # A new member exits unless it is told them all.
         port = options.advertised_port or options.port
@@ -96,7 +96,7 @@ class EtcdProcess:
         self._restart_reason = reason
 
     def stop_restarting(self) -> None:
-        """Let the member run until `stop`, but take its next exit for its end."""
+        """Do not restart the member after its next exit. It runs on until then, or `stop`."""
         self._may_restart = False
 
     async def _keep_running(self, is_founding: bool) -> None:

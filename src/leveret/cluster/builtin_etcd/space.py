@@ -26,7 +26,7 @@ class SpaceKeeper:
         self._now = now
         self._due_since = math.inf
         self._reclaimed_at = -math.inf
-        self._was_futile = False  # The keys themselves take that much.
+        self._was_futile = False  # The last attempt left over half of the quota in use.
 
     async def reclaim_if_due(self, status: Reply, rank: int) -> None:
         """Reclaim space if this status calls for it. `rank` is the member's place among all.

@@ -82,7 +82,7 @@ class BuiltinEtcd:
     def _use_members(self, urls: list[str]) -> None:
         """Send this node's requests to these members, and to its own first."""
         process, server = self._process, self._server
-        # Data that is held back must look as suspect at the next start as it did at this one.
+        # If the member's data may be old, keep the saved URLs, by which the next start sees that.
         is_held_back = not process.is_started and self._directory.has_member()
         if urls != server.status.member_urls and not is_held_back:
             server.status = replace(server.status, member_urls=urls)
@@ -104,7 +104,7 @@ class BuiltinEtcd:
         return view_of(self._members.mirror, self._listed, self._monitor.problems)
 
     async def fresh_view(self) -> ClusterView:
-        """Ask every member first, which takes up to a request's timeout if one is silent."""
+        """Return the view after asking every member. A silent one costs a request's timeout."""
         process = self._process
         own_urls = {process.client_url: process.local_url} if process.is_started else {}
         await self._monitor.probe(self._listed, own_urls)
@@ -208,7 +208,7 @@ class BuiltinEtcd:
             )
 
     async def _stop_if_rebuilt(self, members: Members) -> None:
-        """Stop this node if one that it has no link to uses a later generation of the store."""
+        """Stop this node if an unlinked node uses a later generation of the store."""
         tls, options = TlsContextLoader(self._directory.tls).context(), self._options
         while True:
             await asyncio.sleep(_REBUILT_POLL_SECONDS)

@@ -25,7 +25,7 @@ class _Deleter(Struct):
 
 
 class Deleters:
-    """Sends and receives these notices. Release 0.1 refuses it, which is harmless."""
+    """Sends and receives these notices. Release 0.1 refuses them, which is harmless."""
 
     def __init__(
         self, members: Members, vhosts: dict[str, VirtualHost], local_queues: dict[int, Queue]

@@ -255,7 +255,7 @@ class Plans:
     def write_provisional(
         self, key: str, record: QueueRecord | ExchangeRecord | BindingRecord, ends: list[str]
     ) -> Proposal:
-        """Write what the nodes have created without etcd. `ends` are the keys of a binding's."""
+        """Write what the nodes have created without etcd. `ends` are a binding's end keys."""
         compared = (key, keys.vhost_key(record.vhost), *ends)
         proposal = Proposal([*map(self._unchanged, compared)], [Put(key, encode_record(record))])
         if isinstance(record, QueueRecord):

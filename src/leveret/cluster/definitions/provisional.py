@@ -111,7 +111,7 @@ class ProvisionalDefinitions:
 
     def _on_change(self, peer: Peer, change: ProvisionalChange) -> None:
         if change.fence not in (None, self._fence()):
-            return  # It may be long obsolete. If it is not, the fence's writer has it too.
+            return  # It is from before another fence: obsolete, or known to that fence's writer.
         if change.record is not None:
             self._create(change.key, change.record)
             return

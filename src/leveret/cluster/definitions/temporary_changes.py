@@ -1,7 +1,7 @@
 """Changes a temporary definition through etcd or, while etcd takes no write, among the nodes.
 
-Temporary are: a queue that is not stored; an unreplicated queue with auto-delete or `x-expires`,
-and its bindings; and an exchange that is transient or auto-delete, but not delayed.
+These are temporary: a queue that is not stored; an unreplicated queue with auto-delete or
+`x-expires`, and its bindings; and an exchange that is transient or auto-delete, but not delayed.
 """
 
 import asyncio
@@ -71,9 +71,10 @@ class TemporaryChanges:
     async def commit(
         self, intent: Intent, plan: Plan, is_due: Callable[[], bool], change: Callable[[], object]
     ) -> bool:
-        """Commit `plan`, or else call `change` if the nodes agree and it `is_due`.
+        """Commit `plan` to etcd or, while etcd takes no write, call `change` if the nodes agree.
 
-        Return False if there was nothing left to do. Like a plan, `is_due` may refuse.
+        Return False if there was nothing left to do. `is_due` says whether the change is still
+        needed, and may refuse as a plan does.
         """
         with self._settling(intent):
             async with self._proposer.time_limit():
@@ -95,7 +96,7 @@ class TemporaryChanges:
 
     @contextlib.contextmanager
     def _settling(self, intent: Intent) -> Iterator[None]:
-        """End the doubt about a change when it is over: at once, or by rewriting the fence."""
+        """On exit, mark a change as no longer in doubt, or rewrite the fence if it still is."""
         is_settled = False
         try:
             yield

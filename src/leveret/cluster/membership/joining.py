@@ -169,7 +169,7 @@ class ClusterJoiner:
                 )
             keys = await self._derive_keys(cluster.uuid)
             if secret and self._options.builtin_etcd and not is_same_secret(keys, secret):
-                # That etcd lets in only those who have the secret of a majority of its members.
+                # The secret has been changed: the built-in etcd's TLS has accepted the new one.
                 unchanged = Unchanged(SECRET_KEY, secret.mod_revision)
                 await self._metadata.txn([unchanged], [Delete(SECRET_KEY)])
                 continue

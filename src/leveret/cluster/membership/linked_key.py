@@ -3,9 +3,10 @@
 Invariant: a renewal lets the node route only if it found this key absent.
 
 So while the key exists, a peer that hears nothing from the node knows that the node's publishes
-wait, without any round trip. A node that must route without some peer deletes the key first. That
-way round, a full store and a node of release 0.1 both promise nothing, and a write that lands
-late is harmless: peers trust a new key only after a grace period.
+wait, without any round trip. A node that must route without some peer deletes the key first.
+
+A missing key promises nothing, so a full store and a node of release 0.1 are safe. A write that
+lands late is harmless too, since peers trust a new key only after a grace period.
 """
 
 from leveret.cluster.membership.lease_grant import LeaseGrant

@@ -130,7 +130,7 @@ class Peer:
         return is_recent and not self.stopped_routing and not self.seems_dead
 
     def count_echo(self) -> None:
-        """Extend the peer's grant, unless this node has yet to handle what the peer did alone."""
+        """Extend the peer's grant by its echo, once this node has handled all that it missed."""
         heartbeat = self.heartbeat
         is_caught_up = self.has_initial_state and self.absences_made_up >= heartbeat.absences
         if heartbeat.echo and is_caught_up:

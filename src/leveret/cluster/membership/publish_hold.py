@@ -1,10 +1,10 @@
 """Makes publishers wait while other nodes may be confirming changes without this one.
 
-They do so `Timing.grace_period` after this node falls silent, or seems to have been killed, as it
-does behind a firewall that resets connections. So for each node that may be running, this node
-routes only within that time of sending either of these:
+The others go on `Timing.grace_period` after this node falls silent, or seems to have been killed,
+as it does behind a firewall that resets connections. So for each node that may be running, this
+node routes only within that time of sending either of these:
 
-- a heartbeat which that node has echoed, once all that it did alone has been handled here, or
+- a heartbeat which that node has echoed, once the changes made without this node are handled, or
 - a renewal that found this node's `live/` key and no `linked/` key, once its revision is applied.
 
 `RoutingLease` covers the much longer time after which this node must also close its connections.

@@ -1,4 +1,4 @@
-"""Carries out the moves of the queues that this node leads.
+"""Moves queues that this node leads to other nodes, once `relocation.py` has set a destination.
 
 Invariant: a move takes only steps that replication allows at any time, so it is as safe as they
 are. Its whole state is the group's `destination`, and a new leader goes on from there:
@@ -72,7 +72,7 @@ class Moves:
         self._members.handle(_FLUSH_TOPIC, int, self._on_flush, after_metadata=True)
 
     def obstacle_at(self, node: str) -> str:
-        """Return why another node cannot take a queue now, as a predicate, or the empty string."""
+        """Return why a node cannot take a queue now, such as "is drained", or the empty string."""
         peer = self._members.peers.get(node)
         if peer is None:
             return "has left the cluster"
@@ -146,7 +146,7 @@ class Moves:
         return ""
 
     def _is_ready(self, host: ReplicaHost, attempt: _Attempt) -> bool:
-        """Take steps 2 and 3, and return whether they are over."""
+        """Return whether the queue can be handed over now. This takes steps 2 and 3."""
         queue = host.queue
         if not attempt.leader.can_hand_over_to(attempt.destination) or not queue.is_local():
             attempt.resume_deliveries()

@@ -141,7 +141,7 @@ class Relocation:
         return Proposal([self._members.mirror.unchanged(entry.key)], [write])
 
     async def _require_room(self, queue: Queue, node: str) -> None:
-        """Refuse a destination that is unfit, or whose disk alarm the queue would raise."""
+        """Refuse a destination that cannot take a queue, or would run low on disk with this one."""
         obstacle, group = self.moves.obstacle_at(node), self._replication.groups.get(queue.id)
         if not obstacle and (group is None or node not in group.in_sync.values()):
             needed = _body_bytes(queue)

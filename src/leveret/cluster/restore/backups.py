@@ -47,7 +47,7 @@ class BackupDetector:
         self._disk.remove(ETCD_SNAPSHOT)
         if self.is_marked():
             self._disk.remove(RESTORED_MARK)
-            self._disk.sync_folder(".")  # A mark that came back would cost its member of etcd.
+            self._disk.sync_folder(".")  # If the mark came back, etcd's data would be discarded.
 
         def plan() -> Proposal | None:
             write = put_json(self._key, StartCount(f"{broker.id:x}", count))

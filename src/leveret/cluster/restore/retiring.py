@@ -42,7 +42,7 @@ async def read_idle_cluster(store: MetadataStore, cluster_uuid: str) -> dict[str
 
 
 async def retire(store: MetadataStore, entries: dict[str, MetadataEntry]) -> int:
-    """Mark the store with these entries, so that no node uses it again. Return its generation."""
+    """Mark the store as moved, so that no node uses it again. Return its generation."""
     entry = entries[CLUSTER_KEY]
     cluster = replace(read_json(entry, ClusterRecord), state="moved")
     is_idle = Unchanged(CLUSTER_KEY, entry.mod_revision), NoneNewer(LIVE_PREFIX, 0)

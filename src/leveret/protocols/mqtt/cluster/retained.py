@@ -159,7 +159,7 @@ class RetainedReplicator:
                 wanted = await self._peers.call(node, "retained.offer", offer, list[_Topic])
                 for changes in self._in_batches(wanted):
                     await self._peers.call(node, "retained.changes", changes, type(None))
-            if horizons:  # The node now has all that this one had, so they hold there too.
+            if horizons:  # The node now has all that this one had, so it can adopt the horizons.
                 await self._peers.call(node, "retained.horizons", horizons, type(None))
             await self._peers.call(node, "retained.offered", None, type(None))
             self._offered.add(node)

@@ -1,9 +1,9 @@
-"""Keeps a persistent session in its replicated QoS 1 queue, and serves it where that queue leads.
+"""Keeps a persistent session in its replicated QoS 1 queue, and serves it on that queue's leader.
 
 Invariant: the session's records are in the `StoredState` of that queue, its *home queue*. So one
 log orders them with its messages, and the session is on the queue's leader and nowhere else.
 
-Replication's epochs are the only fence. A node that has lost the lead unawares commits nothing, and
+Replication's epochs are the only fence. A deposed leader, even if unaware, commits nothing, and
 whatever a session does outside the node waits for a commit first: an acknowledgement, a will, or
 the deletion of its queues.
 """
@@ -170,7 +170,7 @@ class ReplicatedSessions:
     async def replicate(self, session: MqttSession, *, may_adopt: bool) -> None:
         """Move a session into its home queue, or keep trying in the background.
 
-        Only with `may_adopt` may that be a queue whose bindings are not known to be the session's.
+        `may_adopt` allows a queue whose bindings are not known to be the session's.
         """
         if not self._should_replicate(session):
             return

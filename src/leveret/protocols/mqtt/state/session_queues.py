@@ -1,4 +1,4 @@
-"""Watches the queues of sessions, and has each reviewed when its node may have changed."""
+"""Watches the queues of sessions, and reports each one whose serving node may have changed."""
 
 from collections.abc import Callable
 from typing import Final, final
