@@ -50,7 +50,7 @@ _CHECKING_BY_MODULE: Final = {
     "broker.binding": "*",
     "broker.broker": "put_definition",
     "broker.definitions.admin_events": "*",
-    "broker.definitions.conversion": "convert_on_single_node why_fixed",
+    "broker.definitions.conversion": "convert_on_single_node why_immovable",
     "broker.definitions.declarations": "*",
     "broker.definitions.local_registry": "bind",
     "broker.definitions.parameters": "validate",

@@ -22,7 +22,9 @@ class ReplicaGroup(Struct, frozen=True):
     index_floor: int = field(name="floor")  # Where this epoch's indexes and positions start.
     size: int = 0  # How many replicas an operator has asked for, or 0.
     forced_epoch: int = 0  # When an operator last promoted a stale replica. Older ones are useless.
-    destination: str = ""  # The node that the queue is moving to. See `replication/moves.py`.
+    destination: str = (
+        ""  # The node that the queue is moving to. See `replication/relocating_queues.py`.
+    )
 
     @property
     def needs_recovery(self) -> bool:

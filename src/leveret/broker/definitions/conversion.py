@@ -23,7 +23,7 @@ _MQTT_SESSION_PREFIX: Final = "mqtt-subscription-"
 _KEYS_FOR_QUORUM_QUEUES: Final = ("delivery-limit", "dead-letter-strategy")
 
 
-def why_fixed(queue: Queue) -> str:
+def why_immovable(queue: Queue) -> str:
     """Return why a queue can never be moved or converted, or the empty string."""
     if queue.exclusive_owner is not None:
         return "it is exclusive, and ends with its connection"
@@ -40,7 +40,7 @@ def require_replicable(queue: Queue, action: str) -> None:
     """Refuse an action, such as "move", unless the queue can be given replicas."""
     if queue.deleted:
         raise not_found(f"{queue.description()} has been deleted")
-    cause = why_fixed(queue) if queue.pending_delete is None else "it is being deleted"
+    cause = why_immovable(queue) if queue.pending_delete is None else "it is being deleted"
     if cause:
         raise precondition_failed(f"cannot {action} {queue.description()}: {cause}")
     queue.require_undamaged()

@@ -20,8 +20,8 @@ from leveret.cluster.builtin_etcd.plan import (
     ClusterView,
     Member,
     chosen_nodes,
+    has_quorum_without,
     is_removable,
-    is_spare,
     successor_of,
     surplus_member,
 )
@@ -111,7 +111,7 @@ class LocalMember:
         if not process.is_started:
             _log.warning("Replacing this node's member of etcd, whose data is gone or out of date.")
             await self._admin.remove(own.id)
-        elif self._keeps_failing(members[own.id]) and is_spare(own.id, view):
+        elif self._keeps_failing(members[own.id]) and has_quorum_without(own.id, view):
             _log.warning("Replacing this node's member of etcd: %s", process.last_error)
             if own.is_learner:  # Even a new member fails here, so let other nodes try first.
                 self._may_add_at = self._now() + _ADD_AGAIN_SECONDS
@@ -151,7 +151,7 @@ class LocalMember:
                 await self._admin.remove(holder.id)
         elif own is None:
             return await self._step_without_member(view) if self._process.is_started else False
-        elif is_spare(own.id, view):
+        elif has_quorum_without(own.id, view):
             # Two nodes may have swapped addresses, and would wait for each other.
             await self._admin.remove(own.id)
         return False

@@ -89,7 +89,7 @@ def surplus_member(view: ClusterView) -> Member | None:
     return None
 
 
-def is_spare(member_id: int, view: ClusterView) -> bool:
+def has_quorum_without(member_id: int, view: ClusterView) -> bool:
     """Return whether the other members have a quorum while this one is down."""
     return 2 * _others_running(member_id, view) > len(view.voters())
 
@@ -107,7 +107,7 @@ def is_critical(node: str, view: ClusterView) -> bool:
     if own is None or own.is_learner or not others:
         return False
     can_leave = len(voters) == 2 and not any(voter.problem for voter in voters)  # See `leaving`.
-    return not can_leave and not is_spare(own.id, view)
+    return not can_leave and not has_quorum_without(own.id, view)
 
 
 def successor_of(leader: int, view: ClusterView) -> Member | None:

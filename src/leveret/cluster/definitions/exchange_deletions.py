@@ -196,7 +196,7 @@ class ExchangeDeletions:
             self._proposer.start(self._proposer.delete_keys(binding_keys))
 
     async def _commit(self, exchange: Exchange, plan: Plan, *, if_unused: bool) -> bool:
-        def is_due() -> bool:
+        def is_still_needed() -> bool:
             if if_unused and not exchange.deleted:
                 exchange.require_unused()
             return not exchange.deleted
@@ -206,7 +206,7 @@ class ExchangeDeletions:
         if not is_temporary_exchange(exchange) or not all(map(is_transient_queue, bound)):
             return await self._changes.propose(intent, plan)
         delete = partial(self._changes.provisional.delete, intent.key, exchange.id)
-        return await self._changes.commit(intent, plan, is_due, delete)
+        return await self._changes.commit(intent, plan, is_still_needed, delete)
 
     async def _auto_delete(self, vhost: VirtualHost, exchange: Exchange) -> None:
         # A running node that this one has not heard from may have bound a transient queue to it.

@@ -125,7 +125,7 @@ class QueueCreations:
     async def _store(
         self, vhost: VirtualHost, record: QueueRecord, group: Put | None, *, is_limited: bool
     ) -> None:
-        def is_due() -> bool:
+        def is_still_needed() -> bool:
             vhost.require_open()
             return record.name not in vhost.queues and not (is_limited and is_at_queue_limit(vhost))
 
@@ -133,7 +133,7 @@ class QueueCreations:
         purpose = Purpose.CREATE if group is None else Purpose.CREATE_REPLICATED
         intent = Intent(purpose, queue_key(vhost.name, record.name), record.id)
         if group is None and (record.auto_delete or "x-expires" in split_table(record.arguments)):
-            await self._changes.create(intent, plan, record, is_due)
+            await self._changes.create(intent, plan, record, is_still_needed)
         else:
             await self._changes.propose(intent, plan)
 

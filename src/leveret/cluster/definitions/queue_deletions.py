@@ -138,14 +138,14 @@ class QueueDeletions:
         await self._barrier.wait()
 
     async def _delete_temporary(self, queue: Queue, plan: Plan) -> None:
-        def is_due() -> bool:
+        def is_still_needed() -> bool:
             if not queue.deleted and (queue.is_replicated or not queue.is_local()):
                 raise not_found(f"{queue.description()} has changed its leader")
             return not queue.deleted
 
         intent = Intent(Purpose.DELETE, queue_key(queue.vhost.name, queue.name), queue.id)
         delete = partial(self._changes.provisional.delete, intent.key, queue.id)
-        await self._changes.commit(intent, plan, is_due, delete)
+        await self._changes.commit(intent, plan, is_still_needed, delete)
         if queue.id in self._applier.tombstones:  # No drop order would finish it after a crash.
             await self._applier.wait_for_removal(queue)
             await self._proposer.wait(queue.vhost.context.record_store.committed())

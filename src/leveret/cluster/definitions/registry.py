@@ -177,7 +177,7 @@ class ClusterRegistry(DefinitionRegistry):
     def create_exchange(self, exchange: Exchange) -> Future:
         vhost = self._vhost(exchange.vhost_name)
 
-        def is_due() -> bool:
+        def is_still_needed() -> bool:
             vhost.require_open()
             if exchange.name in vhost.exchanges:
                 vhost.exchanges[exchange.name].require_equivalent(exchange)
@@ -189,10 +189,12 @@ class ClusterRegistry(DefinitionRegistry):
             purpose = Purpose.CREATE if group is None else Purpose.CREATE_REPLICATED
             intent = Intent(purpose, keys.exchange_key(vhost.name, declared.name), declared.id)
             if is_temporary_exchange(declared):
-                await self._changes.create(intent, plan, declared.to_record(), is_due)
+                await self._changes.create(intent, plan, declared.to_record(), is_still_needed)
             else:
                 await self._changes.propose(intent, plan)
-            if declared.id in self.applier.tombstones and is_due():  # A rival came and went.
+            if (
+                declared.id in self.applier.tombstones and is_still_needed()
+            ):  # A rival came and went.
                 record = replace(declared.to_record(), id=self.broker.store.new_id())
                 await create(Exchange(record, declared.matcher))
 
@@ -218,14 +220,14 @@ class ClusterRegistry(DefinitionRegistry):
         source, record = source_of(binding), binding_record(binding)
         plan = partial(self.plans.bind, self._vhost(record.vhost), binding)
 
-        def is_due() -> bool:
+        def is_still_needed() -> bool:
             if source.deleted or binding.destination.deleted:
                 raise not_found(f"no exchange '{record.source}' or no queue '{record.destination}'")
             return binding.existing() is None
 
         intent = Intent(Purpose.BIND, keys.binding_key(record.vhost, binding), binding.id)
         if is_temporary_queue(binding.destination):
-            await self._changes.create(intent, plan, record, is_due)
+            await self._changes.create(intent, plan, record, is_still_needed)
         else:
             await self.proposer.propose(plan)
         bypassed_etcd = intent.key in self.plans.unwritten

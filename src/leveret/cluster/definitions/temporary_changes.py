@@ -56,31 +56,38 @@ class TemporaryChanges:
 
     async def propose(self, intent: Intent, plan: Plan) -> bool:
         """Commit a change that only etcd can make, but that may contend with a temporary one."""
-        with self._settling(intent):
+        with self._resolving(intent):
             return await self._proposer.propose(partial(self._plan, intent, plan))
 
     async def create(
-        self, intent: Intent, plan: Plan, record: TemporaryRecord, is_due: Callable[[], bool]
+        self,
+        intent: Intent,
+        plan: Plan,
+        record: TemporaryRecord,
+        is_still_needed: Callable[[], bool],
     ) -> None:
         if len(record.arguments) > _ARGUMENT_BYTES_MAX:
             await self.propose(intent, plan)
         else:
             create = partial(self.provisional.create, intent.key, record)
-            await self.commit(intent, plan, is_due, create)
+            await self.commit(intent, plan, is_still_needed, create)
 
     async def commit(
-        self, intent: Intent, plan: Plan, is_due: Callable[[], bool], change: Callable[[], object]
+        self,
+        intent: Intent,
+        plan: Plan,
+        is_still_needed: Callable[[], bool],
+        change: Callable[[], object],
     ) -> bool:
         """Commit `plan` to etcd or, while etcd takes no write, call `change` if the nodes agree.
 
-        Return False if there was nothing left to do. `is_due` says whether the change is still
-        needed, and may refuse as a plan does.
+        Return False if there was nothing left to do. `is_still_needed` may refuse, as a plan does.
         """
-        with self._settling(intent):
+        with self._resolving(intent):
             async with self._proposer.time_limit():
                 while True:
                     if self.provisional.is_etcd_stalled and self._can_agree():
-                        outcome = await self._try_nodes(intent, is_due, change)
+                        outcome = await self._try_nodes(intent, is_still_needed, change)
                     else:
                         outcome = await self._try_etcd(partial(self._plan, intent, plan))
                     if outcome is not None:
@@ -95,14 +102,14 @@ class TemporaryChanges:
     # Through etcd
 
     @contextlib.contextmanager
-    def _settling(self, intent: Intent) -> Iterator[None]:
+    def _resolving(self, intent: Intent) -> Iterator[None]:
         """On exit, mark a change as no longer in doubt, or rewrite the fence if it still is."""
-        is_settled = False
+        is_resolved = False
         try:
             yield
-            is_settled = not self.provisional.is_etcd_stalled
+            is_resolved = not self.provisional.is_etcd_stalled
         finally:
-            if is_settled:
+            if is_resolved:
                 self.reservations.remove_doubt(intent)
             elif self.reservations.is_in_doubt(intent):
                 self.provisional.write_fence()
@@ -148,19 +155,19 @@ class TemporaryChanges:
     # Among the nodes
 
     async def _try_nodes(
-        self, intent: Intent, is_due: Callable[[], bool], change: Callable[[], object]
+        self, intent: Intent, is_still_needed: Callable[[], bool], change: Callable[[], object]
     ) -> bool | None:
         """Make the change on all nodes. Return None if one of them refuses."""
         key, reservations = intent.key, self.reservations
         await reservations.wait_until_released(key)
         if key not in self._asking and not reservations.is_reserved(key):
-            if not is_due():
+            if not is_still_needed():
                 return False
             self._asking.add(key)
             try:
                 with reservations.releasing(key) as asked:
                     rivals = await reservations.reserve(intent, asked)
-                    if rivals is not None and is_due():
+                    if rivals is not None and is_still_needed():
                         for record_id in rivals:
                             self.provisional.delete(key, record_id)
                         change()

@@ -63,7 +63,7 @@ class Peer:
         self.has_initial_state = False  # All that it sends on a new link has been handled here.
         self.is_silent = False  # The link is open, but a grace period has brought no heartbeat.
         self.absences = 0  # How often that has been so on this link.
-        self.absences_made_up = 0  # The peer's count for this node, as of its last `CAUGHT_UP`.
+        self.absences_caught_up = 0  # The peer's count for this node, as of its last `CAUGHT_UP`.
         self.closed_last_link = False
         self.refuses_connections = False
         self.seems_dead = False  # Its process seems to have ended, judging by the two flags above.
@@ -132,7 +132,7 @@ class Peer:
     def count_echo(self) -> None:
         """Extend the peer's grant by its echo, once this node has handled all that it missed."""
         heartbeat = self.heartbeat
-        is_caught_up = self.has_initial_state and self.absences_made_up >= heartbeat.absences
+        is_caught_up = self.has_initial_state and self.absences_caught_up >= heartbeat.absences
         if heartbeat.echo and is_caught_up:
             self.grant.extend(heartbeat.changed_at, heartbeat.echo)
 

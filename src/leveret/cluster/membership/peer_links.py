@@ -208,7 +208,7 @@ class PeerLinks:
     def _on_control_link_ended(self, connection: PeerConnection) -> None:
         peer, context = self.peer, self._context
         peer.control, peer.heartbeat, peer.has_initial_state = None, Heartbeat(), False
-        peer.is_silent, peer.absences, peer.absences_made_up = False, 0, 0
+        peer.is_silent, peer.absences, peer.absences_caught_up = False, 0, 0
         peer.grant.interrupt()
         peer.closed_last_link = connection.was_closed_by_peer
         self.drop_data_links()

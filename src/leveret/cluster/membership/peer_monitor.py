@@ -113,7 +113,7 @@ class PeerMonitor:
         self.reevaluate_soon()
 
     def on_caught_up(self, peer: Peer, absences: int) -> None:
-        peer.absences_made_up = absences
+        peer.absences_caught_up = absences
         peer.count_echo()
         self.reevaluate_soon()
 

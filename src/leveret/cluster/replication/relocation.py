@@ -3,7 +3,7 @@
 Invariant: one write to etcd is all that a request does. A move sets the `destination` of the
 queue's replica group, and a conversion rewrites the queue's record. Whichever node leads the queue
 does the rest, with the steps of replication, so no crash and no late write can lose a message.
-`moves.py` carries out a move. A converted queue gains replicas like any other quorum queue.
+`relocating_queues.py` carries out a move. A converted queue gains replicas as usual.
 """
 
 import asyncio
@@ -31,7 +31,7 @@ from leveret.cluster.errors import PeerDownError
 from leveret.cluster.membership.peer import Peer
 from leveret.cluster.metadata.operations import Put
 from leveret.cluster.replica_group import ReplicaGroup
-from leveret.cluster.replication.moves import Moves
+from leveret.cluster.replication.relocating_queues import RelocatingQueues
 from leveret.cluster.replication.replication import Replication
 from leveret.cluster.replication_policy import replication_policy_of
 
@@ -57,7 +57,7 @@ class Relocation:
         self._registry = replication.registry
         self._members = members = replication.members
         self._broker = replication.broker
-        self.moves = Moves(replication)
+        self.moves = RelocatingQueues(replication)
         self._handlers = {_MOVE: self._on_move, _CONVERT: self._on_convert}
         for topic, handler in self._handlers.items():
             members.handle(topic, _Request, handler, after_metadata=True)

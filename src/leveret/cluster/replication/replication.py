@@ -56,7 +56,7 @@ class Replication:
         self.hosts: dict[int, ReplicaHost] = {}
         self.drained_nodes: set[str] = set()  # An operator has asked these to lead nothing.
         self.group_store = GroupStore(self.broker, members, registry.proposer)
-        self.on_moving: Callable[[ReplicaHost], None]  # Set by `Moves`.
+        self.on_moving: Callable[[ReplicaHost], None]  # Set by `RelocatingQueues`.
         self._links: dict[str, ReplicationLink] = {}
         self._orphans = orphans
         self._creation = GroupCreation(registry, forwarding.all_queues, orphans)

@@ -90,7 +90,7 @@ class FeatureHost(
     def open_delays(self) -> Delays:
         return self.delays or self.add_feature(Delays(self))
 
-    def open_loops(self) -> LoopWatch:
+    def open_loop_watch(self) -> LoopWatch:
         if self.loops is None:
             self.loops = LoopWatch()
         return self.loops
@@ -204,7 +204,7 @@ class FeatureHost(
 
     def count_requeue(self, entry: QueueEntry, cause: RequeueCause) -> None:
         """Record a client's requeue. Call this after `requeue_move_reason`, and before any move."""
-        self.open_loops().on_requeued(entry, self.scheduler.now_ms)
+        self.open_loop_watch().on_requeued(entry, self.scheduler.now_ms)
         # The queue began to count after the delivery. Only the count flags a message that moves.
         is_uncounted = self.options.counts_deliveries and not entry.deliveries
         if is_uncounted and not (entry.is_stale() or entry.subqueue.dropped):

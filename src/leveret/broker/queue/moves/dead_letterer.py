@@ -49,7 +49,7 @@ class DeadLetterContext(MoveContext):
     def open_mover(self) -> Mover: ...
 
     @abstractmethod
-    def open_loops(self) -> LoopWatch:
+    def open_loop_watch(self) -> LoopWatch:
         """Return the watch for messages that keep coming back, and create it if there is none."""
 
 
@@ -113,7 +113,7 @@ class DeadLetterer(Feature):
         else:
             letter, scheduler = self.make_dead_letter(message, reason), queue.scheduler
             if has_deaths(message):
-                queue.open_loops().on_dead_lettered(
+                queue.open_loop_watch().on_dead_lettered(
                     entry, message, letter, scheduler.now_ms, scheduler.wall_ms()
                 )
             queue.open_mover().send_dead_letter(letter)

@@ -12,7 +12,7 @@ from msgspec import Struct
 from leveret.broker.definitions.conversion import (
     convert_on_single_node,
     require_replicable,
-    why_fixed,
+    why_immovable,
 )
 from leveret.broker.errors import RefusalError, ReplyCode, not_found, precondition_failed
 from leveret.broker.events.event import CHANGE, Event
@@ -93,7 +93,7 @@ async def convert_queues(call: Call, body: QueueConversions) -> list[QueueOutcom
 async def move_to_other_nodes(call: Call, queues: list[Queue]) -> dict[Queue, str]:
     """Begin to spread queues of this node over the others. Return each queue's problem, if any."""
     cluster = call.context.cluster
-    movable = [queue for queue in queues if not why_fixed(queue)]
+    movable = [queue for queue in queues if not why_immovable(queue)]
     chosen = {} if cluster is None else cluster.relocation.spread(movable)
 
     async def move(queue: Queue) -> None:
@@ -151,7 +151,7 @@ async def _matching(call: Call, pattern: str) -> list[Queue]:
         return [
             queue
             async for queue in call.slicer.iterate(queues)
-            if not queue.options.quorum and not why_fixed(queue) and names.search(queue.name)
+            if not queue.options.quorum and not why_immovable(queue) and names.search(queue.name)
         ]
     except PatternTooSlowError:
         raise bad_request("the pattern takes too long to match") from None

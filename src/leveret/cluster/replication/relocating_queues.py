@@ -59,7 +59,7 @@ class _Attempt:
             paused.set_paused(is_paused=False)
 
 
-class Moves:
+class RelocatingQueues:
     """Polls each group that has a destination and a replica here, and takes its next step."""
 
     def __init__(self, replication: Replication) -> None:
