@@ -117,6 +117,7 @@ INLINED = (
 # The C compiler finds these steps of a publish and a delivery too large to inline, because of their
 # error paths. Yet the calls are a noticeable part of what a small message costs.
 ALWAYS_INLINED = {
+    "broker/counts.py": "BodySizes.add",
     "broker/flow_control.py": "FlowControl.blocks_publishers",
     "broker/queue/consumers.py": "Consumers.next_with_credit",
     "broker/queue/local/delivery.py": "_take_head deliver take_next",
@@ -126,10 +127,13 @@ ALWAYS_INLINED = {
     "broker/queue/local/local_queue.py": "LocalQueue.finish_publish",
     "broker/session/publisher.py": (
         "Publisher._find_queues Publisher.publish Publisher.publish_to Publisher.route"
+        " Publisher.count_publish"
     ),
+    "message/message.py": "Message.size",
     "protocols/amqp091/channel.py": "Channel._on_publish Channel._take_message Channel.receive",
     "protocols/amqp091/connection.py": "Connection._must_pause Connection._on_frame",
     "protocols/common/connection.py": "BaseConnection.admit_publish",
+    "storage/journal/journal.py": "Journal.end_offset",
     "storage/queue/paging.py": "PagedSubqueue._charge_memory PagedSubqueue._release_entry",
     "storage/queue/subqueue.py": "Subqueue.peek",
     "storage/store.py": "Store.is_congested",

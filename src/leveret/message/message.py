@@ -89,8 +89,7 @@ class Message:
 
     def size(self) -> i64:
         """Return the size of the body."""
-        file = self.file
-        return i64(len(self.body)) if file is None else file.size
+        return i64(len(self.body)) if self.file is None else self.file.size
 
     def memory_bytes(self) -> i64:
         """Return roughly the memory that the message takes."""

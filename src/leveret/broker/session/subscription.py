@@ -265,8 +265,9 @@ class Subscription(Consumer):
         return spare if spare > 0 and self._prefetch_credit() else i64(0)
 
     def deliver(self, entry: QueueEntry, message: Message, redelivered: bool) -> None:
-        session, undelivered = self.session, self.queue.consumers.undelivered
-        if undelivered is not None:
+        session = self.session
+        if self.queue.consumers.undelivered is not None:
+            undelivered = self.queue.consumers.undelivered
             redelivered = undelivered.is_redelivery(entry, is_flagged=redelivered)
         session.last_tag += 1
         self.position, self.deadline_ms = entry.position, entry.deadline_ms

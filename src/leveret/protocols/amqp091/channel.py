@@ -369,9 +369,8 @@ class Channel:
         session.publisher.publish(message, mandatory=mandatory)
         outcome = session.publisher.outcome
         connection.work += 1 + outcome.copies + self._vhost.router.take_work()
-        confirms = self._context.confirms
-        if confirms is not None:
-            confirms.add(outcome)
+        if self._context.confirms is not None:
+            self._context.confirms.add(outcome)
             if outcome.commit is not None:
                 # Extra work ends the turn sooner, so this batch is synced while the next is read.
                 connection.work += len(message.body) >> 7

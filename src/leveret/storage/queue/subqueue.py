@@ -80,21 +80,20 @@ class Subqueue(TimedSubqueue):
         return entry
 
     def peek(self) -> QueueEntry | None:
-        segment_list, head = self.segment_list, self.head
-        while head.count:
-            entry = head.first()
+        while self.head.count:
+            entry = self.head.first()
             if entry.state != READY:
-                head.remove_first()
+                self.head.remove_first()
                 continue
-            if segment_list is not None and segment_list.paged_out:
-                if segment_list.has_paged_out_before(entry.position):
-                    segment_list.load()
+            if self.segment_list is not None and self.segment_list.paged_out:
+                if self.segment_list.has_paged_out_before(entry.position):
+                    self.segment_list.load()
                     return None
-                if head.count == self._read_ahead_at:
-                    segment_list.load()
+                if self.head.count == self._read_ahead_at:
+                    self.segment_list.load()
             return entry
-        if segment_list is not None and segment_list.paged_out:
-            segment_list.load()
+        if self.segment_list is not None and self.segment_list.paged_out:
+            self.segment_list.load()
             return None
         while self.tail_next < len(self.tail):
             entry = self.tail[self.tail_next]
