@@ -19,7 +19,7 @@ class ReplicaGroup(Struct, frozen=True):
     nodes: tuple[str, ...]  # The members, each of which should have a replica.
     in_sync: dict[int, str]  # The replicas that hold every commit, from replica id to node.
     minimum: int  # Nothing is committed on fewer in-sync replicas.
-    index_floor: int = field(name="floor")  # Where this epoch's indexes and positions start.
+    epoch_start: int = field(name="floor")  # Where this epoch's indexes and positions start.
     size: int = 0  # How many replicas an operator has asked for, or 0.
     forced_epoch: int = 0  # When an operator last promoted a stale replica. Older ones are useless.
     destination: str = (

@@ -28,7 +28,7 @@ FLAGS = (
     "is_move",
     "sender_keeps_copy",
     "refuse_if_full",
-    "refuse_after_refusal",
+    "refuse_if_last_refused",
     "is_replicated",
     "is_new_queue",
 )
@@ -115,7 +115,7 @@ PINNED = [
             ({"wants_commit": True}, 1),
             ({"is_move": True}, 2),
             ({"sender_keeps_copy": True}, 4),
-            ({"sender_keeps_copy": True, "refuse_after_refusal": True}, 0x104),
+            ({"sender_keeps_copy": True, "refuse_if_last_refused": True}, 0x104),
             ({"delay_ms": 9}, 0x908),
             ({"refuse_if_full": True}, 16),
             ({"is_replicated": True}, 32),
@@ -159,7 +159,7 @@ def test_a_frame_keeps_its_bytes(actual, expected):
 
 def random_fields(random):
     values = {name: random.random() < 0.5 for name in FLAGS}
-    values["refuse_after_refusal"] &= values["sender_keeps_copy"]
+    values["refuse_if_last_refused"] &= values["sender_keeps_copy"]
     if not values["sender_keeps_copy"]:  # What the broker moves has no due time.
         values[random.choice(["delay_ms", "due_wall_ms"])] = random.choice(
             [NOT_SET, 0, random.getrandbits(48)]

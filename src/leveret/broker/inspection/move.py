@@ -238,7 +238,7 @@ class Move:
             options = self._check_options(target)
             options.sender_keeps_copy = options.wants_commit = not is_atomic
             options.ignore_limits = target is self._source
-            options.refuse_after_refusal = target in self._awaited_targets
+            options.refuse_if_last_refused = target in self._awaited_targets
             if target.try_publish(message, options, outcome) is not None:  # A feature refuses it.
                 refusal = precondition_failed(f"{target.description()} is full")
                 self._skip_blocked(entry, [target], refusal.because("queue_full"))

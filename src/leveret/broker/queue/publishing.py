@@ -42,7 +42,7 @@ class PublishOptions:
         # The sender has checked for room already, and can no longer take a refusal.
         self.ignore_limits = ignore_limits
         # To keep the order, the queue must refuse this if it has refused the move before it.
-        self.refuse_after_refusal = False
+        self.refuse_if_last_refused = False
         self.due: DueTime | None = None
 
 

@@ -180,7 +180,7 @@ def write_publish(
         _flag(fields.wants_commit, _WANTS_COMMIT)
         | _flag(fields.is_move, _IS_MOVE)
         | _flag(fields.sender_keeps_copy, _SENDER_KEEPS_COPY)
-        | _flag(fields.sender_keeps_copy and fields.refuse_after_refusal, _REFUSE_AFTER_REFUSAL)
+        | _flag(fields.sender_keeps_copy and fields.refuse_if_last_refused, _REFUSE_AFTER_REFUSAL)
         | _flag(fields.refuse_if_full, _REFUSE_IF_FULL)
         | _flag(fields.is_replicated, _IS_REPLICATED)
         | _flag(fields.is_new_queue, _IS_NEW_QUEUE)
@@ -361,7 +361,7 @@ class FrameDecoder:
         fields.wants_commit = flags & _WANTS_COMMIT != 0
         fields.is_move = flags & _IS_MOVE != 0
         fields.sender_keeps_copy = flags & _SENDER_KEEPS_COPY != 0
-        fields.refuse_after_refusal = flags & _REFUSE_AFTER_REFUSAL == _REFUSE_AFTER_REFUSAL
+        fields.refuse_if_last_refused = flags & _REFUSE_AFTER_REFUSAL == _REFUSE_AFTER_REFUSAL
         fields.refuse_if_full = flags & _REFUSE_IF_FULL != 0
         fields.is_replicated = flags & _IS_REPLICATED != 0
         fields.is_new_queue = flags & _IS_NEW_QUEUE != 0

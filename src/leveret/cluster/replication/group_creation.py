@@ -89,7 +89,7 @@ class GroupCreation:
             nodes=target.nodes,
             in_sync=in_sync,
             minimum=minimum,
-            index_floor=EPOCH_GAP,
+            epoch_start=EPOCH_GAP,
         )
         return Put(keys.group_key(vhost.name, declared.id), msgspec.json.encode(group))
 
@@ -194,7 +194,7 @@ class GroupCreation:
             nodes=(members.local_name,),
             in_sync={replica.id: members.local_name},
             minimum=1,
-            index_floor=replica.highest_position() + EPOCH_GAP,
+            epoch_start=replica.highest_position() + EPOCH_GAP,
         )
         return Proposal(
             [Unchanged(group_key, 0), CreatedAt(definition_key, definition.create_revision)],

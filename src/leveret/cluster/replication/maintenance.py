@@ -330,7 +330,7 @@ class Maintenance:
             boot_id=self._members.boot_id,
             in_sync={replica.id: own},
             minimum=1,
-            index_floor=max(group.index_floor, replica.highest_position()) + EPOCH_GAP,
+            epoch_start=max(group.epoch_start, replica.highest_position()) + EPOCH_GAP,
             forced_epoch=epoch,
         )
 

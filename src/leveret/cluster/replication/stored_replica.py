@@ -116,13 +116,13 @@ class StoredReplica:
 
     # While it leads
 
-    def begin_epoch(self, index_floor: int, on_appended: Callable[[int, Operations], None]) -> None:
+    def begin_epoch(self, epoch_start: int, on_appended: Callable[[int, Operations], None]) -> None:
         def send(index: int, writer: OperationWriter, shared: SharedMessages | None) -> None:
             on_appended(index, _operations(writer, shared))
 
         self.set_restored(is_restored=False)
         self.backlog.subqueue(MAIN_SUBQUEUE)  # It must exist for the floor to apply to it.
-        self.backlog.raise_position_floor(index_floor)
+        self.backlog.raise_position_floor(epoch_start)
         LogReplicator(self.backlog, self._store.sharing, send)  # Sets `backlog.replicator`.
         journal_log_index(self.backlog, self.index + 1)
 

@@ -73,7 +73,7 @@ def assumed_group(queue: Queue, cluster_size: int) -> ReplicaGroup:
         nodes=(queue.owner_node,),
         in_sync={},
         minimum=minimum,
-        index_floor=0,
+        epoch_start=0,
     )
 
 

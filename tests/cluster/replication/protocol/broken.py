@@ -55,7 +55,7 @@ class SpeaksBeforeSync(Leader):
     """Begins sessions before its fence and its marker are durable."""
 
     def has_synced_marker(self):
-        return self._appended_index >= self._index_floor
+        return self._appended_index >= self._epoch_start
 
     def _on_appended(self, index, operations):
         super()._on_appended(index, operations)
@@ -101,7 +101,7 @@ class ListsBehindCommit(Leader):
     """Adds a replica to the in-sync set before that has the commit index."""
 
     def has_caught_up(self, session):
-        return session.acked_index >= self._index_floor
+        return session.acked_index >= self._epoch_start
 
 
 class ListsWithoutMarker(Leader):

@@ -90,8 +90,8 @@ class Oracle:
     def on_restore(self):
         self._is_recovering = True
 
-    def on_forced(self, state, index_floor):
-        self.confirmed, self._forced_floor, self._commit = 0, index_floor, 0
+    def on_forced(self, state, epoch_start):
+        self.confirmed, self._forced_floor, self._commit = 0, epoch_start, 0
         self._is_half_built = self._entries[state.index] != state.live
         self._entries[state.index] = None
 

@@ -124,11 +124,11 @@ class ModelReplica:
 
     # While it leads
 
-    def begin_epoch(self, index_floor, appended):
-        assert index_floor > self.highest_position(), "an epoch reuses positions"
+    def begin_epoch(self, epoch_start, appended):
+        assert epoch_start > self.highest_position(), "an epoch reuses positions"
         self._appended, self.committed = appended, -1
         self._set(
-            State(self.fence_epoch, index_floor - 1, self.state.live, (index_floor, index_floor))
+            State(self.fence_epoch, epoch_start - 1, self.state.live, (epoch_start, epoch_start))
         )
         self.change()
 

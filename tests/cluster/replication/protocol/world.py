@@ -108,8 +108,8 @@ class World:
 
     def force_promote(self, process, replica):
         group = self.etcd.group
-        epoch, index_floor = group.epoch + 1, group.index_floor + 2 * EPOCH_GAP
-        self.oracle.on_forced(replica.state, index_floor)
+        epoch, epoch_start = group.epoch + 1, group.epoch_start + 2 * EPOCH_GAP
+        self.oracle.on_forced(replica.state, epoch_start)
         self.etcd.put(
             replace(
                 group,
@@ -119,7 +119,7 @@ class World:
                 nodes=tuple(sorted({*group.nodes, process.node})),
                 in_sync={replica.id: process.node},
                 minimum=1,
-                index_floor=index_floor,
+                epoch_start=epoch_start,
                 forced_epoch=epoch,
             )
         )

@@ -20,10 +20,10 @@ _KINDS += [KINDS[PARKED], KINDS["everything"], KINDS["quorum-limited"]] * 3
 
 
 class Epoch:
-    def __init__(self, number, index_floor, member, replica, lineage):
-        self.number, self.index_floor, self.member, self.replica = (
+    def __init__(self, number, epoch_start, member, replica, lineage):
+        self.number, self.epoch_start, self.member, self.replica = (
             number,
-            index_floor,
+            epoch_start,
             member,
             replica,
         )
@@ -119,7 +119,7 @@ class World:
             self._connect()
             self._pass(5, 1000)
             if len(self._epoch.sessions) == 2 and all(
-                session.replica.id in self.in_sync and session.acked >= self._epoch.index_floor
+                session.replica.id in self.in_sync and session.acked >= self._epoch.epoch_start
                 for session in self._epoch.sessions.values()
             ):
                 break
@@ -184,21 +184,21 @@ class World:
             self._end_epoch()
         replica_id, member = self.random.choice(able)
         replica, lineage = member.replicas[replica_id], {}
-        for past in [past for past in self._past if past.index_floor <= replica.index][-1:]:
+        for past in [past for past in self._past if past.epoch_start <= replica.index][-1:]:
             lineage = past.lineage | {past.number: replica.index}
         require(all(past.commit <= replica.index for past in self._past), "a commit is lost")
-        index_floor = (
-            max([past.index_floor for past in self._past] + [replica.highest_position()])
+        epoch_start = (
+            max([past.epoch_start for past in self._past] + [replica.highest_position()])
             + EPOCH_GAP
         )
-        epoch = self._epoch = Epoch(len(self._past) + 1, index_floor, member, replica, lineage)
+        epoch = self._epoch = Epoch(len(self._past) + 1, epoch_start, member, replica, lineage)
         self._past.append(epoch)
         self._diverged.discard(replica_id)
         self.earlier_deliveries |= self._deliveries
         if lineage:
             member.check_untouched(replica)
         replica.raise_fence(epoch.number)
-        replica.begin_epoch(index_floor, partial(self._on_appended, epoch))
+        replica.begin_epoch(epoch_start, partial(self._on_appended, epoch))
 
     def _end_epoch(self):
         epoch = self._epoch
@@ -222,7 +222,7 @@ class World:
 
         require(epoch is self._epoch, "an entry came after its epoch")
         require(
-            max(epoch.index, epoch.index_floor - 1) < index == epoch.replica.index, "a wrong index"
+            max(epoch.index, epoch.epoch_start - 1) < index == epoch.replica.index, "a wrong index"
         )
         epoch.index = index
         self._record_state(epoch)
@@ -235,7 +235,7 @@ class World:
         acked = {session.replica.id: session.acked for session in epoch.sessions.values()}
         acked[epoch.replica.id] = epoch.synced
         for member, session in epoch.sessions.items():
-            if session.acked >= max(epoch.commit, epoch.index_floor):
+            if session.acked >= max(epoch.commit, epoch.epoch_start):
                 self.in_sync = {
                     replica_id: other
                     for replica_id, other in self.in_sync.items()

@@ -225,7 +225,9 @@ class RetryingSender:
         options.is_move = entry.deliveries != _IS_PUBLISH
         is_atomic = self._source.moves_atomically_to(queue)
         options.sender_keeps_copy = options.wants_commit = not is_atomic
-        options.refuse_after_refusal = len(target.in_flight) > 0 and self._retries_when_full(queue)
+        options.refuse_if_last_refused = len(target.in_flight) > 0 and self._retries_when_full(
+            queue
+        )
         obstacle = queue.try_publish(message, options, outcome)
         if obstacle is not None:
             return obstacle

@@ -133,7 +133,7 @@ class Failover:
             refusal: RefusalError | None = None
             for publish in held.uncommitted():
                 publish.wants_commit = True
-                answer = move_refusal if publish.refuse_after_refusal else None
+                answer = move_refusal if publish.refuse_if_last_refused else None
                 answer = answer or publish_locally(self._queue, publish.message, publish, outcome)
                 refusal = answer or refusal
                 if publish.sender_keeps_copy:

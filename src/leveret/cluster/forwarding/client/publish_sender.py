@@ -19,7 +19,7 @@ def copy_options(options: PublishOptions, fields: PublishFields) -> None:
     fields.is_move = options.is_move
     fields.sender_keeps_copy = options.sender_keeps_copy
     fields.refuse_if_full = options.refuse_if_full
-    fields.refuse_after_refusal = options.refuse_after_refusal
+    fields.refuse_if_last_refused = options.refuse_if_last_refused
     fields.due = options.due
 
 

@@ -62,7 +62,7 @@ class PublishReceiver:
             if self._must_refuse_if_missing(queue_key, fields):
                 confirm.refusal = not_found("the queue is not there")
             return
-        elif fields.refuse_after_refusal and queue_key in self._refusals:
+        elif fields.refuse_if_last_refused and queue_key in self._refusals:
             refusal = self._refusals[queue_key]
         else:
             refusal = self._enqueue(queue, message, fields, confirm.outcome)

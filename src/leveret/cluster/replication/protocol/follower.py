@@ -105,7 +105,7 @@ class Follower:
             return
         if _session_of(request) <= self._session:
             return
-        if request.inherited_index < member.commit_index < group.index_floor:
+        if request.inherited_index < member.commit_index < group.epoch_start:
             # The leader runs on an old copy of its disk. Following it would erase commits.
             if self._warned_epoch < request.epoch:
                 self._warned_epoch = request.epoch

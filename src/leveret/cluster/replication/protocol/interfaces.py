@@ -50,8 +50,8 @@ class Replica(Protocol):
 
     # While it leads
 
-    def begin_epoch(self, index_floor: int, on_appended: Callable[[int, Operations], None]) -> None:
-        """Append the epoch marker, an empty entry, at index `index_floor` or above.
+    def begin_epoch(self, epoch_start: int, on_appended: Callable[[int, Operations], None]) -> None:
+        """Append the epoch marker, an empty entry, at index `epoch_start` or above.
 
         `on_appended` is called later with the marker, and then with each further entry.
         """

@@ -35,7 +35,7 @@ class Leader:
         self.commit_index = -1
         self.is_serving = False
         self._inherited_index = replica.index
-        self._index_floor = member.group.index_floor  # The marker's index is this or more.
+        self._epoch_start = member.group.epoch_start  # The marker's index is this or more.
         self._appended_index = self._synced_index = -1
         self._sessions: dict[str, FollowerSession] = {}
         self._session_count = 0
@@ -49,7 +49,7 @@ class Leader:
 
     def begin(self) -> None:
         self.replica.raise_fence(self.epoch)
-        self.replica.begin_epoch(self._index_floor, self._on_appended)
+        self.replica.begin_epoch(self._epoch_start, self._on_appended)
         self._env.request_ticks()
 
     def end(self) -> None:
@@ -82,7 +82,7 @@ class Leader:
         If they began sooner, this node could crash and follow the old leader again, while a
         snapshot that it had sent arrives late and erases what that leader has confirmed since.
         """
-        return self._synced_index >= self._index_floor
+        return self._synced_index >= self._epoch_start
 
     # Committing
 
@@ -128,7 +128,7 @@ class Leader:
             if session.keeps_pace and session.acked_index < index:
                 index = session.acked_index
         has_enough_replicas = len(group.in_sync) >= group.minimum
-        if index <= self.commit_index or index < self._index_floor or not has_enough_replicas:
+        if index <= self.commit_index or index < self._epoch_start or not has_enough_replicas:
             return
         is_first_commit = self.commit_index < 0
         self.commit_index = self._member.commit_index = index
@@ -226,7 +226,7 @@ class Leader:
 
         It needs the commit index, and the marker, which stands for all earlier epochs' commits.
         """
-        return session.acked_index >= max(self.commit_index, self._index_floor)
+        return session.acked_index >= max(self.commit_index, self._epoch_start)
 
     def _reconcile_group(self) -> None:
         member, env = self._member, self._env
@@ -285,7 +285,7 @@ class Leader:
             session is not None
             and session.replica_id in self._member.group.in_sync
             and self._env.boot_id_of(node) != ""
-            and session.acked_index >= self._index_floor
+            and session.acked_index >= self._epoch_start
             and self._env.may_lead(node)
         )
 

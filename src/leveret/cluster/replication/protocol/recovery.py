@@ -108,7 +108,7 @@ class GroupRecovery:
                 boot_id=env.boot_id,
                 nodes=tuple(dict.fromkeys([*group.nodes, *holders])),
                 in_sync={replica.id: env.node},
-                index_floor=max(group.index_floor, replica.highest_position())
+                epoch_start=max(group.epoch_start, replica.highest_position())
                 + _EPOCH_GAPS_SKIPPED * EPOCH_GAP,
             )
         )

@@ -102,7 +102,7 @@ class MemberState(ABC):
                 leader=leader,
                 boot_id=self.env.boot_id_of(leader),
                 in_sync=in_sync,
-                index_floor=max(group.index_floor, own_replica.highest_position()) + EPOCH_GAP,
+                epoch_start=max(group.epoch_start, own_replica.highest_position()) + EPOCH_GAP,
             )
         )
 
