@@ -26,7 +26,9 @@ class Destination:
         self.deleted = False
         self.deleted_by: Actor | None = None  # Set on the node that is to emit its deletion.
         self.is_deletion_emitted = False
-        self.committed: Future | None = None  # Done when its declaration is durable everywhere.
+        self.declare_commit: Future | None = (
+            None  # Done when its declaration is durable everywhere.
+        )
         self.policy: EffectivePolicy | None = None
         self.inbound_bindings: dict[Binding, None] = {}
         self.last_routing_id: i64 = 0  # Lets the router visit it only once for a message.
@@ -67,7 +69,7 @@ class Binding:
         self.destination = destination
         self.key = key
         self.arguments = arguments
-        self.committed: Future | None = None
+        self.declare_commit: Future | None = None
 
     def is_stored(self) -> bool:
         return self.source.stored and self.destination.stored

@@ -21,7 +21,7 @@ class ReplicaGroup(Struct, frozen=True):
     minimum: int  # Nothing is committed on fewer in-sync replicas.
     epoch_start: int = field(name="floor")  # Where this epoch's indexes and positions start.
     size: int = 0  # How many replicas an operator has asked for, or 0.
-    forced_epoch: int = 0  # When an operator last promoted a stale replica. Older ones are useless.
+    forced_epoch: int = 0  # Of the last forced promotion. Replicas of earlier epochs are rebuilt.
     destination: str = (
         ""  # The node that the queue is moving to. See `replication/relocating_queues.py`.
     )

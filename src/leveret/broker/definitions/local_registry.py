@@ -59,7 +59,7 @@ class LocalRegistry(DefinitionRegistry):
             durable=declaration.durable,
             exclusive_owner=declaration.exclusive_owner,
         )
-        queue.set_committed(committed)
+        queue.set_declare_commit(committed)
         vhost.context.churn.queue_created += 1
         return Future(done=True)
 
@@ -79,8 +79,8 @@ class LocalRegistry(DefinitionRegistry):
         record = exchange.to_record()  # Made first, so that it names no owner node.
         self._vhosts[exchange.vhost_name].add_exchange(exchange)
         if exchange.stored:
-            exchange.committed = self._record_store.add(record)
-        return exchange.committed or Future(done=True)
+            exchange.declare_commit = self._record_store.add(record)
+        return exchange.declare_commit or Future(done=True)
 
     def delete_exchange(self, exchange: Exchange, *, if_unused: bool) -> Future:
         return self._vhosts[exchange.vhost_name].removals.remove(exchange)
@@ -95,11 +95,11 @@ class LocalRegistry(DefinitionRegistry):
     def bind(self, binding: Binding) -> Future:
         existing = binding.existing()
         if existing is not None:
-            return existing.committed or Future(done=True)
+            return existing.declare_commit or Future(done=True)
         self._vhosts[binding.source.vhost_name].add_binding(binding)
         if binding.is_stored():
-            binding.committed = self._record_store.add(binding_record(binding))
-        return binding.committed or Future(done=True)
+            binding.declare_commit = self._record_store.add(binding_record(binding))
+        return binding.declare_commit or Future(done=True)
 
     def unbind(self, binding: Binding) -> Future:
         return self._vhosts[binding.source.vhost_name].removals.unbind(binding)

@@ -92,7 +92,7 @@ class DefinitionRegistry(ABC):
     ) -> Future:
         """Choose an owner node for a new queue, and create the queue.
 
-        The future is done when this node has the queue, and `Queue.committed` when it is durable.
+        The future is done when this node has the queue, and `declare_commit` when it is durable.
         If another queue took the name first, the future succeeds too: the caller checks and
         retries.
         """

@@ -116,7 +116,7 @@ class VirtualHost(VhostView):
     ) -> Future[Queue]:
         """Create a queue, or check that the existing one is equivalent.
 
-        The future is done when this node has the queue. Its `committed` says when it is durable.
+        The future is done when this node has the queue. See `declare_commit` for its durability.
         """
         self.context.churn.queue_declared += 1
         return self.context.scheduler.spawn(self._declare_queue(declaration, actor))
@@ -133,7 +133,7 @@ class VirtualHost(VhostView):
     def declare_reply_queue(self, name: str) -> Queue:
         """Create a queue for direct reply-to."""
         queue = self.add_reply_queue(self.context.store.new_id(), name, self.context.node_name)
-        queue.set_committed(self.registry.announce_reply_queue(queue))
+        queue.set_declare_commit(self.registry.announce_reply_queue(queue))
         return queue
 
     def delete_queue(
@@ -238,7 +238,7 @@ class VirtualHost(VhostView):
         existing = self.exchanges.get(name)
         if existing is not None:
             existing.require_equivalent(exchange)
-            return existing.committed or Future(done=True)
+            return existing.declare_commit or Future(done=True)
         require_unreserved_name("exchange", name)
         require_type_known_to_all(self.context, exchange)
         self.context.require_room_for("exchange", name, self.name)

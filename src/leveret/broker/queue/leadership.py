@@ -1,7 +1,7 @@
 """Where the leader of a replicated queue differs from an unreplicated queue.
 
 A leader may deliver a message only once the replicas have committed it, and only while it holds
-the lease that keeps another replica from leading.
+the lease that keeps another replica from delivering.
 """
 
 from leveret.runtime.future import Future

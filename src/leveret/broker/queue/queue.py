@@ -190,7 +190,9 @@ class Queue(Destination):
 
     def is_unknown_to_owner(self) -> bool:
         """Return whether this node may have heard of a new queue before its owner node has."""
-        return self.committed is not None and not self.committed.done and not self.is_local()
+        return (
+            self.declare_commit is not None and not self.declare_commit.done and not self.is_local()
+        )
 
     def require_undamaged(self) -> None:
         if self.down_reason is not None:
@@ -270,9 +272,9 @@ class Queue(Destination):
             if self.unacked or self.consumers.all:
                 self.vhost.context.on_consumer_timeouts_changed()
 
-    def set_committed(self, committed: Future | None) -> None:
+    def set_declare_commit(self, committed: Future | None) -> None:
         """Set what the answer to a declare of this queue must wait for."""
-        self.committed = committed
+        self.declare_commit = committed
 
     def rename(self, name: str) -> None:
         self.name = name

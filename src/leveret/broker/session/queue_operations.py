@@ -26,7 +26,7 @@ async def declare_queue(
     """Return the queue of that name, and create it if there is none.
 
     An empty name asks for a generated one that starts with `prefix`. A reply to the client must
-    wait for the queue's `committed`.
+    wait for the queue's `declare_commit`.
     """
     require_unreserved_name("queue", name)
     vhost = client.vhost

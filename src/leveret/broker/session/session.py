@@ -68,8 +68,8 @@ class Session(BaseSession):
             self._require_room_for_consumer(tag, arguments)
             if queue_name == DIRECT_REPLY_TO:
                 queue, arguments = self.publisher.open_reply_queue(auto_ack), b""
-                if queue.committed is not None and not queue.committed.done:
-                    await queue.committed.wait()  # A reply may come through any node.
+                if queue.declare_commit is not None and not queue.declare_commit.done:
+                    await queue.declare_commit.wait()  # A reply may come through any node.
                     continue
             else:
                 queue = readable_queue(self.client, queue_name)

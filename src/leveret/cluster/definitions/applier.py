@@ -56,7 +56,7 @@ class Applier:
         present: Iterable[KeyedDefinition],
         applied_everywhere: Future,
     ) -> None:
-        """Apply one revision. New queues and exchanges get `applied_everywhere` as `committed`."""
+        """Apply one revision. `applied_everywhere` is the `declare_commit` of what it creates."""
         steps = [(False, *keyed) for keyed in sorted(deleted, key=_dependency_order)]
         steps += [(True, *keyed) for keyed in sorted(present, key=_dependency_order)]
         for count, (is_present, key, record) in enumerate(steps, 1):
@@ -172,7 +172,7 @@ class Applier:
     def _add_queue(self, vhost: VirtualHost, record: QueueRecord, committed: Future) -> None:
         self._broker.record_store.write(record.id, record)
         queue = restore_queue(vhost, record)
-        queue.set_committed(committed)
+        queue.set_declare_commit(committed)
         self._broker.churn.queue_created += queue.is_local()
 
     async def _put_exchange(
@@ -186,7 +186,7 @@ class Applier:
             self._add_exchange(vhost, record, committed)
 
     def _add_exchange(self, vhost: VirtualHost, record: ExchangeRecord, committed: Future) -> None:
-        restore_exchange(vhost, record).committed = committed
+        restore_exchange(vhost, record).declare_commit = committed
         if record.durable:
             self._broker.record_store.write(record.id, record)
 

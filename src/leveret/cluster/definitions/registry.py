@@ -166,7 +166,7 @@ class ClusterRegistry(DefinitionRegistry):
 
     def expire_queue(self, queue: Queue) -> None:
         # A queue is not idle while no client could have reached it.
-        is_being_declared = queue.committed is not None and not queue.committed.done
+        is_being_declared = queue.declare_commit is not None and not queue.declare_commit.done
         if not self.has_caught_up or is_being_declared or self.broker.dispatcher.halted:
             queue.restart_idle_timer()
         else:

@@ -130,7 +130,7 @@ class TransientQueues:
         )
         self._broker.churn.queue_created += 1
         committed = self.announce(queue)
-        queue.set_committed(committed)
+        queue.set_declare_commit(committed)
         committed.then(partial(self._delete_if_refused, queue, committed))
 
     def _delete_if_refused(self, queue: Queue, committed: Future) -> None:

@@ -196,7 +196,7 @@ class Forwarding(QueuePlacement):
         for subqueue_key, position in delivered_positions(queue):
             self._delivered_positions.record(queue_key, subqueue_key, position)
             for link in self._links.values():
-                if link.writer.peer_knows_reports():
+                if link.writer.peer_reports_deliveries():
                     out = link.writer.begin()
                     frames.write_delivered_position(out, queue_key, subqueue_key, position)
 

@@ -79,7 +79,7 @@ class FrameWriter:
             self._end_of_turn.schedule()
         self._run_count += 1
 
-    def peer_knows_reports(self) -> bool:
+    def peer_reports_deliveries(self) -> bool:
         """Return whether the peer sends and reads delivery reports. Release 0.1 does not."""
         return self.peer_revision >= frames.REVISION_WITH_REPORTS
 

@@ -37,7 +37,7 @@ class StoredReplica:
         self._deferred_chunks: list[Operations] = []
         self._syncs: deque[tuple[Future, Callable[[], None]]] = deque()  # Reported in order.
         self._converted = Future(done=True)  # Done once the messages it began with are durable.
-        self._snapshots_held = Future(done=True)
+        self._snapshots_allowed = Future(done=True)
         self.backlog.is_replica = True
         self.backlog.on_damage = self._mark_damaged
         if self.backlog.damage is not None:
@@ -135,12 +135,12 @@ class StoredReplica:
             self.backlog.replicator.stop(not_found("the queue has lost its leader"))
 
     def hold_snapshots_until_synced(self) -> None:
-        """Keep what this replica did as the only one from its followers, until that is on disk.
+        """Send no snapshot until the changes that were made without followers are on disk.
 
-        It may be half of an atomic move. A follower that took over with it, after a crash had
+        One may be half of an atomic move. A follower that took over with it, after a crash had
         undone the other half here, would have lost the message.
         """
-        self._snapshots_held = self._scheduler.spawn(self._sync_journal())
+        self._snapshots_allowed = self._scheduler.spawn(self._sync_journal())
 
     async def _sync_journal(self) -> None:
         journal = self._store.journal
@@ -149,8 +149,8 @@ class StoredReplica:
         await journal.committed()
 
     def between_log_entries(self, action: Callable[[], None]) -> None:
-        if not self._snapshots_held.done:
-            self._snapshots_held.then(partial(self.between_log_entries, action))
+        if not self._snapshots_allowed.done:
+            self._snapshots_allowed.then(partial(self.between_log_entries, action))
         elif self.backlog.replicator is not None:
             self.backlog.replicator.between_log_entries(action)
 

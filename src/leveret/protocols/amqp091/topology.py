@@ -43,7 +43,7 @@ async def _declare_exchange(
     name = _one_line(name)
     if passive:
         require_not_default_exchange(name)
-        commit = channel.client.vhost.exchange(name).committed
+        commit = channel.client.vhost.exchange(name).declare_commit
     else:
         commit = await exchange_operations.declare_exchange(
             channel.client,
@@ -113,7 +113,9 @@ async def _declare_queue(
             )
         channel.last_queue_name = queue.name
         counts = await queue_operations.count_queue(queue) if name or passive else (0, 0)
-    return _reply(channel, no_wait, queue.committed, methods.QUEUE_DECLARE_OK, queue.name, *counts)
+    return _reply(
+        channel, no_wait, queue.declare_commit, methods.QUEUE_DECLARE_OK, queue.name, *counts
+    )
 
 
 def _bind_queue(

@@ -78,7 +78,7 @@ class QueueDeclarer:
                     raise
                 client.require_permission(CONFIGURE, "queue", name)
         # Otherwise the queue's owner node may not know of it yet.
-        await client.vhost.registry.in_effect(queue.committed)
+        await client.vhost.registry.in_effect(queue.declare_commit)
         if len(self._declared) >= _REMEMBERED_MAX:
             self._declared.clear()
         self._declared[name] = queue.id
@@ -90,7 +90,7 @@ class QueueDeclarer:
         """
         client = self._client
         queue = await self._declare_subscription_queue(destination, frame)
-        await client.vhost.registry.in_effect(queue.committed)
+        await client.vhost.registry.in_effect(queue.declare_commit)
         bound = exchange_operations.bind(
             client, destination.exchange, queue.name, destination.key, b"", to_queue=True
         )

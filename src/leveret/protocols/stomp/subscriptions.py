@@ -120,7 +120,9 @@ class Subscriptions:
         client = self._session.client
         queue = await queue_operations.declare_queue(client, "", exclusive=True, auto_delete=True)
         await self._consume(queue.name, _temporary_tag(reply_to), b"", auto_ack=True)
-        await client.vhost.registry.in_effect(queue.committed)  # A reply may come through any node.
+        await client.vhost.registry.in_effect(
+            queue.declare_commit
+        )  # A reply may come through any node.
 
     def settle(self, frame: ClientFrame, outcome: i64) -> bool:
         """Handle an ACK or a NACK. Return False if it must be called again to finish."""

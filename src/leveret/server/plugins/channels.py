@@ -119,7 +119,7 @@ class Channel:
         declare = partial(
             queue_operations.declare_queue, self._client, name, durable=True, arguments=table
         )
-        await self._runtime.wait((await self._runtime.attempt(declare)).committed)
+        await self._runtime.wait((await self._runtime.attempt(declare)).declare_commit)
 
     async def declare_exchange(
         self, name: str, exchange_type: str, arguments: dict[str, Any] | None = None

@@ -95,8 +95,8 @@ class Journal:
 
     def before_sealing(self, write: Callable[[], None]) -> None:
         """Call `write` once, at the last chance to add to the open batch."""
-        # In an open batch `begin_operation` might empty `buffer`, where `merge_removal` in
-        # `writer.py` extends the last operation.
+        # Call `begin_operation` only if no batch is open. It might empty `buffer`, where
+        # `merge_removal` in `writer.py` extends the last operation.
         if self._commit is None:
             self.begin_operation()
         self._final_writes.append(write)

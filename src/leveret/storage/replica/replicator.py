@@ -82,7 +82,7 @@ class LogReplicator(Replicator):
         removed_end, self._removed_end = self._removed_end, -1
         if self._open is None:
             self._open, self._last_subqueue = _LogEntry(), None
-            self._pool = self._sharing.join()
+            self._pool = self._sharing.pool_of_open_batch()
             self._resources.journal.when_sealed(self._seal)
         if subqueue is not self._last_subqueue:
             self._last_subqueue, self._open.ends[subqueue], removed_end = subqueue, 0, -1
@@ -115,7 +115,7 @@ class LogReplicator(Replicator):
         return False
 
     def set_paused(self, *, is_paused: bool) -> None:
-        """Do without the lease, so that the queue takes publishes and acks but delivers nothing."""
+        """Act as if the lease had expired: take publishes and acks, but deliver nothing."""
         self._is_paused = is_paused
         self.on_commit()
 

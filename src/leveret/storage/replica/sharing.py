@@ -52,7 +52,7 @@ class MessageSharing:
         self._is_open = False
         self._pool: SharedMessagePool | None = None
 
-    def join(self) -> SharedMessagePool | None:
+    def pool_of_open_batch(self) -> SharedMessagePool | None:
         """Return the open batch's pool. The first queue gets None, so a lone one pays nothing."""
         if not self._is_open:
             self._is_open = True

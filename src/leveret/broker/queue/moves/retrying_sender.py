@@ -204,7 +204,8 @@ class RetryingSender:
         if self._in_flight_bytes >= _IN_FLIGHT_BYTES_MAX:
             return False
         if len(target.in_flight) and target.in_flight[-1][1].file is not None:
-            return False  # A full disk refuses a body in a file, and would take the next message.
+            # A full disk could refuse that body and accept the next message, which reorders them.
+            return False
         return self._backpressure.allows_move_from(target.subqueue, is_first=work == 0)
 
     def _send(

@@ -119,7 +119,7 @@ class Failover:
         if leader is None:
             self._find_leader()
         else:
-            batch = self._in_flight(held, leader)
+            batch = self._open_batch_once(held, leader)
             self._sender.send(leader, batch, message, publish)
         is_full = self._held_bytes > QUEUE_CREDIT_BYTES
         if (is_full or not self._limits.held_publishes.has_room(0)) and self._held:
@@ -236,7 +236,7 @@ class Failover:
 
     # Held publishes
 
-    def _in_flight(self, held: _HeldBatch, leader: PeerClient) -> PublishBatch:
+    def _open_batch_once(self, held: _HeldBatch, leader: PeerClient) -> PublishBatch:
         batch = held.in_flight
         if batch is None:
             batch = self._sender.open_batch(leader, sender_keeps_copy=held.sender_keeps_copy)
@@ -246,7 +246,7 @@ class Failover:
 
     def _resend(self, held: _HeldBatch, leader: PeerClient) -> None:
         held.in_flight, output = None, leader.writer.output
-        batch, unsent_before = self._in_flight(held, leader), output.unsent_bytes()
+        batch, unsent_before = self._open_batch_once(held, leader), output.unsent_bytes()
         for publish in held.uncommitted():
             self._sender.send(leader, batch, publish.message, publish)
         batch.resent_bytes = output.unsent_bytes() - unsent_before

@@ -124,7 +124,7 @@ class QueueProxy(QueueBackend):
     def wait_for_owner(self) -> Future | None:
         """Return what to wait for, if the owner has yet to hear of the queue or to be elected."""
         if self._queue.is_unknown_to_owner():
-            return self._queue.committed
+            return self._queue.declare_commit
         if self._failover is None or not self.is_reachable():
             return None
         return self._failover.wait_for_leader()

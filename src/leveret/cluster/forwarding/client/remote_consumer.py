@@ -200,7 +200,7 @@ class RemoteConsumer(ConsumerFrameHandler):
             not self._is_report_due
             and not subscription.auto_ack
             and queue.options.counts_deliveries
-            and self._writer.peer_knows_reports()
+            and self._writer.peer_reports_deliveries()
         ):
             self._is_report_due = True
             self.peer.report_at_end_of_turn(self)

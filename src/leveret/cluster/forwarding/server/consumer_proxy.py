@@ -155,7 +155,7 @@ class ConsumerProxy:
         Nobody knows whether the client got the last deliveries, so they are flagged as redelivered.
         They count toward a limit only if the peer runs release 0.1, which does not report them.
         """
-        if self._writer.peer_knows_reports() and self._queue.options.counts_deliveries:
+        if self._writer.peer_reports_deliveries() and self._queue.options.counts_deliveries:
             self._take_back(self._delivered_tag, may_have_arrived=True)
         self.close(self.session.last_tag)
 

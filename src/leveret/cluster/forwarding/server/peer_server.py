@@ -185,7 +185,7 @@ class PeerServer(ServerHandler):
             queue = self._require_queue(queue_key)
             counts = await queue.count()
             if counts is not None:
-                await _after(queue.committed)
+                await _after(queue.declare_commit)
                 return Reply(counts[0], counts[1])
 
     async def _purge(self, queue_key: i64, actor: Actor) -> Reply:

@@ -44,7 +44,7 @@ class Leader:
         self._commit_awaited_since: float | None = self._env.now()
         self._successor: str | None = None  # Set during a hand-over.
         self._hand_over_began_at = 0.0
-        self._has_last_log_entry = False
+        self._has_stopped_appending = False
         self._has_ended = False
 
     def begin(self) -> None:
@@ -299,12 +299,12 @@ class Leader:
             self.replica.between_log_entries(self._on_last_log_entry)
 
     def _on_last_log_entry(self) -> None:
-        self._has_last_log_entry = True
+        self._has_stopped_appending = True
         self.reconcile()
 
     def _try_to_hand_over(self, successor: str) -> None:
         """Propose the next epoch once all is committed. If that takes long, keep the lead."""
-        is_committed = self._has_last_log_entry and self.commit_index >= self.replica.index
+        is_committed = self._has_stopped_appending and self.commit_index >= self.replica.index
         if self._env.now() - self._hand_over_began_at > self._member.timing.follower_timeout:
             successor = self._env.node
         elif not is_committed or not self.can_hand_over_to(successor):

@@ -184,7 +184,7 @@ async def put_queue(call: Call, body: PlacedQueueBody) -> WriteResult:
             call.client(), name, durable=durable, auto_delete=auto_delete, arguments=arguments
         )
     )
-    await call.wait(declared.committed)
+    await call.wait(declared.declare_commit)
     return WriteResult(is_new)
 
 

@@ -46,7 +46,7 @@ async def check_aliveness(call: Call) -> Healthy:
                 raise
     queue = queue_operations.readable_queue(client, name)
     if queue.is_unknown_to_owner():
-        await call.wait(queue.committed)
+        await call.wait(queue.declare_commit)
     async with open_session(call) as session:
         await session.publish(Message(make_address("", name), bytes(2), b""), b"test_message")
         if await session.get(name, auto_ack=True) is None:
