@@ -63,7 +63,7 @@ def violations_outside(folders, fields):
 def test_only_the_queue_assigns_its_fields():
     fields = fields_of(QUEUE_FOLDER / "queue.py", "Queue")
     fields |= fields_of(SOURCE / "broker" / "binding.py", "Destination") - {"last_routing_id"}
-    assert {"committed", "policy", "backend", "deleted"} <= fields
+    assert {"declare_commit", "policy", "backend", "deleted"} <= fields
     assert violations_outside([QUEUE_FOLDER], fields) == {}
 
 
