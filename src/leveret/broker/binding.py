@@ -26,9 +26,8 @@ class Destination:
         self.deleted = False
         self.deleted_by: Actor | None = None  # Set on the node that is to emit its deletion.
         self.is_deletion_emitted = False
-        self.declare_commit: Future | None = (
-            None  # Done when its declaration is durable everywhere.
-        )
+        # Done when its declaration is durable everywhere.
+        self.declare_commit: Future | None = None
         self.policy: EffectivePolicy | None = None
         self.inbound_bindings: dict[Binding, None] = {}
         self.last_routing_id: i64 = 0  # Lets the router visit it only once for a message.
