@@ -2,11 +2,18 @@
 
 import json
 import shutil
+from base64 import b64decode, b64encode
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.cluster.builtin_etcd.harness import SeededCluster, members_seen_by, wait_for_members
+from leveret.broker.records import decode_record
+from tests.cluster.builtin_etcd.harness import (
+    SeededCluster,
+    ask_etcd,
+    members_seen_by,
+    wait_for_members,
+)
 from tests.cluster.etcd import free_port
 from tests.cluster.harness import Cluster
 from tests.cluster.restore.commands import leveret, put, send, take_all
@@ -26,6 +33,12 @@ def give_new_addresses(nodes):
 
 def queue_names(node):
     return sorted(queue["name"] for queue in Operator(node).request("GET", "queues")[1])
+
+
+def recovered_records(node):
+    start, end = (b64encode(b"/leveret/default/q" + last).decode() for last in (b"/", b"0"))
+    stored = ask_etcd(node, "kv/range", key=start, range_end=end)["kvs"]
+    return [b64decode(kv["value"]) for kv in stored if b".recovered-" in b64decode(kv["key"])]
 
 
 def test_one_survivor_goes_on_and_the_lost_majority_forms_no_second_cluster(tmp_path):
@@ -56,6 +69,8 @@ def test_one_survivor_goes_on_and_the_lost_majority_forms_no_second_cluster(tmp_
 
         assert take_all(lost[1], "orders") == [b"1", b"2"]
         recovered = [name for name in queue_names(survivor) if ".recovered-" in name]
+        owners = [decode_record(value).owner_node for value in recovered_records(survivor)]
+        assert sorted(owners) == ["n2", "n3"]  # Any other owner could lead with an empty replica.
         assert [take_all(survivor, name) for name in recovered] == [
             [b"1", b"only on the lost nodes"]
         ] * 2

@@ -74,7 +74,8 @@ def split_off_replicas(
     )
     replicas = [replace(old, queue_id=new_id) for old in broker.replica_records.pop(queue.id)]
     broker.replica_records[new_id] = replicas
-    record = replace(queue_record(queue), id=new_id, name=name)
+    # Another owner would offer an empty replica, which could lead before this node has joined.
+    record = replace(queue_record(queue), id=new_id, name=name, owner_node=broker.node_name)
     broker.record_store.write(new_id, record)
     restore_queue(vhost_of(queue), record)
     for replica in replicas:
