@@ -65,7 +65,8 @@ def test_nodes_that_look_killed_confirm_nothing_by_old_bindings(tmp_path, on, si
         assert confirmed <= set(drain(outside, "new"))
         cut_off[0].wait_for_log("taken it for dead")
         wait_until(lambda: len(cluster.live()) == size)
-        assert confirmed & {b"to both"} <= set(drain(on(cut_off[0]), "old")) <= {b"to both"}
+        resumed = on.when_reached(cut_off[0], "old")
+        assert confirmed & {b"to both"} <= set(drain(resumed, "old")) <= {b"to both"}
 
 
 def test_a_node_that_looks_killed_holds_its_dead_letters(tmp_path, on):
@@ -88,7 +89,8 @@ def test_a_node_that_looks_killed_holds_its_dead_letters(tmp_path, on):
         cluster.heal()
         n2.wait_for_log("taken it for dead")
         wait_until(lambda: cluster.live() == ["n1", "n2"])
-        assert get(on(n2), "old").body == get(outside, "new").body == b"letter"
+        assert get(on.when_reached(n2, "old"), "old").body == b"letter"
+        assert get(outside, "new").body == b"letter"
 
 
 def test_a_killed_node_holds_up_no_change_for_its_lease(tmp_path, on):

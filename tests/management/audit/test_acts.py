@@ -9,10 +9,24 @@ from pika.exceptions import AMQPError, ChannelClosedByBroker
 
 from tests.cli.commands import Ctl
 from tests.management.audit.searching import actions, counts, entries, only
-from tests.management.client import escaped
+from tests.management.client import Api, escaped
+from tests.support.process import BrokerProcess
 from tests.support.waiting import wait_until
 
 DELAYED = pika.BasicProperties(headers={"x-deliver-after": 3_600_000})
+
+
+@pytest.fixture(scope="module")
+def managed(tmp_path_factory):
+    """A broker of its own, since other tests' churn would have these events summarised."""
+    with BrokerProcess(tmp_path_factory.mktemp("acts") / "data") as broker:
+        yield broker
+    assert "Traceback" not in broker.log(), broker.log()
+
+
+@pytest.fixture(scope="module")
+def api(managed):
+    return Api(managed.http_url)
 
 
 def fill(channel, queue, count):
