@@ -26,7 +26,7 @@ def managed(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def api(managed):
-    return Api(managed.http_url)
+    return Api.of(managed)
 
 
 def fill(channel, queue, count):

@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 
 def test_a_queue_that_is_not_found_leads_to_who_deleted_it(console, api, vhost, new_user):
     for name in ("orders", "other"):
-        api.put(f"queues/{vhost}/{name}")
+        api.put(f"queues/{vhost}/{name}", durable=True)
     api.publish(vhost, "orders")
     deleter = new_user("management", vhost)
     deleter.delete(f"queues/{vhost}/orders")
