@@ -100,7 +100,10 @@ class Consumers:
     def __init__(
         self, queue: Dispatchable, *, single_active: bool, by_priority: bool = False
     ) -> None:
-        """With `by_priority`, a single active consumer gives way to one of higher priority."""
+        """Start with no consumers.
+
+        With `by_priority`, a single active consumer gives way to one of higher priority.
+        """
         self._queue = queue
         self._ranking: ConsumerRanking[Consumer] | None = (
             ConsumerRanking() if single_active else None

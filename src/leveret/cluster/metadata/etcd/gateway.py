@@ -45,7 +45,10 @@ class Gateway:
     def __init__(
         self, options: EtcdOptions, connect_seconds: float, *, probes: bool = False
     ) -> None:
-        """With `probes`, a request may fail before its timeout: see `MemberProber`."""
+        """Prepare a client for the members in `options`.
+
+        With `probes`, a request may fail before its timeout: see `MemberProber`.
+        """
         self._options = options
         self._urls = options.urls
         self._url_index = 0

@@ -43,7 +43,10 @@ class QueueMoves(QueueMove):
 
 
 class QueueConversion(Struct):
-    """With `force`, a queue is converted even if other policies then apply to it."""
+    """A request to turn a classic queue into a quorum queue.
+
+    With `force`, the queue is converted even if other policies then apply to it.
+    """
 
     force: bool = False
 
