@@ -10,7 +10,7 @@ import signal
 import socket
 import subprocess
 import urllib.request
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from tests.support.waiting import wait_until
 
@@ -146,10 +146,14 @@ class EtcdProcess:
         self.ask("kv/compaction", revision=self.revision(), physical=True)
 
 
+@contextmanager
 def etcd_members(folder, count):
-    """Launch an etcd of `count` members, which the caller must stop."""
+    """Run an etcd of `count` members for the duration of the block."""
     members = [EtcdProcess(folder, f"etcd{number}") for number in range(count)]
-    for member in members:
-        member.members = members
-        member.launch()
-    return members
+    with ExitStack() as stack:
+        for member in members:
+            member.members = members
+            stack.callback(member.launch().stop)
+        for member in members:
+            member.wait_until_ready()
+        yield members

@@ -64,12 +64,7 @@ async def test_a_member_that_refuses_connections_is_skipped(parts):
 
 @on_loop
 async def test_one_member_may_die_and_a_watch_without_quorum_ends(parts, tmp_path):
-    with ExitStack() as stack:
-        members = etcd_members(tmp_path, 3)
-        for member in members:
-            stack.callback(member.stop)
-        for member in members:
-            member.wait_until_ready()
+    with etcd_members(tmp_path, 3) as members:
         client = parts.client(*[member.url for member in members], lease=1)
         mirror = await parts.mirror(client, lease=1)
         members[0].stop()
@@ -218,12 +213,7 @@ def test_a_server_certificate_without_client_auth_is_named_at_once(tmp_path):
 @on_loop
 async def test_a_frozen_leader_is_left_without_waiting_for_a_timeout(parts, tmp_path):
     """With this lease, a request that waited for its timeout would outlast the test."""
-    with ExitStack() as stack:
-        members = etcd_members(tmp_path, 3)
-        for member in members:
-            stack.callback(member.stop)
-        for member in members:
-            member.wait_until_ready()
+    with etcd_members(tmp_path, 3) as members:
         members.sort(key=EtcdProcess.is_leader, reverse=True)
         urls = [member.url for member in members]
         at_leader, at_follower = (parts.client(*each, lease=3600) for each in (urls, urls[::-1]))
