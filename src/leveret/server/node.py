@@ -8,7 +8,6 @@ import resource
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from pathlib import Path
-from random import SystemRandom
 from typing import TYPE_CHECKING
 
 from leveret.broker.broker import Broker
@@ -16,6 +15,7 @@ from leveret.broker.errors import RefusalError
 from leveret.management.audit.audit_log import AuditLog
 from leveret.management.context import Context, Listener
 from leveret.management.service import Service
+from leveret.server.data_directory import broker_on_disk
 from leveret.server.errors import StartError
 from leveret.server.loop_host import LoopHost
 from leveret.server.memory.alarm import MemoryAlarm
@@ -29,10 +29,8 @@ from leveret.server.plugins.running import RunningPlugins
 from leveret.server.ports import PortOpener
 from leveret.server.reloading import ConfigurableParts, Reloader
 from leveret.server.settings import Settings
-from leveret.storage.disk import LocalDisk
 from leveret.storage.errors import DamageError, StorageError
 from leveret.storage.layout import AUDIT, CONTROL_SOCKET
-from leveret.storage.store import Store
 
 if TYPE_CHECKING:
     from leveret.cluster.node import ClusterNode
@@ -185,14 +183,9 @@ def _open_broker(
     settings: Settings, host: LoopHost, plugins: list[Plugin], resources: contextlib.ExitStack
 ) -> tuple[Broker, ClusterNode | None]:
     """Open the data directory, and recover the broker from it."""
-    path, random = settings.data_path(), SystemRandom()
+    path = settings.data_path()
     try:
-        disk = resources.enter_context(contextlib.closing(LocalDisk(path)))
-        store = Store(host.scheduler, disk, settings.storage_limits(), random)
-        resources.callback(store.close)
-        resources.callback(host.close)
-        options = settings.broker_options()
-        broker = Broker(host.scheduler, store, settings.broker_limits(), random, options)
+        broker = broker_on_disk(settings, host, resources)
         for plugin in plugins:
             broker.exchange_types.update(plugin.exchange_types)
         cluster = None

@@ -4,7 +4,6 @@ import contextlib
 import os
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
-from random import SystemRandom
 
 from leveret.broker.broker import Broker
 from leveret.broker.events.actor import LOCAL_OPERATOR, Actor
@@ -12,13 +11,12 @@ from leveret.broker.events.event import Event
 from leveret.broker.records import NodeRecord, Record, decode_record
 from leveret.cluster.errors import ClusterError
 from leveret.management.audit.audit_log import AuditLog
+from leveret.server.data_directory import broker_on_disk
 from leveret.server.loop_host import LoopHost
 from leveret.server.settings import Settings
-from leveret.storage.disk import LocalDisk
 from leveret.storage.errors import StorageError
 from leveret.storage.layout import AUDIT, CATALOG
 from leveret.storage.repair.commands import require_owner
-from leveret.storage.store import Store
 
 # Shows the operator what would happen, asks the question, and raises unless the answer is yes.
 Confirm = Callable[[list[str], str], None]
@@ -49,19 +47,14 @@ class StoppedNode:
 @contextlib.asynccontextmanager
 async def stopped_node(settings: Settings) -> AsyncIterator[StoppedNode]:
     """Lock and recover the directory. Raise `ClusterError` unless it belongs to a cluster."""
-    path, random = settings.data_path(), SystemRandom()
+    path = settings.data_path()
     if not (path / CATALOG).exists():
         raise StorageError("it is not a Leveret data directory")
     require_owner(path)
     with contextlib.ExitStack() as resources:
         host = LoopHost()
-        disk = resources.enter_context(contextlib.closing(LocalDisk(path)))
-        store = Store(host.scheduler, disk, settings.storage_limits(), random)
-        resources.callback(store.close)
-        resources.callback(host.close)
-        options = settings.broker_options()
-        broker = Broker(host.scheduler, store, settings.broker_limits(), random, options)
-        records = [decode_record(value) for value in store.recover().values()]
+        broker = broker_on_disk(settings, host, resources)
+        records = [decode_record(value) for value in broker.store.recover().values()]
         record = next((each for each in records if isinstance(each, NodeRecord)), NodeRecord(0))
         audit = AuditLog(broker, path / AUDIT, settings.audit_retention())
         audit.open()
