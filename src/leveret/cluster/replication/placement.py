@@ -32,10 +32,11 @@ def choose_placement(
         return node == members.local_name or (members.peers[node].is_serving and is_linked(node))
 
     def has_no_lease(node: str) -> bool:
-        return node != members.local_name and not members.peers[node].is_live
+        peer = members.peers.get(node)
+        return node != members.local_name and not (peer and peer.is_live)
 
     size = group.size if group is not None and policy.is_quorum else 0
-    current = group.nodes if group else ()
+    current = group.nodes if group else ()  # It may have a node that has just been forgotten.
     in_sync = set(group.in_sync.values()) if group else set()
 
     # A quorum queue waits for a member that is away. A mirrored queue takes another node.
