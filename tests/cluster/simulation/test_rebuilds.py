@@ -1,8 +1,14 @@
 """The store is emptied and rebuilt from one node, alone and among other faults."""
 
-import pytest
+import asyncio
 
+import pytest
+from pika import spec
+
+from tests.cluster.simulation.clients.connection import Connection
+from tests.cluster.simulation.faults import Fault
 from tests.cluster.simulation.run import Focus, simulate
+from tests.cluster.simulation.test_found_failures import Script, play
 
 pytestmark = pytest.mark.leveret_only
 
@@ -22,3 +28,87 @@ def test_a_rebuild_loses_no_confirmed_message(focus):
 
     assert {seed: result.failure for seed, result in results.items() if result.failure} == {}
     assert all(result.reached["fault: store_lost"] for result in results.values())
+
+
+class ForgottenNodeReturns(Script):
+    """Rebuilds the store on node c and forgets node b, which has the only replica of a message."""
+
+    async def run(self):
+        world = self.world
+        async with Fault(world, "store_lost", self.random).of(*world.nodes.values()):
+            await self.play(*world.nodes.values())
+            names = [name for name in world.metadata.queue_names() if name.startswith("orders")]
+            assert sum([await self.count(name) for name in names]) == 1
+        world.fail(None)  # The checks of a whole run know nothing of recovered queues.
+
+    async def declare(self):
+        arguments = {"x-ha-policy": "all"}
+        await self.call("a", spec.Queue.Declare(0, "orders", durable=True, arguments=arguments))
+
+    async def publish(self, node):
+        with Connection(self.world, self.world.nodes[node], "script") as connection:
+            await connection.call(spec.Tx.Select())
+            connection.publish("", "orders", spec.BasicProperties(delivery_mode=2), b"order")
+            await connection.call(spec.Tx.Commit())
+
+    async def call(self, node, method):
+        with Connection(self.world, self.world.nodes[node], "script") as connection:
+            return await connection.call(method)
+
+    async def count(self, name):
+        return (await self.call("c", spec.Queue.Declare(0, name, passive=True))).message_count
+
+    async def rebuild_without(self, forgotten):
+        survivor = self.world.nodes["c"]
+        for node in self.world.nodes.values():
+            node.kill()
+        self.world.wipe_store()
+        survivor.must_rebuild = True
+        survivor.start()
+        await asyncio.sleep(2 * self.world.lease)
+        await survivor.forget(forgotten)
+
+    async def freeze_while_joining(self, node, key):
+        """Start a node, and freeze it once it has written that key, before it has joined."""
+        entries = self.world.metadata.server.entries
+        before = entries.get(key)
+        node.start()
+        while entries.get(key) == before:
+            await asyncio.sleep(0.0001)
+        node.freeze()
+
+
+def test_a_queue_that_a_forgotten_node_writes_back_is_not_led_by_its_empty_former_owner():
+    class EmptyOwner(ForgottenNodeReturns):
+        async def play(self, a, b, c):
+            await c.stop()
+            await self.declare()
+            await self.publish("a")
+            await self.rebuild_without(b)
+            a.replace_disk()
+            self.world.node_without_disk = a
+            a.start()
+            await asyncio.sleep(2 * self.world.lease)
+            await self.freeze_while_joining(b, "q/%2F/orders")
+            await asyncio.sleep(1)
+            b.thaw()
+            await asyncio.sleep(2 * self.world.lease)
+
+    play(EmptyOwner)
+
+
+def test_a_forgotten_node_keeps_its_messages_if_an_election_ends_while_it_joins():
+    class LateElection(ForgottenNodeReturns):
+        async def play(self, a, b, c):
+            await self.declare()
+            await a.stop()
+            await c.stop()
+            await self.publish("b")
+            await self.rebuild_without(b)
+            await self.freeze_while_joining(b, "gap")
+            await c.forget(a)  # The election has been waiting for it.
+            await asyncio.sleep(1)
+            b.thaw()
+            await asyncio.sleep(2 * self.world.lease)
+
+    play(LateElection)

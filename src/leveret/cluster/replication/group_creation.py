@@ -143,9 +143,14 @@ class GroupCreation:
             self._converting_ids.add(queue.id)
             self._members.spawn(self._convert(queue))
 
-    def keep_messages_for_recovery(self, queue: Queue) -> None:
-        """Turn a queue that is unreplicated here into a replica, which may prove the newest."""
-        if queue.is_local() and queue.id not in self._broker.replica_records:
+    def keep_messages_for_recovery(self, queue: Queue, group: ReplicaGroup) -> None:
+        """Turn a queue that is unreplicated here into a replica, which may prove the newest.
+
+        An empty one counts only on a member. Elsewhere it may have just been written back by a node
+        that has yet to join, and would be elected in place of that node's replica.
+        """
+        is_candidate = self._members.local_name in group.nodes or has_messages(queue.backlog)
+        if is_candidate and queue.is_local() and queue.id not in self._broker.replica_records:
             self._add_own_messages(queue)
 
     def _add_own_messages(self, queue: Queue) -> None:

@@ -140,7 +140,7 @@ class Replication:
         group = self.groups[queue_id] = self.group_store.read(queue, entry)
         self._record_sole_replica(queue, group)
         if group.needs_recovery:
-            self._creation.keep_messages_for_recovery(queue)
+            self._creation.keep_messages_for_recovery(queue, group)
         needs_host = self.members.local_name in group.nodes or group.needs_recovery
         host = self.hosts.get(queue_id)
         if not needs_host and queue_id in self.broker.replica_records:

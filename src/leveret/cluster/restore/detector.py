@@ -8,12 +8,14 @@ change accounts for. That is the trace of a restore with `--bump-revision` and `
 """
 
 import asyncio
+from collections.abc import Callable, Mapping
 from itertools import compress
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from leveret.broker.broker import Broker
+from leveret.broker.queue.queue import Queue
 from leveret.cluster.definitions import keys
 from leveret.cluster.errors import ClusterError, MetadataError, MetadataUnavailableError
 from leveret.cluster.membership.generations import require_generation
@@ -25,9 +27,11 @@ from leveret.cluster.membership.records import (
     MemberRecord,
     read_json,
 )
+from leveret.cluster.metadata.operations import MetadataEntry
 from leveret.cluster.restore.forks import (
     CreateReplica,
     forked_queues,
+    queues_with_other_members,
     recovered_queues,
     split_off_replicas,
 )
@@ -77,6 +81,9 @@ class RestoreDetector:
         while self._broker.node_record.cluster:
             try:
                 await self._check_against_disk(is_reported)
+                if self.is_new_generation():
+                    # No election waits for a forgotten node, so one may end before it has joined.
+                    self._split_off_if_unregistered(queues_with_other_members)
                 return await self._members.mark_ready()  # If it was being rebuilt.
             except MetadataError as error:
                 seconds = self._members.timing.node_lease
@@ -142,14 +149,20 @@ class RestoreDetector:
 
     def _prepare_for_new_generation(self) -> None:
         """Keep the replicas that had no part in choosing the newest, since they may be newer."""
-        broker, name = self._broker, self._broker.node_record.name
+        name = self._broker.node_record.name
         if name != self._members.local_name:  # The store may not list the nodes yet.
             raise ClusterError(
                 f"this data directory belongs to the node {name!r}: give it --node-name {name}"
             )
+        self._split_off_if_unregistered(recovered_queues)
+
+    def _split_off_if_unregistered(
+        self, find_queues: Callable[[Broker, Mapping[str, MetadataEntry]], list[Queue]]
+    ) -> None:
+        broker = self._broker
         if not self.is_disk_registered():
             fork_id = self._members.generation ^ broker.id
-            for queue in recovered_queues(broker, self._mirror.entries):
+            for queue in find_queues(broker, self._mirror.entries):
                 split_off_replicas(broker, queue, fork_id, self._create_replica)
 
     async def _check_against_disk(self, is_reported: bool) -> None:

@@ -44,6 +44,11 @@ def recovered_queues(broker: Broker, entries: Mapping[str, MetadataEntry]) -> li
     return _queues_whose_group(broker, entries, lambda group: not group.needs_recovery)
 
 
+def queues_with_other_members(broker: Broker, entries: Mapping[str, MetadataEntry]) -> list[Queue]:
+    """Return the queues with messages here for which another node may be elected."""
+    return _queues_whose_group(broker, entries, lambda group: group.nodes != (broker.node_name,))
+
+
 def _queues_whose_group(
     broker: Broker, entries: Mapping[str, MetadataEntry], matches: Callable[[ReplicaGroup], bool]
 ) -> list[Queue]:
@@ -74,7 +79,6 @@ def split_off_replicas(
     )
     replicas = [replace(old, queue_id=new_id) for old in broker.replica_records.pop(queue.id)]
     broker.replica_records[new_id] = replicas
-    # Another owner would offer an empty replica, which could lead before this node has joined.
     record = replace(queue_record(queue), id=new_id, name=name, owner_node=broker.node_name)
     broker.record_store.write(new_id, record)
     restore_queue(vhost_of(queue), record)

@@ -167,7 +167,7 @@ class OrphanedQueues:
         is_replicated = queue.is_replicated or queue.id in self._broker.replica_records
         if is_own and is_replicated and (entry is None or group_key not in self._entries):
             known = self._registry.groups.get(queue.id)
-            group = known or assumed_group(queue, len(self._members.peers) + 1)
+            group = known or assumed_group(self._broker, queue, len(self._members.peers) + 1)
             proposal.changes.append(Put(group_key, msgspec.json.encode(group.reset_for_recovery())))
         if not proposal.changes:
             return None

@@ -57,20 +57,23 @@ def keys_on_disk(broker: Broker) -> KnownKeys:
     for vhost in broker.vhosts.values():
         for queue in vhost.queues_and_delay_queues():
             if queue.id in broker.replica_records or replication_policy_of(queue) is not None:
-                group = assumed_group(queue, cluster_size=len(node_keys))
+                group = assumed_group(broker, queue, cluster_size=len(node_keys))
                 values[keys.group_key(vhost.name, queue.id)] = msgspec.json.encode(group)
     return KnownKeys(values | read_snapshot(broker.store.disk) | node_keys, is_complete=False)
 
 
-def assumed_group(queue: Queue, cluster_size: int) -> ReplicaGroup:
-    """Return a group with no in-sync replica, for a replicated queue whose group has been lost."""
+def assumed_group(broker: Broker, queue: Queue, cluster_size: int) -> ReplicaGroup:
+    """Return a group with no in-sync replica, for a replicated queue whose group has been lost.
+
+    Its one member is this node if that has a replica, and otherwise the queue's owner node.
+    """
     policy = replication_policy_of(queue)
     minimum = min(policy.replica_count, cluster_size) // 2 + 1 if policy and policy.is_quorum else 1
     return ReplicaGroup(
         epoch=EPOCHS_SKIPPED,
         leader="",
         boot_id="",
-        nodes=(queue.owner_node,),
+        nodes=(broker.node_name if queue.id in broker.replica_records else queue.owner_node,),
         in_sync={},
         minimum=minimum,
         epoch_start=0,

@@ -90,6 +90,9 @@ class Node:
         if self.is_serving:
             await self._process.run(self._process.drain)
 
+    async def forget(self, other):
+        await self._process.run(partial(self._process.forget, other.name))
+
     async def relocate(self, name, node):
         """Ask to move a queue to a node, or with None to convert it. Return the answer, if any."""
         if self.is_serving:

@@ -12,6 +12,7 @@ from random import Random
 from leveret.broker.broker import Broker
 from leveret.broker.endpoint import Endpoint
 from leveret.broker.errors import RefusalError
+from leveret.broker.events.actor import BROKER
 from leveret.broker.inspection.move import Move
 from leveret.broker.limits import BrokerLimits
 from leveret.broker.options import BrokerOptions
@@ -19,6 +20,7 @@ from leveret.broker.records import PolicyRecord
 from leveret.broker.session.client import Client
 from leveret.cluster.environment import Environment
 from leveret.cluster.errors import ClusterError
+from leveret.cluster.forget_node import forget_node
 from leveret.cluster.links.handshake import ClusterKeys
 from leveret.cluster.links.network import IncomingConnection, Network, ServerSocket
 from leveret.cluster.node import ClusterNode
@@ -103,6 +105,10 @@ class Process:
     async def drain(self):
         await self.cluster.maintenance.drain(2)
         self.cluster.maintenance.revive()
+
+    async def forget(self, name):
+        self.scheduler.read_clock()
+        await forget_node(self.cluster, name, BROKER)
 
     async def relocate(self, name, node):
         relocation, queue = self.cluster.relocation, self.broker.vhosts["/"].queues.get(name)
