@@ -353,6 +353,27 @@ async def store_lost(fault):
             node.start() if fate == node.kill else node.thaw()
 
 
+@_fault(weight=0)
+async def forgotten_node(fault):
+    """Have a dead node forgotten, and let a new one of its name join with an empty disk."""
+    world, node = fault.world, fault.choose_node()
+    if world.node_without_disk is not None:
+        return
+    world.node_without_disk = node
+    async with world.store_lock, fault.of(*world.nodes.values()):
+        node.kill()
+        node.replace_disk()
+        world.on_disk_lost(node)
+        await asyncio.sleep(1.2 * world.lease)
+        world.stir()
+        for queue in world.history.queues.values():
+            if queue.lost_all_replicas:  # Such a queue is deleted with its node.
+                queue.delete_sent_at = min(queue.delete_sent_at, world.clock.now)
+        await fault.random.choice(fault.others(node)).forget(node)
+        await fault.last()
+        node.start()
+
+
 async def stall_watch(world, node, duration):
     world.metadata.stalled_watchers.append(node.machine)
     await duration

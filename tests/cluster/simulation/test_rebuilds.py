@@ -1,4 +1,4 @@
-"""The store is emptied and rebuilt from one node, alone and among other faults."""
+"""The store is emptied and rebuilt from one node, and nodes are forgotten."""
 
 import asyncio
 
@@ -28,6 +28,12 @@ def test_a_rebuild_loses_no_confirmed_message(focus):
 
     assert {seed: result.failure for seed, result in results.items() if result.failure} == {}
     assert all(result.reached["fault: store_lost"] for result in results.values())
+
+
+@pytest.mark.parametrize("before", [(), ("hand_over",)])
+def test_forgetting_a_node_loses_only_what_it_alone_had(before):
+    focus = Focus(faults=(*before, "forgotten_node"))
+    assert [simulate(seed, focus).failure for seed in range(6)] == [""] * 6
 
 
 class ForgottenNodeReturns(Script):

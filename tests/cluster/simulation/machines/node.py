@@ -91,7 +91,9 @@ class Node:
             await self._process.run(self._process.drain)
 
     async def forget(self, other):
-        await self._process.run(partial(self._process.forget, other.name))
+        """Try to remove another node from the cluster."""
+        if self.is_serving:
+            await self._process.run(partial(self._process.forget, other.name))
 
     async def relocate(self, name, node):
         """Ask to move a queue to a node, or with None to convert it. Return the answer, if any."""

@@ -108,7 +108,8 @@ class Process:
 
     async def forget(self, name):
         self.scheduler.read_clock()
-        await forget_node(self.cluster, name, BROKER)
+        with suppress(RefusalError):
+            await forget_node(self.cluster, name, BROKER)
 
     async def relocate(self, name, node):
         relocation, queue = self.cluster.relocation, self.broker.vhosts["/"].queues.get(name)
