@@ -12,11 +12,12 @@ from leveret.broker.broker import Broker
 from leveret.broker.endpoint import Endpoint
 from leveret.broker.errors import RefusalError, ReplyCode, access_refused
 from leveret.broker.session.client import Client
-from leveret.message.table import MalformedError, decode_table, encode_table, to_bytes, to_text
+from leveret.message.table import MalformedError, decode_table, encode_table, to_bytes
 from leveret.protocols.amqp091 import methods
 from leveret.protocols.amqp091.methods import Method
 from leveret.protocols.common.connection import DisconnectError
 from leveret.protocols.common.output_buffer import OutputBuffer
+from leveret.protocols.common.sasl import plain_credentials
 
 FRAME_BYTES_MIN: Final = 4096
 FRAME_BYTES_MAX: Final = 131_072
@@ -163,9 +164,9 @@ class Handshake:
 def _credentials(mechanism: str, response: bytes) -> tuple[str, bytes]:
     """Return the user name and the password in a SASL response."""
     if mechanism == "PLAIN":
-        parts = response.split(b"\0")
-        if len(parts) == 3 and parts[0] in (b"", parts[1]):  # RFC 4616: no acting as another.
-            return to_text(parts[1]), parts[2]
+        credentials = plain_credentials(response)
+        if credentials is not None:
+            return credentials
     elif mechanism == "AMQPLAIN":
         try:
             fields = decode_table(response)
