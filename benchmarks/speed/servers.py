@@ -15,8 +15,8 @@ from urllib.parse import urlsplit
 import trustme
 
 from leveret.cli.address import parse_amqp_address
+from leveret.cli.perf.amqp091 import describe_broker
 from leveret.cli.perf.connections import ConnectionPool
-from leveret.cli.perf.run import describe_broker
 from tests.cluster.harness import Cluster
 from tests.support.process import BrokerProcess
 

@@ -18,8 +18,8 @@ _Worker = Iterator[PerfConnection]
 class ChurnRun:
     """Runs one worker for each producer. A worker waits for every reply before it goes on."""
 
-    def __init__(self, context: RunContext) -> None:
-        self.leftovers: set[str] = set()  # Durable queues that may still exist.
+    def __init__(self, context: RunContext, leftovers: set[str]) -> None:
+        self._leftovers = leftovers  # Durable queues that may still exist.
         self._context, self._workload, self._pool = context, context.workload, context.pool
         self._tracker = MessageTracker(context.workload)
         self._rounds_begun = self._rounds_done = 0
@@ -87,11 +87,11 @@ class ChurnRun:
         for number in self._rounds():
             name = topology.queue_name(digits(number))
             if is_durable:
-                self.leftovers.add(name)
+                self._leftovers.add(name)
             for method, values in (
                 declare_queue(name, arguments, is_durable=is_durable, no_wait=False),
                 delete_queue(name, no_wait=False),
             ):
                 connection.send_request(method, *values)
                 yield connection
-            self.leftovers.discard(name)
+            self._leftovers.discard(name)

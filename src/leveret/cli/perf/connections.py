@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from typing import Protocol
 
 from leveret.client.blocking_connection import BlockingConnection
 from leveret.client.errors import ClientError, ReplyTimeoutError
@@ -14,6 +15,15 @@ from leveret.message.table import MalformedError
 from leveret.protocols.amqp091 import methods
 
 _REQUESTS_PER_BATCH = 50
+
+
+class PooledConnection(Protocol):
+    """What the pool needs of a connection of any protocol."""
+
+    def flush(self) -> None:
+        """Send what its `OutputBuffer` holds."""
+
+    def abort(self) -> None: ...
 
 
 class PerfConnection(BlockingConnection):
@@ -79,15 +89,19 @@ class ConnectionPool(Poller):
         super().__init__(self._raise_if_interrupted)
         self.timeout_s = timeout_s  # For each reply.
         self.interruptions = 0  # Signals that have not been acted on yet.
-        self._dirty_buffers: list[OutputBuffer] = []
-        self._connections: dict[OutputBuffer, PerfConnection] = {}
+        self.dirty_buffers: list[OutputBuffer] = []
+        self._connections: dict[OutputBuffer, PooledConnection] = {}
+
+    def add_connection(self, output: OutputBuffer, connection: PooledConnection) -> None:
+        """Flush a connection whenever its buffer, made with `dirty_buffers`, has been written."""
+        self._connections[output] = connection
 
     def begin_connect(self, address: Address, name: str, channels: int = 1) -> PerfConnection:
         """Open a socket and begin the handshake, which ends when no reply is expected."""
-        connection = PerfConnection(self, address, name, self._dirty_buffers)
+        connection = PerfConnection(self, address, name, self.dirty_buffers)
         connection.protocol.channels_max = channels
         connection.connect(self.timeout_s)
-        self._connections[connection.fast_path.output] = connection
+        self.add_connection(connection.fast_path.output, connection)
         return connection
 
     def connect(self, address: Address, name: str, channels: int = 1) -> PerfConnection:
@@ -101,10 +115,10 @@ class ConnectionPool(Poller):
 
     def poll(self, until_ns: int = NO_DEADLINE_NS, descriptor: int | None = None) -> bool:
         """Send what the fast paths have written, and then serve the sockets."""
-        for buffer in self._dirty_buffers:
+        for buffer in self.dirty_buffers:
             if connection := self._connections.get(buffer):
                 connection.flush()
-        self._dirty_buffers.clear()
+        self.dirty_buffers.clear()
         return super().poll(until_ns, descriptor)
 
     def wait_for_replies(self, connection: PerfConnection) -> list[bytes]:
@@ -149,10 +163,11 @@ class ConnectionPool(Poller):
         connection.abort()
         self._connections.pop(connection.fast_path.output, None)
 
-    def remove_all(self, *, keep: PerfConnection | None = None) -> None:
-        for connection in list(self._connections.values()):
+    def remove_all(self, *, keep: PooledConnection | None = None) -> None:
+        for output, connection in list(self._connections.items()):
             if connection is not keep:
-                self.remove(connection)
+                connection.abort()
+                del self._connections[output]
 
     def close(self) -> None:
         self.remove_all()

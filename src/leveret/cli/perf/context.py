@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from leveret.cli.perf.connections import ConnectionPool, PerfConnection
+from leveret.cli.perf.connections import ConnectionPool
 from leveret.cli.perf.meter import Meter
 from leveret.client.perf.pacer import NEVER_NS
 from leveret.client.perf.topology import Topology
@@ -19,7 +19,7 @@ class RunContext:
     pool: ConnectionPool
     meter: Meter
     stall_timeout_s: float  # How long no message may move. Replies have the pool's timeout.
-    admin: PerfConnection  # Declares queues and counts their messages.
+    admin_address: Address  # For declaring queues and counting their messages.
     producer_address: Address
     consumer_address: Address
 

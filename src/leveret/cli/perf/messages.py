@@ -5,32 +5,26 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from leveret.cli.perf.connections import PerfConnection
+from leveret.cli.perf.clients import Clients
 from leveret.cli.perf.context import RunContext
 from leveret.cli.perf.summary import Summary
 from leveret.cli.text import print_notice
 from leveret.client.errors import ClientError
-from leveret.client.perf.consumer import Consumer
-from leveret.client.perf.pacer import NEVER_NS, Pacer
-from leveret.client.perf.publisher import Publisher
-from leveret.client.perf.template import TemplateBuilder
+from leveret.client.perf.pacer import NEVER_NS, PacedPublisher, Pacer
 from leveret.client.perf.tracker import MessageTracker
-from leveret.client.sockets import TICK_NS, Address
-from leveret.protocols.amqp091 import methods
+from leveret.client.sockets import TICK_NS
 
 
 class MessageRun:
     """Connects the producers and consumers of a workload, and runs them to the end."""
 
-    def __init__(self, context: RunContext) -> None:
+    def __init__(self, context: RunContext, clients: Clients) -> None:
         self._context, self._workload, self._pool = context, context.workload, context.pool
         self._tracker = MessageTracker(context.workload)
         self._summary = Summary()
-        self._publishers: list[Publisher] = []
-        self._consumers: dict[Consumer, PerfConnection] = {}
-        self._producer_connections: list[PerfConnection] = []
-        self._consumer_connections: list[PerfConnection] = []
-        self._wants_answers = bool(context.workload.confirm or context.workload.tx)
+        self._clients = clients
+        self._has_consumers = context.workload.consumers > 0
+        self._wants_answers = clients.wants_answers
         self._progress = 0  # A sum of counts that changes whenever a message moves.
         self._progress_ns = self._last_tick_ns = self._end_ns = 0
         self._blocked_reason: str | None = None
@@ -38,16 +32,14 @@ class MessageRun:
 
     def run(self) -> Summary:
         context, summary = self._context, self._summary
-        self._pool.send_all(context.admin, context.topology.set_up())
-        self._connect_producers()
-        self._connect_consumers()
+        publishers = self._clients.connect(self._tracker)
         if not self._workload.backlog:
-            self._start_consumers()
+            self._clients.start_consumers()
         start_ns = context.meter.start(self._counts, self._tracker, self._workload.warmup)
         self._progress_ns = self._last_tick_ns = start_ns
         try:
             try:
-                self._publish(start_ns)
+                self._publish(publishers, start_ns)
                 self._drain()
             finally:
                 context.meter.finish(summary, self._end_ns or time.monotonic_ns())
@@ -55,72 +47,25 @@ class MessageRun:
         except ClientError as error:
             summary.error = str(error)
         with suppress(ClientError):
-            self._pool.close_connections(self._producer_connections + self._consumer_connections)
+            self._clients.close_producers()
+            self._clients.close_consumers()
         self._record_failed_checks()
         if self._has_stalled and not (summary.error or summary.failed_checks()):
             summary.error = f"publishing stood still after {self._tracker.published:,} messages"
         return summary
-
-    def _connect(self, address: Address, role: str, index: int) -> PerfConnection:
-        name = f"{self._context.topology.name} {role} {index + 1}"
-        return self._pool.connect(address, name, self._workload.channels)
-
-    def _connect_producers(self) -> None:
-        workload, tracker = self._workload, self._tracker
-        templates = TemplateBuilder(workload, self._context.topology)
-        consumers_per_queue = math.ceil(workload.consumers * workload.channels / workload.queues)
-        sharers = 1 if workload.fan_out > 1 else workload.producers * workload.channels
-        for index in range(workload.producers):
-            connection = self._connect(self._context.producer_address, "producer", index)
-            self._producer_connections.append(connection)
-            fast_path = connection.fast_path
-            for channel in range(1, workload.channels + 1):
-                queues = workload.queues_of(len(self._publishers) % sharers, sharers)
-                template = templates.build(channel, connection.protocol.frame_bytes_max, queues)
-                record = tracker.add_publisher(queues, consumers_per_queue)
-                publisher = Publisher(
-                    fast_path.output, channel, workload, template, tracker, record
-                )
-                self._publishers.append(publisher)
-                fast_path.channels.append(publisher)
-                if workload.confirm:
-                    connection.send_request(methods.CONFIRM_SELECT, False, channel=channel)
-                elif workload.tx:
-                    connection.send_request(methods.TX_SELECT, channel=channel)
-            self._pool.wait_for_replies(connection)
-
-    def _connect_consumers(self) -> None:
-        workload, tracker, prefetch = self._workload, self._tracker, self._workload.prefetch
-        for index in range(workload.consumers):
-            connection = self._connect(self._context.consumer_address, "consumer", index)
-            self._consumer_connections.append(connection)
-            output = connection.fast_path.output
-            for channel in range(1, workload.channels + 1):
-                consumer = Consumer(output, channel, workload, tracker, len(self._consumers))
-                self._consumers[consumer] = connection
-                connection.fast_path.channels.append(consumer)
-                connection.send_request(methods.BASIC_QOS, 0, prefetch, False, channel=channel)
-            self._pool.wait_for_replies(connection)
-
-    def _start_consumers(self) -> None:
-        for consumer, connection in self._consumers.items():
-            subscriptions = consumer.start(self._context.topology)
-            connection.expected_replies += [methods.BASIC_CONSUME_OK.id] * subscriptions
-        for connection in self._consumer_connections:
-            self._pool.wait_for_replies(connection)
 
     def _counts(self) -> dict[str, int]:
         tracker = self._tracker
         counts = {"published": tracker.published}
         if self._wants_answers:
             counts["confirmed"] = tracker.answered - tracker.nacked
-        if self._consumers:
+        if self._has_consumers:
             counts["received"] = tracker.received
         return counts
 
-    def _publish(self, start_ns: int) -> None:
+    def _publish(self, publishers: list[PacedPublisher], start_ns: int) -> None:
         pool, tracker = self._pool, self._tracker
-        pacer = Pacer(self._workload, tracker, self._publishers, start_ns)
+        pacer = Pacer(self._workload, tracker, publishers, start_ns)
         stop_ns, count = self._context.stop_ns(start_ns), self._workload.count or math.inf
         now_ns = start_ns
         while now_ns < stop_ns and int(tracker.published) < count and not pool.interruptions:
@@ -140,28 +85,23 @@ class MessageRun:
         if pool.interruptions:
             pool.interruptions -= 1
             print_notice("Waiting for the messages that are on their way. Ctrl-C again gives up.")
-        for publisher in self._publishers:
-            publisher.commit()
+        self._clients.finish_publishing()
 
     def _drain(self) -> None:
         """Wait for the outstanding confirms and deliveries."""
         self._progress_ns = stopped_ns = time.monotonic_ns()
         is_done = self._wait_until(self._has_published_all)
         if self._workload.backlog and is_done:
-            self._start_consumers()
-        if self._consumers and is_done:
+            self._clients.start_consumers()
+        if self._has_consumers and is_done:
             is_done = self._wait_until(lambda: not self._tracker.in_flight())
         self._end_ns = time.monotonic_ns() if is_done else max(stopped_ns, self._progress_ns)
-        for consumer in self._consumers:
-            consumer.ack_all()
+        self._clients.ack_all()
 
     def _has_published_all(self) -> bool:
         if self._wants_answers:
             return self._tracker.answered == self._tracker.published
-        return self._producers_are_writable()
-
-    def _producers_are_writable(self) -> bool:
-        return all(connection.is_writable for connection in self._producer_connections)
+        return self._clients.are_producers_writable()
 
     def _wait_until(self, condition: Callable[[], bool]) -> bool:
         """Poll until `condition` holds. Return False if messages stall for the whole timeout."""
@@ -179,13 +119,9 @@ class MessageRun:
 
         A broker that has merely stalled sends what it holds before it replies to a later request.
         """
-        if self._find_blocked_reason() is not None or not self._producers_are_writable():
+        if self._clients.blocked_reason() is not None or not self._clients.are_producers_writable():
             return False
-        for connections in (self._producer_connections, self._consumer_connections):
-            for connection in connections:
-                connection.send_request(methods.BASIC_QOS, 0, self._workload.prefetch, False)
-            for connection in connections:
-                self._pool.wait_for_replies(connection)
+        self._clients.probe()
         return self._tick(time.monotonic_ns())
 
     def _tick(self, now_ns: int) -> bool:
@@ -197,16 +133,11 @@ class MessageRun:
         if progress != self._progress:
             self._progress, self._progress_ns = progress, now_ns
         else:  # The broker may be waiting for an ack that a consumer holds back.
-            for consumer in self._consumers:
-                consumer.ack_all()
+            self._clients.ack_all()
         return now_ns - self._progress_ns < self._context.stall_timeout_s * 1e9
 
-    def _find_blocked_reason(self) -> str | None:
-        reasons = (connection.blocked_reason for connection in self._producer_connections)
-        return next((reason for reason in reasons if reason is not None), None)
-
     def _report_blocking(self, now_ns: int) -> None:
-        reason = self._find_blocked_reason()
+        reason = self._clients.blocked_reason()
         if reason is not None:
             self._summary.blocked_seconds += (now_ns - self._last_tick_ns) / 1e9
         if reason != self._blocked_reason:
@@ -219,29 +150,25 @@ class MessageRun:
         """Count the messages that the broker accepted, did not deliver, and holds in no queue."""
         tracker, summary = self._tracker, self._summary
         stall = f"nothing has moved for {self._context.stall_timeout_s:g} s"
-        if not self._has_published_all() or tracker.in_flight():
-            for connection in self._producer_connections:
-                connection.require_unblocked()
-        if not self._producers_are_writable():
+        reason = self._clients.blocked_reason()
+        if reason is not None and (not self._has_published_all() or tracker.in_flight()):
+            raise ClientError(f"the broker still blocks publishers: {reason}")
+        if not self._clients.are_producers_writable():
             raise ClientError(f"{stall}: the broker has stopped reading")
         if self._wants_answers:
             summary.unconfirmed = tracker.published - tracker.answered
-        if not self._consumers:
-            self._pool.close_connections(self._producer_connections)
+        if not self._has_consumers:
+            self._clients.close_producers()
             summary.lost = self._count_missing_from_queues()
-        elif tracker.in_flight() and (queued := self._count_queued()):
+        elif tracker.in_flight() and (queued := self._clients.count_queued()):
             raise ClientError(f"{stall}, though the queues hold {queued:,} messages")
         else:
             summary.lost = tracker.in_flight()
 
-    def _count_queued(self) -> int:
-        replies = self._pool.call_all(self._context.admin, self._context.topology.count_messages())
-        return sum(methods.QUEUE_DECLARE_OK.decode(payload)[1] for payload in replies)
-
     def _count_missing_from_queues(self) -> int:
         """Count again until the result settles: a broker may count before it has enqueued all."""
         fewest_missing, since = math.inf, time.monotonic()
-        while (missing := int(self._tracker.in_flight()) - self._count_queued()) > 0:
+        while (missing := int(self._tracker.in_flight()) - self._clients.count_queued()) > 0:
             if missing < fewest_missing:
                 fewest_missing, since = missing, time.monotonic()
             elif time.monotonic() - since > self._context.stall_timeout_s:
@@ -253,6 +180,6 @@ class MessageRun:
         tracker, summary = self._tracker, self._summary
         summary.nacked, summary.returned = tracker.nacked, tracker.returned
         summary.unexpected = tracker.unexpected
-        if self._consumers:
+        if self._has_consumers:
             summary.duplicated = tracker.duplicated
             summary.out_of_order = tracker.out_of_order if self._workload.promises_order else None

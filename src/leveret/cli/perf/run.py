@@ -2,11 +2,13 @@
 
 import resource
 import signal
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
+from leveret.cli.perf.amqp091 import Amqp091Clients
 from leveret.cli.perf.churn import ChurnRun
+from leveret.cli.perf.clients import Clients
 from leveret.cli.perf.connections import ConnectionPool
 from leveret.cli.perf.context import RunContext
 from leveret.cli.perf.messages import MessageRun
@@ -14,10 +16,9 @@ from leveret.cli.perf.meter import Meter
 from leveret.cli.perf.summary import Summary
 from leveret.cli.text import print_notice, printable
 from leveret.client.errors import ClientError
-from leveret.client.perf.topology import Request, Topology, delete_queue
+from leveret.client.perf.topology import Topology
 from leveret.client.perf.workload import Workload
 from leveret.client.sockets import Address
-from leveret.message.table import MalformedError, decode_table
 
 _REPLY_TIMEOUT_S_MIN = 10.0
 
@@ -37,25 +38,26 @@ def run(
     _tune_process()
     pool = ConnectionPool(max(timeout_s, _REPLY_TIMEOUT_S_MIN))
     with closing(pool), _counting_signals(pool):
-        admin = pool.connect(admin_address, topology.name)
-        broker = describe_broker(admin.protocol.server_properties)
-        meter.show(printable(f"{broker} at {admin.address}, with names like {topology.name}"))
         context = RunContext(
             workload=workload,
             topology=topology,
             pool=pool,
             meter=meter,
             stall_timeout_s=timeout_s + workload.delay_s(),
-            admin=admin,
+            admin_address=admin_address,
             producer_address=producer_address,
             consumer_address=consumer_address,
         )
-        churn = ChurnRun(context)
+        clients = Amqp091Clients(context)
+        broker = clients.connect_admin()
+        meter.show(printable(f"{broker} at {admin_address}, with names like {topology.name}"))
         try:
-            summary = churn.run() if workload.churn else MessageRun(context).run()
+            if workload.churn:
+                summary = ChurnRun(context, clients.churned_queues).run()
+            else:
+                summary = MessageRun(context, clients).run()
         finally:
-            leftovers = map(delete_queue, churn.leftovers)
-            _clean_up(context, leftovers if workload.churn else topology.tear_down())
+            _clean_up(clients, topology.name)
     summary.broker = printable(broker)
     summary.ok = not summary.error and not summary.failed_checks()
     return summary
@@ -87,25 +89,8 @@ def _tune_process() -> None:
     bytes(1 << 23)  # Once it has freed so large a block, glibc stops mapping memory per read.
 
 
-def describe_broker(server_properties: bytes) -> str:
-    """Return the broker's product name and version."""
-    properties: dict[str, object] = {}
-    with suppress(MalformedError):
-        properties = decode_table(server_properties)
-    # Leveret's `version` is that of the RabbitMQ release that it is compatible with.
-    version = properties.get("product_version") or properties.get("version", "")
-    return f"{properties.get('product', 'A broker')} {version}".strip()
-
-
-def _clean_up(context: RunContext, deletions: Iterable[Request]) -> None:
-    pool, admin, name = context.pool, context.admin, context.topology.name
-    pool.remove_all(keep=None if admin.expected_replies else admin)
+def _clean_up(clients: Clients, name: str) -> None:
     try:
-        if not admin.is_connected:
-            admin = pool.connect(admin.address, name)
-        pool.send_all(admin, deletions)
+        clients.clean_up()
     except ClientError as error:
         print_notice(f"Anything named {name}* could not be removed: {error}")
-    else:
-        with suppress(ClientError):
-            pool.close_connections([admin])

@@ -4,17 +4,32 @@ At a set rate, a message is stamped with the time at which it was due, not the t
 could be sent. A broker that stalls publishers is therefore charged for all that waited meanwhile.
 """
 
+from abc import abstractmethod
 from typing import Final, final
 
-from mypy_extensions import i64
+from mypy_extensions import i64, trait
 
-from leveret.client.perf.publisher import Publisher
 from leveret.client.perf.tracker import MessageTracker
 from leveret.client.perf.workload import Workload
 
 NEVER_NS: Final = 1 << 61
 
 _UNLIMITED: Final = 1 << 60
+
+
+@trait
+class PacedPublisher:
+    """A publisher of any protocol, as the pacer sees it."""
+
+    batch_size: i64  # The most messages for one call of `publish`.
+
+    @abstractmethod
+    def capacity(self, in_flight_room: i64) -> i64:
+        """Return how many messages may be published now."""
+
+    @abstractmethod
+    def publish(self, count: i64, due_ns: i64, interval_ns: i64) -> None:
+        """Write messages that were due one interval apart, and count them in the tracker."""
 
 
 @final
@@ -25,7 +40,7 @@ class Pacer:
         self,
         workload: Workload,
         tracker: MessageTracker,
-        publishers: list[Publisher],
+        publishers: list[PacedPublisher],
         start_ns: i64,
     ) -> None:
         self._tracker = tracker

@@ -7,6 +7,7 @@ from librt.strings import BytesWriter, read_i64_be, write_i64_be
 from mypy_extensions import i64, u8
 
 from leveret.client.perf.fast_path import ChannelHandler, OutputBuffer
+from leveret.client.perf.pacer import PacedPublisher
 from leveret.client.perf.tracker import (
     NUMBER_BITS,
     NUMBER_MASK,
@@ -44,7 +45,7 @@ class Template:
 
 
 @final
-class Publisher(ChannelHandler):
+class Publisher(ChannelHandler, PacedPublisher):
     """Publishes on one channel. A message is "answered" by a confirm, a nack or a commit."""
 
     def __init__(
@@ -57,7 +58,7 @@ class Publisher(ChannelHandler):
         record: PublisherRecord,
     ) -> None:
         super().__init__(output)
-        self.batch_size: i64 = max(1, _WRITE_BYTES // workload.channels // int(template.size))
+        self.batch_size = max(1, _WRITE_BYTES // workload.channels // int(template.size))
         self._channel = channel
         self._template = template
         self._tracker = tracker
@@ -74,7 +75,6 @@ class Publisher(ChannelHandler):
         self._batches: deque[tuple[int, int]] = deque()
 
     def capacity(self, in_flight_room: i64) -> i64:
-        """Return how many messages may be published now."""
         if self.output.is_backed_up or self._is_committing or self._is_paused:
             return 0
         if not self._unanswered_max:
