@@ -63,8 +63,10 @@ class Login:
 
 def protocol_label(protocol: str) -> str:
     """Return RabbitMQ's label for a protocol's logins, such as "amqp091" for "AMQP 0-9-1"."""
-    name = protocol.partition(" ")[0].lower()
-    return "amqp091" if name == "amqp" else name
+    name, _, version = protocol.lower().partition(" ")
+    if name != "amqp":
+        return name
+    return "amqp10" if version == "1-0" else "amqp091"
 
 
 class Logins:

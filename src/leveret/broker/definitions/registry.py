@@ -67,6 +67,10 @@ class DefinitionRegistry(ABC):
     def __init__(self, placement: QueuePlacement) -> None:
         self.placement = placement
 
+    def replica_nodes(self, queue: Queue) -> list[str]:
+        """Return the nodes that should have a queue's messages, whether or not they are up."""
+        return [queue.owner_node]
+
     @abstractmethod
     def in_effect(self, change: Future | None) -> Future:
         """Return a future that is done when a change has taken effect, durable or not."""

@@ -153,6 +153,10 @@ class ClusterRegistry(DefinitionRegistry):
     ) -> Future:
         return self._creations.create(record, declaration)
 
+    def replica_nodes(self, queue: Queue) -> list[str]:
+        group = self.groups.get(queue.id)
+        return [queue.owner_node] if group is None else sorted(group.nodes)
+
     def announce_reply_queue(self, queue: Queue) -> Future:
         return self.transient_queues.announce(queue)
 

@@ -16,6 +16,7 @@ _AMQP = "amqp091"
 _PROTOCOL_LABELS = {
     "": _AMQP,
     "AMQP 0-9-1": _AMQP,
+    "AMQP 1-0": "amqp10",
     "MQTT 3.1": "mqtt310",
     "MQTT 3.1.1": "mqtt311",
     "MQTT 5.0": "mqtt50",

@@ -221,8 +221,8 @@ def consumers_on(session: Session) -> list[Subscription]:
 
 
 def is_listed_here(consumer: object) -> TypeGuard[Subscription]:
-    """Whether a consumer is a local client's. A proxy for another node's is on channel 0."""
-    return isinstance(consumer, Subscription) and consumer.session.number != 0
+    """Whether a consumer is a local client's, and not the proxy of one on another node."""
+    return isinstance(consumer, Subscription) and consumer.session.throttle is None
 
 
 async def consumer_viewer(

@@ -23,10 +23,11 @@ def pid_in(details: Item | None) -> str | None:
 
 
 def _protocol(name: str | None) -> object:
-    version = re.fullmatch(r"AMQP (\d+)-(\d+)-(\d+)", name or "")
+    version = re.fullmatch(r"AMQP (\d+(?:-\d+)+)", name or "")
     if version is None:
         return name
-    return Value("{" + ",".join(version.groups()) + "}", list(map(int, version.groups())))
+    numbers = version[1].split("-")
+    return Value("{" + ",".join(numbers) + "}", list(map(int, numbers)))
 
 
 _CONNECTIONS = Listing(
