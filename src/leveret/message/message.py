@@ -35,6 +35,7 @@ HAS_DEATHS: Final = 128
 DELAY: Final = b"\x07x-delay"
 DELIVER_AT: Final = b"\x0cx-deliver-at"
 DELIVER_AFTER: Final = b"\x0fx-deliver-after"
+DELIVERY_COUNT: Final = b"\x10x-delivery-count"
 GROUP_ID: Final = b"\x0ax-group-id"
 DEDUPLICATION_KEY: Final = b"\x16x-deduplication-header"
 DEATHS: Final = b"\x07x-death"

@@ -177,7 +177,7 @@ def random_value(random, name):
             return RefusalError(random.choice(list(ReplyCode)[1:]), "é" * random.randrange(9))
         case "reply":
             return Reply(random.getrandbits(63), random.getrandbits(63))
-        case "arguments" | "actor":
+        case "arguments" | "actor" | "headers":
             return random.randbytes(random.randrange(9))
         case "outcome":
             return random.getrandbits(8)
@@ -200,6 +200,10 @@ FIELDS = {
     "credit": "consumer_id credit_bytes prefetch",
     "settle": "consumer_id first_tag count outcome",
     "delivery_report": "consumer_id delivered_tag",
+    "single_active": "consumer_id is_active",
+    "link_credit": "consumer_id last_tag",
+    "modify": "consumer_id tag outcome headers",
+    "drain": "request_id consumer_id",
     "stage_publish": "transaction_id queue_key is_replicated message",
     "stage_settle": "transaction_id consumer_id tag outcome",
     "commit": "request_id transaction_id",

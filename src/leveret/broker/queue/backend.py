@@ -85,6 +85,13 @@ class QueueBackend(Dispatchable):
     async def get(self, consumer: Consumer) -> bool | None:
         """Deliver one message, and return whether there was one."""
 
+    async def drain(self, consumer: Consumer) -> int | None:
+        """Wait until a consumer has had all that there is for it now, or has no link credit left.
+
+        Return how many messages are still available. `Consumer.until_drained` does the waiting.
+        """
+        return 0
+
     def remove(self, entry: QueueEntry) -> None:
         """Remove a delivered message for good, as an ack does."""
         entry.subqueue.remove(entry)
@@ -96,6 +103,16 @@ class QueueBackend(Dispatchable):
     def requeue(self, entry: QueueEntry, cause: RequeueCause) -> None:
         """Return a delivered message to the queue, subject to retry delays and delivery limits."""
         self.put_back(entry)
+
+    def modify(self, entry: QueueEntry, cause: RequeueCause | None, headers: bytes) -> None:
+        """Requeue a message, or without a cause reject it, with a table merged into its headers."""
+        if cause is None:
+            self.reject(entry)
+        else:
+            self.requeue(entry, cause)
+
+    def count_failure(self, entry: QueueEntry) -> None:
+        """Count a failed delivery, unless its requeue will do that."""
 
     def put_back(self, entry: QueueEntry) -> None:
         """Return a taken message to its old position, as if it had not been taken."""
@@ -204,7 +221,12 @@ class BaseRemoteConsumer(ABC):
         """Tell the queue's node that the client has acked, rejected or requeued a delivery."""
 
     @abstractmethod
-    def on_prefetch_changed(self) -> None: ...
+    def modify(self, entry: QueueEntry, outcome: i64, headers: bytes) -> None:
+        """Like `settle`, with a field table to merge into the message's headers."""
+
+    @abstractmethod
+    def on_prefetch_changed(self) -> None:
+        """Pass on a change of the prefetch or of the link credit."""
 
     @abstractmethod
     def sync(self) -> Future:

@@ -15,6 +15,7 @@ from leveret.broker.queue.dispatcher import Dispatchable
 from leveret.broker.queue.redelivery import Undelivered
 from leveret.broker.queue.utilisation import Utilisation
 from leveret.message.message import Message
+from leveret.runtime.future import Future, next_turn
 from leveret.storage.entry import QueueEntry
 
 UNLIMITED: Final = 1 << 40
@@ -29,6 +30,10 @@ class Consumer(ABC):
         self.unacked: i64 = 0
         # True for a client of another node. A delivery to it counts once that node reports it.
         self.defers_delivery_count = False
+        # With link credit, as in AMQP 1.0, the client says how many more messages it will take.
+        # Settling a delivery then grants none.
+        self.has_link_credit = False
+        self.link_credit: i64 = 0
         self.queue_consumers: Consumers | None = None  # Set while it is subscribed.
         self.active_ring: Ring | None = None  # Set while it is active, and so may get messages.
         self.next: Consumer | None = None  # Set while it is in its ring.
@@ -57,6 +62,21 @@ class Consumer(ABC):
             assert self.queue_consumers is not None
             ring.append(self)
             self.queue_consumers.on_ring_joined(ring)
+
+    def set_single_active(self, is_active: bool) -> None:  # noqa: B027
+        """Learn whether it is its queue's single active consumer, or on standby."""
+
+    async def until_drained(self) -> None:
+        """Wait for `end_drain`. A consumer that can be given nothing does not wait."""
+        if self.link_credit > 0 and self.active_ring is not None:
+            assert self.queue_consumers is not None
+            await self.queue_consumers.begin_drain(self)
+            await next_turn()  # The queue may be in the middle of a dispatch.
+
+    def end_drain(self) -> None:
+        """End `until_drained`, since the queue has no more for it, or it can take no more."""
+        if self.queue_consumers is not None and self.queue_consumers.draining is not None:
+            self.queue_consumers.end_drain(self)
 
 
 @final
@@ -120,6 +140,7 @@ class Consumers:
         self._stalled: OrderedDict[Consumer, bool] | None = None
         self.undelivered: Undelivered | None = None
         self.utilisation: Utilisation | None = None  # Set while there is a consumer.
+        self.draining: dict[Consumer, Future] | None = None  # Those in `until_drained`, if any.
 
     def admits(self, exclusive: bool) -> bool:
         """Return whether a new consumer, exclusive or not, may join the present ones."""
@@ -135,6 +156,7 @@ class Consumers:
         if self._ranking is not None:
             self._ranking.add(consumer, consumer.priority if self._by_priority else 0)
             self._choose_single_active()
+            consumer.set_single_active(consumer.active_ring is not None)
         else:
             self._activate(consumer)
 
@@ -180,6 +202,19 @@ class Consumers:
         """
         if consumer is self.single_active:
             self._choose_single_active()
+
+    def begin_drain(self, consumer: Consumer) -> Future:
+        if self.draining is None:
+            self.draining = {}
+        self._queue.mark_changed()
+        return self.draining.setdefault(consumer, Future())
+
+    def end_drain(self, consumer: Consumer) -> None:
+        draining = self.draining
+        if draining is not None and consumer in draining:
+            drained = draining.pop(consumer)
+            self.draining = draining or None
+            drained.resolve()
 
     def on_stalled(self, consumer: Consumer) -> None:
         """Note that a consumer's socket is full, for `next_with_spare_bytes`."""
@@ -285,13 +320,17 @@ class Consumers:
                 first = active
             else:
                 self._deactivate(active)
+                if is_outranked:
+                    active.set_single_active(False)
                 if active.unacked:
                     return
         self.single_active = first
         if first is not None and first.active_ring is None:
             self._activate(first)
+            first.set_single_active(True)
 
     def _deactivate(self, consumer: Consumer) -> None:
+        self.end_drain(consumer)
         if self._stalled is not None:
             self._stalled.pop(consumer, None)
         ring, consumer.active_ring = consumer.active_ring, None

@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 from decimal import Decimal
 from typing import Final, final
 
@@ -62,6 +63,16 @@ def take_due_time(
             due = DueTime(at_ms, is_wall_clock=True)
         message = with_header(message, DELIVER_AT, b"")
     return message, due
+
+
+def take_retry_time(message: Message, wait_ms: i64, scheduler: Scheduler) -> tuple[Message, int]:
+    """Return a requeued message and its wait, which its consumer may have set by `x-deliver-at`."""
+    value = header(message.properties, DELIVER_AT)
+    if not len(value):
+        return message, wait_ms
+    with suppress(RefusalError):  # The message is already given back, so it gets the usual wait.
+        wait_ms = _require_near(DELIVER_AT, _milliseconds(DELIVER_AT, value) - scheduler.wall_ms())
+    return with_header(message, DELIVER_AT, b""), max(wait_ms, i64(0))
 
 
 def delay_of(message: Message) -> i64:

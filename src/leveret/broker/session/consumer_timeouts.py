@@ -6,19 +6,16 @@ closed a while later, unless the client consumes again: one that ignores the can
 """
 
 from collections import deque
-from collections.abc import Callable
 from functools import partial
 from typing import Final, final
 
 from mypy_extensions import i64
 
 from leveret.broker.errors import precondition_failed
-from leveret.broker.session.subscription import REQUEUE_ON_CLOSE, BaseSession, Subscription
-from leveret.runtime.future import next_turn
+from leveret.broker.session.subscription import BaseSession, Subscription
 from leveret.runtime.scheduler import Timer
 
 _CHECKS_PER_TIMEOUT: Final = 16
-_DELIVERIES_PER_TURN: Final = 8192
 _CLOSE_AFTER_CANCEL_MS_MIN: Final = 5000
 
 
@@ -62,7 +59,7 @@ class ConsumerTimeouts:
         """Apply the present timeouts to earlier deliveries, after a policy or setting changed."""
         for watch in self._watches.values():
             watch.timer.set(self._scheduler.now_ms)
-        await self._visit_deliveries(self._watch_if_untimed)
+        await self._session.visit_deliveries(self._watch_if_untimed, 1, self._session.last_tag)
 
     def keep_session_open(self) -> None:
         """Call off the close of the session that was to follow a timed-out consumer's cancel."""
@@ -99,6 +96,10 @@ class ConsumerTimeouts:
 
     def _time_out(self, subscription: Subscription, timeout_ms: i64) -> None:
         session, queue = self._session, subscription.queue
+        if subscription.has_link_credit:
+            refusal = precondition_failed(f"a delivery was not settled within {timeout_ms} ms")
+            session.client.call_protocol(partial(session.sink.time_out, subscription, refusal))
+            return
         is_live = session.subscriptions.get(subscription.tag or "") is subscription
         if not (queue.options.quorum and is_live and session.can_cancel_on_timeout()):
             self._close_session(timeout_ms)
@@ -118,13 +119,7 @@ class ConsumerTimeouts:
         self.requeued_through = session.last_tag
         queue.unsubscribe(subscription)
         subscription.cancel_by_broker()
-        self._scheduler.spawn(self._visit_deliveries(partial(self._requeue, subscription)))
-
-    def _requeue(self, subscription: Subscription, index: i64) -> None:
-        unacked = self._session.unacked
-        entry = unacked.remove(index) if unacked.subscriptions[index] is subscription else None
-        if entry is not None:
-            subscription.settle(entry, REQUEUE_ON_CLOSE)
+        session.requeue_deliveries(subscription)
 
     def _close_session(self, timeout_ms: i64) -> None:
         session = self._session
@@ -133,20 +128,3 @@ class ConsumerTimeouts:
             f" Timeout value used: {timeout_ms} ms."
         )
         session.client.call_protocol(partial(session.sink.fail, refusal))
-
-    async def _visit_deliveries(self, visit: Callable[[i64], None]) -> None:
-        """Call `visit` with the index of each delivery that is unacknowledged, oldest first."""
-        session, unacked = self._session, self._session.unacked
-        last_tag = session.last_tag
-        start, end = unacked.start, unacked.index_after(last_tag)
-        while start < end:
-            stop = min(end, start + _DELIVERIES_PER_TURN)
-            visited_tag = unacked.tags[stop - 1]
-            for index in range(start, stop):
-                if unacked.entries[index] is not None:
-                    visit(index)
-            unacked.compact()
-            session.resume_consumers()
-            if stop < end:
-                await next_turn()
-            start, end = unacked.index_after(visited_tag), unacked.index_after(last_tag)

@@ -1,6 +1,7 @@
 """`Session`, what AMQP calls a channel: it starts consumers, gets messages and settles them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Final, cast, final
 
 from mypy_extensions import i64
@@ -179,6 +180,28 @@ class Session(BaseSession):
         else:
             return self.settle_through(tag, outcome)
         return None
+
+    def settle_between(self, first: i64, last: i64, outcome: i64, headers: bytes) -> Future | None:
+        """Settle whichever deliveries are unacknowledged from one tag to another.
+
+        Any `headers`, a field table, are merged into those of a message that is not acked. Later
+        requests must wait for the returned future.
+        """
+        start, end = self.unacked.index_after(first - 1), self.unacked.index_after(last)
+        if end - start <= _SETTLEMENTS_PER_TURN and not len(headers):
+            self._settle_range(start, end, outcome)
+            return None
+        settle = partial(self._settle_at, outcome, headers)
+        self._settling = self.context.scheduler.spawn(self.visit_deliveries(settle, first, last))
+        return None if self._settling.done else self._settling
+
+    def _settle_at(self, outcome: i64, headers: bytes, index: i64) -> None:
+        subscription, entry = self.unacked.subscriptions[index], self.unacked.remove(index)
+        assert entry is not None
+        if len(headers):
+            subscription.modify(entry, outcome, headers)
+        else:
+            subscription.settle(entry, outcome)
 
     def settle_through(self, tag: i64, outcome: i64) -> Future:
         """Settle every delivery up to `tag`, bypassing any open transaction."""

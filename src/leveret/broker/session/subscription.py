@@ -2,12 +2,14 @@
 
 A consumer's credit is the least of what its socket, its own prefetch, its session's shared prefetch
 and the broker's limit on unacknowledged messages allow. A consumer that finds no credit joins the
-waitlist of the limit that stopped it, and is resumed from there.
+waitlist of the limit that stopped it, and is resumed from there. In AMQP 1.0, link credit
+and the session's window take the place of the prefetch.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import partial
 from typing import Final, final
 
@@ -36,6 +38,7 @@ REQUEUE_AS_FAILURE: Final = 4  # By `basic.reject`, which RabbitMQ counts as a f
 CONSUMER_ARGUMENT_BYTES_MAX: Final = 2048
 
 _RESUMES_PER_TURN: Final = 8192
+_VISITS_PER_TURN: Final = 8192
 
 # Compiled code reads these faster than the members of an enum.
 _NACK: Final = RequeueCause.NACK
@@ -75,6 +78,13 @@ class DeliverySink(ABC):
         """Return whether the client is told of a cancelled consumer, and can then go on."""
         return False
 
+    def on_single_active_changed(self, subscription: Subscription) -> None:  # noqa: B027
+        """Tell the client of a consumer with link credit that `is_single_active` has changed."""
+
+    def time_out(self, subscription: Subscription, refusal: RefusalError) -> None:
+        """End a consumer with link credit, which has left a delivery unsettled for too long."""
+        self.fail(refusal)
+
     @abstractmethod
     def fail(self, refusal: RefusalError) -> None:
         """Close the session, for a cause other than its latest request."""
@@ -95,6 +105,8 @@ class BaseSession(ClientSession):
         self.last_tag: i64 = 0
         self.prefetch: i64 = 0  # For each consumer that starts from now on. 0 is no limit.
         self.shared_prefetch: i64 = 0  # For all consumers together.
+        self.uses_link_credit = False  # If so, its consumers start with none.
+        self.window: Throttle | None = None  # Holds back its consumers with link credit.
         self.consumer_unacked: i64 = 0  # This leaves out the deliveries of `get`s.
         self.unacked_budget = self.context.unacked_budget  # Shared by all sessions.
         self.throttle: Throttle | None = None  # Set if the sink is a link to another node.
@@ -154,6 +166,8 @@ class BaseSession(ClientSession):
         self._awaiting_acks.remove(subscription)
         self.client.awaiting_socket.remove(subscription)
         self._awaiting_budget.remove(subscription)
+        if self.window is not None:
+            self.window.waiting.remove(subscription)
         if subscription.is_timed and not subscription.unacked:
             self.stop_timeout(subscription)
 
@@ -173,6 +187,39 @@ class BaseSession(ClientSession):
         budget = self.unacked_budget
         if budget.has_room(budget.limit >> 4):
             self._awaiting_budget.release()
+
+    async def visit_deliveries(self, visit: Callable[[i64], None], first: i64, last: i64) -> None:
+        """Call `visit` with the index of each unacknowledged delivery from one tag to another."""
+        unacked = self.unacked
+        start, end = unacked.index_after(first - 1), unacked.index_after(last)
+        while start < end:
+            stop = min(end, start + _VISITS_PER_TURN)
+            visited_tag = unacked.tags[stop - 1]
+            for index in range(start, stop):
+                if unacked.entries[index] is not None:
+                    visit(index)
+            unacked.compact()
+            self.resume_consumers()
+            if stop < end:
+                await next_turn()
+            start, end = unacked.index_after(visited_tag), unacked.index_after(last)
+
+    def requeue_deliveries(self, subscription: Subscription) -> Future:
+        """Requeue all that a cancelled consumer has not settled."""
+        if not subscription.unacked:
+            return Future(done=True)
+        requeue = partial(self._requeue_if_given_to, subscription)
+        return self.context.scheduler.spawn(self.visit_deliveries(requeue, 1, self.last_tag))
+
+    def _requeue_if_given_to(self, subscription: Subscription, index: i64) -> None:
+        if self.unacked.subscriptions[index] is subscription:
+            entry = self.unacked.remove(index)
+            assert entry is not None
+            subscription.settle(entry, REQUEUE_ON_CLOSE)
+
+    def remote_consumers_closed(self) -> Future | None:
+        """Return the future of other nodes taking back what its ended consumers had."""
+        return self._remote_consumers_closed
 
     def recheck_consumers(self) -> None:
         try:
@@ -228,6 +275,8 @@ class Subscription(Consumer):
         super().__init__(parsed.integer("x-priority") or 0, exclusive)
         self.queue = queue
         self.defers_delivery_count = session.throttle is not None
+        self.has_link_credit = session.uses_link_credit
+        self.is_single_active: bool | None = None  # None unless its queue has a single active one.
         self.session = session
         self.tag = tag
         self.encoded_tag = b""  # The protocol's own encoding of what starts each delivery.
@@ -255,6 +304,23 @@ class Subscription(Consumer):
             return 0
         return self._prefetch_credit()
 
+    def set_link_credit(self, count: i64) -> None:
+        """Let the consumer be given that many more messages, whatever it was granted before."""
+        self.has_link_credit, self.link_credit = True, count
+        if count > 0:
+            self.resume()
+        else:
+            self.end_drain()
+        if self.remote_consumer is not None:
+            self.remote_consumer.on_prefetch_changed()
+
+    def set_single_active(self, is_active: bool) -> None:
+        if self.is_single_active is not is_active:
+            self.is_single_active = is_active
+            if self.has_link_credit:
+                notify = partial(self.session.sink.on_single_active_changed, self)
+                self.session.client.call_protocol(notify)
+
     def spare_bytes(self) -> i64:
         spare: i64 = 0
         try:
@@ -270,6 +336,7 @@ class Subscription(Consumer):
             undelivered = self.queue.consumers.undelivered
             redelivered = undelivered.is_redelivery(entry, is_flagged=redelivered)
         session.last_tag += 1
+        self.link_credit -= 1
         self.position, self.deadline_ms = entry.position, entry.deadline_ms
         self.needs_ack = not self.auto_ack
         try:
@@ -322,8 +389,30 @@ class Subscription(Consumer):
         elif outcome == REJECT:
             self.queue.reject(entry)
         else:
+            if self.has_link_credit:
+                self._count_if_failed(entry, outcome)
             self.queue.requeue(entry, requeue_cause(outcome))
         self.return_credit(entry)
+
+    def modify(self, entry: QueueEntry, outcome: i64, headers: bytes) -> None:
+        """Reject or requeue a delivery as `settle` does, and merge a table into its headers."""
+        if entry.is_stale() or self.queue.deleted:
+            self.settle(entry, outcome)
+            return
+        if self.remote_consumer is not None:
+            self.remote_consumer.modify(entry, outcome, headers)
+        elif outcome == REJECT:
+            self.queue.backend.modify(entry, None, headers)
+        else:
+            self._count_if_failed(entry, outcome)
+            self.queue.backend.modify(entry, requeue_cause(outcome), headers)
+        self.return_credit(entry)
+
+    def _count_if_failed(self, entry: QueueEntry, outcome: i64) -> None:
+        """Count a failed delivery for AMQP 1.0's `delivery-count`, as RabbitMQ would."""
+        is_abandoned = outcome == REQUEUE_ON_CLOSE and self.queue.options.quorum
+        if outcome == REQUEUE_AS_FAILURE or is_abandoned:
+            self.queue.backend.count_failure(entry)
 
     def return_credit(self, entry: QueueEntry) -> None:
         """Stop counting a delivery against the prefetch limits."""
@@ -345,7 +434,23 @@ class Subscription(Consumer):
         self.longest_wait_ms = max(now_ms - self.waiting_since_ms, longest_ms * 15 >> 4)
         self.waiting_since_ms = now_ms
 
+    def _usable_link_credit(self) -> i64:
+        credit, window = self.link_credit, self.session.window
+        if credit > 0 and window is not None and window.is_closed:
+            window.waiting.add(self)
+            return 0
+        if credit > 0 and not self.auto_ack:
+            credit = min(credit, self.session.shared_credit(self))
+        if credit > 0:
+            return credit
+        throttle = self.session.throttle
+        if throttle is None or not throttle.is_closed or self.link_credit <= 0:
+            self.end_drain()  # Only the client can end this wait, and it may be waiting too.
+        return 0
+
     def _prefetch_credit(self) -> i64:
+        if self.has_link_credit:
+            return self._usable_link_credit()
         if self.auto_ack:
             return UNLIMITED
         if not self.prefetch:

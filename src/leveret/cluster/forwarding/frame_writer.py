@@ -83,6 +83,10 @@ class FrameWriter:
         """Return whether the peer sends and reads delivery reports. Release 0.1 does not."""
         return self.peer_revision >= frames.REVISION_WITH_REPORTS
 
+    def peer_has_link_credit(self) -> bool:
+        """Return whether the peer knows of consumers with link credit. Release 0.1 does not."""
+        return self.peer_revision >= frames.REVISION_WITH_LINK_CREDIT
+
     def throttle_if_behind(self) -> None:
         if self.output.unsent_bytes() > _STOP_DELIVERIES_BYTES:
             self.throttle.is_closed = True

@@ -29,8 +29,9 @@ HEADER_BYTES: Final = 29
 PAYLOAD_BYTES_MAX: Final = 16 << 20
 
 # Release 0.1 announces no revision, so it has revision 0, and must be sent no kind of report.
-REVISION: Final = 1
+REVISION: Final = 2
 REVISION_WITH_REPORTS: Final = 1  # DELIVERY_REPORT and DELIVERED_POSITION.
+REVISION_WITH_LINK_CREDIT: Final = 2  # LINK_CREDIT, SINGLE_ACTIVE, MODIFY and DRAIN.
 
 # Sent in either direction.
 _BODY_START: Final = 1
@@ -43,6 +44,7 @@ _CONFIRM: Final = 12
 _DELIVER: Final = 13
 _CONSUMER_CANCELLED: Final = 14
 _DELIVERED_POSITION: Final = 15
+_SINGLE_ACTIVE: Final = 16
 # Sent by the client side.
 _PUBLISH: Final = 20
 _CREDIT: Final = 21
@@ -50,6 +52,8 @@ _SETTLE: Final = 22
 _STAGE_PUBLISH: Final = 23
 _STAGE_SETTLE: Final = 24
 _DELIVERY_REPORT: Final = 25
+_LINK_CREDIT: Final = 26
+_MODIFY: Final = 27
 # Requests, which the client side sends and the server side answers.
 _COUNT: Final = 30
 _PURGE: Final = 31
@@ -62,6 +66,7 @@ _PAUSE: Final = 37
 _COMMIT: Final = 38
 _CHECK_LEADER: Final = 39
 _SYNC: Final = 40
+_DRAIN: Final = 41
 
 # Where one slot holds a number and either flags or an outcome, the number is above these bits.
 _LOW_BITS: Final = 8
@@ -173,6 +178,10 @@ def write_delivered_position(
     _write_header(out, _DELIVERED_POSITION, 0, queue_key, subqueue_key, position)
 
 
+def write_single_active(out: BytesWriter, consumer_id: i64, is_active: bool) -> None:
+    _write_header(out, _SINGLE_ACTIVE, 0, consumer_id, _flag(is_active, 1), 0)
+
+
 def write_publish(
     out: BytesWriter, queue_key: i64, batch_id: i64, fields: PublishFields, message: Message | None
 ) -> None:
@@ -200,6 +209,17 @@ def write_settle(
     out: BytesWriter, consumer_id: i64, first_tag: i64, count: i64, outcome: i64
 ) -> None:
     _write_header(out, _SETTLE, 0, consumer_id, first_tag, count << _LOW_BITS | outcome)
+
+
+def write_link_credit(out: BytesWriter, consumer_id: i64, last_tag: i64) -> None:
+    _write_header(out, _LINK_CREDIT, 0, consumer_id, last_tag, 0)
+
+
+def write_modify(
+    out: BytesWriter, consumer_id: i64, tag: i64, outcome: i64, headers: bytes
+) -> None:
+    _write_header(out, _MODIFY, len(headers), consumer_id, tag, outcome)
+    out.write(headers)
 
 
 def write_delivery_report(out: BytesWriter, consumer_id: i64, delivered_tag: i64) -> None:
@@ -269,6 +289,10 @@ def write_consume(
 
 def write_get(out: BytesWriter, request_id: i64, queue_key: i64, consumer_id: i64) -> None:
     _write_header(out, _GET, 0, request_id, queue_key, consumer_id)
+
+
+def write_drain(out: BytesWriter, request_id: i64, consumer_id: i64) -> None:
+    _write_header(out, _DRAIN, 0, request_id, consumer_id, 0)
 
 
 def write_pause(out: BytesWriter, request_id: i64, consumer_id: i64, delivered_tag: i64) -> None:
@@ -395,6 +419,12 @@ class FrameDecoder:
             server.on_credit(consumer_id=slot_1, credit_bytes=slot_2, prefetch=slot_3)
         elif kind == _DELIVERY_REPORT:
             server.on_delivery_report(consumer_id=slot_1, delivered_tag=slot_2)
+        elif kind == _LINK_CREDIT:
+            server.on_link_credit(consumer_id=slot_1, last_tag=slot_2)
+        elif kind == _MODIFY:
+            server.on_modify(consumer_id=slot_1, tag=slot_2, outcome=slot_3, headers=payload)
+        elif kind == _SINGLE_ACTIVE:
+            client.on_single_active(consumer_id=slot_1, is_active=slot_2 != 0)
         elif kind == _STAGE_SETTLE:
             tag, outcome = slot_3 >> _LOW_BITS, slot_3 & _LOW_MASK
             server.on_stage_settle(
@@ -444,6 +474,8 @@ class FrameDecoder:
             server.on_close(request_id, consumer_id=slot_2, delivered_tag=slot_3)
         elif kind == _PAUSE:
             server.on_pause(request_id, consumer_id=slot_2, delivered_tag=slot_3)
+        elif kind == _DRAIN:
+            server.on_drain(request_id, consumer_id=slot_2)
         elif kind == _COMMIT:
             server.on_commit(request_id, transaction_id=slot_2)
         elif kind == _CHECK_LEADER:

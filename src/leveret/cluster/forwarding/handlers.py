@@ -79,6 +79,10 @@ class ClientHandler(ABC):
         """The owner has cancelled a consumer, since its queue is deleted or has a new leader."""
 
     @abstractmethod
+    def on_single_active(self, consumer_id: i64, is_active: bool) -> None:
+        """A consumer with link credit has become the single active one, or is on standby."""
+
+    @abstractmethod
     def on_delivered_position(self, queue_key: i64, subqueue_key: i64, position: i64) -> None:
         """A leader that stops serving reports a subqueue's first undelivered position."""
 
@@ -100,6 +104,14 @@ class ServerHandler(ABC):
     @abstractmethod
     def on_settle(self, consumer_id: i64, first_tag: i64, count: i64, outcome: i64) -> None:
         """Ack, reject or requeue a run of deliveries."""
+
+    @abstractmethod
+    def on_link_credit(self, consumer_id: i64, last_tag: i64) -> None:
+        """Let a consumer be sent deliveries up to that tag, and no further."""
+
+    @abstractmethod
+    def on_modify(self, consumer_id: i64, tag: i64, outcome: i64, headers: bytes) -> None:
+        """Reject or requeue a delivery, and merge a field table into its headers."""
 
     @abstractmethod
     def on_delivery_report(self, consumer_id: i64, delivered_tag: i64) -> None:
@@ -153,6 +165,10 @@ class ServerHandler(ABC):
     @abstractmethod
     def on_get(self, request_id: i64, queue_key: i64, consumer_id: i64) -> None:
         """Deliver one message ahead of the reply, if the queue has one."""
+
+    @abstractmethod
+    def on_drain(self, request_id: i64, consumer_id: i64) -> None:
+        """Reply once a consumer has been sent all that it can have now, with the count left."""
 
     @abstractmethod
     def on_pause(self, request_id: i64, consumer_id: i64, delivered_tag: i64) -> None:

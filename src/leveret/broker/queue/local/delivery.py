@@ -11,13 +11,12 @@ from leveret.broker.queue.local.feature_host import FeatureHost
 from leveret.broker.queue.publishing import PublishOutcome
 from leveret.message.headers import DELIVERY_LIMIT, EXPIRED
 from leveret.message.lookup import with_header
-from leveret.message.message import Message
+from leveret.message.message import DELIVERY_COUNT, Message
 from leveret.storage.entry import QueueEntry
 
 WORK_PER_PUBLISH_MAX: Final = 4096  # The most that one publish does on the spot to make room.
 
 _PACED_BYTES_PER_MS: Final = 128 << 10  # Lets a socket catch up with large messages.
-_DELIVERY_COUNT: Final = b"\x10x-delivery-count"
 _ACQUIRED_COUNT: Final = b"\x10x-acquired-count"  # RabbitMQ 4.3's name for the same number.
 
 
@@ -106,11 +105,13 @@ def deliver(local: FeatureHost, entry: QueueEntry, consumer: Consumer, *, is_get
     if options.counts_deliveries:
         is_limited = options.quorum or options.delivery_limit is not None
         if options.backoff is not None or (is_limited and (entry.deliveries > 0 or is_get)):
-            message = _with_count(message, _DELIVERY_COUNT, entry.delivery_count())
+            message = _with_count(message, DELIVERY_COUNT, entry.delivery_count())
         if entry.deliveries > 0 and options.quorum:
             message = _with_count(message, _ACQUIRED_COUNT, entry.delivery_count())
         if not consumer.defers_delivery_count:
             subqueue.count_delivery(entry)
+    if redelivered and consumer.has_link_credit:  # AMQP 1.0 counts only the failed deliveries.
+        message = _with_count(message, DELIVERY_COUNT, entry.failure_count())
     consumer.deliver(entry, message, redelivered)
 
 

@@ -10,6 +10,7 @@ from mypy_extensions import i32, i64
 
 from leveret.broker.discards import QUEUE_DELETED
 from leveret.broker.queue.backend import QueueBackend, RequeueCause
+from leveret.broker.queue.due_times import take_retry_time
 from leveret.broker.queue.feature import NO_FEATURES, Feature, FeatureSet
 from leveret.broker.queue.features.auto_delete import AutoDelete, AutoDeleteContext
 from leveret.broker.queue.features.deferred_drops import DeferredDrops
@@ -24,13 +25,15 @@ from leveret.broker.queue.loops import LoopWatch
 from leveret.broker.queue.moves.dead_letterer import (
     RETRY,
     TO_THE_BACK,
+    TO_THE_FRONT,
     DeadLetterContext,
     DeadLetterer,
 )
 from leveret.broker.queue.moves.mover import Mover
 from leveret.broker.queue.queue import Queue
 from leveret.message.headers import DELIVERY_LIMIT, REJECTED
-from leveret.message.message import NO_PRIORITY, NO_TTL, Message
+from leveret.message.message import DELIVER_AT, NO_PRIORITY, NO_TTL, Message
+from leveret.message.table import split_table
 from leveret.runtime.scheduler import NEVER
 from leveret.storage.entry import QueueEntry
 from leveret.storage.queue.backlog import Backlog
@@ -186,6 +189,24 @@ class FeatureHost(
         else:
             self.open_dead_letterer().add(entry, reason)
 
+    def modify(self, entry: QueueEntry, cause: RequeueCause | None, headers: bytes) -> None:
+        reason = REJECTED
+        if cause is not None:
+            is_delayed = DELIVER_AT[1:].decode() in split_table(headers)
+            reason = self.requeue_move_reason(entry, cause) or TO_THE_FRONT
+            if is_delayed and reason != DELIVERY_LIMIT:
+                reason = RETRY
+            self.count_requeue(entry, cause)
+        if reason == REJECTED and not self.options.has_dead_letter_target(reason):
+            self.reject(entry)
+        else:
+            self.open_dead_letterer().add_modified(entry, reason, headers)
+
+    def count_failure(self, entry: QueueEntry) -> None:
+        # Release 0.1 would read a stored failure as millions of deliveries.
+        if self.options.failure_limit is None and not self.scheduler.peer_clocks.may_be_outdated():
+            entry.subqueue.count_failure(entry)
+
     def requeue_move_reason(self, entry: QueueEntry, cause: RequeueCause) -> str | None:
         """Return why a requeue would move a message, or None if it would put it back."""
         options = self.options
@@ -245,12 +266,16 @@ class FeatureHost(
         if reason == RETRY:
             backoff = self.options.backoff
             wait_ms = i64(0) if backoff is None else backoff.wait_ms(entry.delivery_count())
+            message, wait_ms = take_retry_time(message, wait_ms, self.scheduler)
             # If a policy has only just asked for retries, its delivery has not been counted.
             deliveries = max(entry.deliveries, i32(1))
             new = self.open_delays().add_retry(message, self.scheduler.now_ms + wait_ms, deliveries)
         else:
             message.scan()  # A message that was read back from disk has not been scanned.
             subqueue, durable = self.subqueue_for(message), self.queue.persists(message)
+            if reason == TO_THE_FRONT:
+                subqueue = self.open_order().subqueue_for_due_retry(message)
+                subqueue.delivered_until = subqueue.next_position + 1
             new = subqueue.push(
                 message, entry.deadline_ms, durable=durable, deliveries=entry.deliveries
             )

@@ -292,6 +292,24 @@ class LocalQueue(FeatureHost):
         await taken.wait()
         return None
 
+    async def drain(self, consumer: Consumer) -> int | None:
+        await consumer.until_drained()
+        return int(self.backlog.ready) if self.queue.backend is self else None
+
+    def _has_more_for(self, consumer: Consumer) -> bool:
+        """Return whether the dispatch that has just ended may have left a consumer a message."""
+        if self.wait_for_requeues() is not None or not holds_leader_lease(self.backlog):
+            return True
+        if not self.backlog.ready:
+            return False
+        return not consumer.credit() or not self._are_all_groups_busy()
+
+    def _are_all_groups_busy(self) -> bool:
+        """Return whether that is why the last attempt to take a ready message has failed."""
+        selector = self.features.selector
+        is_search_over = selector is not None and not selector.is_searching
+        return is_search_over and self.has_room_for_moves(for_consumer=True)
+
     def take(self) -> QueueEntry | Future | None:
         """Take the next message without delivering it. It must be removed or put back.
 
@@ -310,9 +328,7 @@ class LocalQueue(FeatureHost):
         requeues = self.wait_for_requeues()
         if requeues is not None or not self.backlog.ready:
             return requeues
-        selector = self.features.selector
-        are_all_groups_busy = selector is not None and not selector.is_searching
-        if are_all_groups_busy and self.has_room_for_moves(for_consumer=True):
+        if self._are_all_groups_busy():
             return None
         self.mark_changed()
         return self.backlog.next_progress()
@@ -333,6 +349,10 @@ class LocalQueue(FeatureHost):
             work += feature.after_delivery()
         if work >= work_max:
             self.mark_changed()
+        elif self.queue.consumers.draining is not None:
+            for consumer in list(self.queue.consumers.draining):
+                if not self._has_more_for(consumer):
+                    consumer.end_drain()
         if work and len(features):
             self.backlog.wake_readers()
         return work

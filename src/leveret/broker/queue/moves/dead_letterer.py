@@ -14,6 +14,7 @@ from leveret.broker.queue.feature import Feature
 from leveret.broker.queue.loops import LoopWatch
 from leveret.broker.queue.moves.backpressure import Backpressure
 from leveret.broker.queue.moves.context import MoveContext
+from leveret.broker.queue.moves.modified import with_modified_headers
 from leveret.broker.queue.moves.mover import Mover
 from leveret.broker.queue.moves.outbox import work_of_moving
 from leveret.message.headers import DELIVERY_LIMIT, has_deaths, make_dead_letter
@@ -22,10 +23,12 @@ from leveret.storage.entry import QueueEntry
 
 # The reasons for a move within the queue. Any other reason is one for dead-lettering.
 TO_THE_BACK: Final = "requeued"
+TO_THE_FRONT: Final = "modified"  # A message that has changed cannot keep its entry.
 RETRY: Final = "retry"
 
 _PENDING_MAX: Final = 8192  # The queue stops delivering and dropping while this many moves wait.
 _PENDING_ON_A_FULL_DISK_MAX: Final = 1 << 19
+_ADDED_BYTES_MAX: Final = 8 << 20  # Likewise, of the headers that modified messages wait for.
 _FETCH_COUNT: Final = 16384
 _FETCH_BYTES: Final = 4 << 20
 _WORK_PER_REQUEUE: Final = 2
@@ -43,7 +46,7 @@ class DeadLetterContext(MoveContext):
 
     @abstractmethod
     def enqueue_again(self, entry: QueueEntry, message: Message, reason: str) -> None:
-        """Replace a taken entry by one at the back of the queue, or one that awaits a retry."""
+        """Replace a taken entry by one at either end of the queue, or one that awaits a retry."""
 
     @abstractmethod
     def open_mover(self) -> Mover: ...
@@ -54,7 +57,7 @@ class DeadLetterContext(MoveContext):
 
 
 def _is_requeue(reason: str) -> bool:
-    return reason in (TO_THE_BACK, RETRY)
+    return reason in (TO_THE_BACK, TO_THE_FRONT, RETRY)
 
 
 @final
@@ -68,6 +71,8 @@ class DeadLetterer(Feature):
         self._space = queue.broker.store.space
         self._entries: list[QueueEntry] = []
         self._reasons: list[str] = []
+        self._added_headers: dict[QueueEntry, bytes] = {}  # For the modified among them.
+        self._added_bytes: i64 = 0
         self._next: i64 = 0  # The index of the first move that has not been made.
         # The pending moves that end in this queue again, and so still count as its messages.
         self.requeuing: i64 = 0
@@ -82,6 +87,8 @@ class DeadLetterer(Feature):
 
         While the disk is full, consumers must still get past the messages that have to move.
         """
+        if self._added_bytes > _ADDED_BYTES_MAX:
+            return False
         needs_extra_room = for_consumer and self._space.is_critical
         return self.pending() < (_PENDING_ON_A_FULL_DISK_MAX if needs_extra_room else _PENDING_MAX)
 
@@ -98,6 +105,13 @@ class DeadLetterer(Feature):
             self.requeuing += 1
             self.requeuing_bytes += i64(entry.size)
         self._queue.mark_changed()
+
+    def add_modified(self, entry: QueueEntry, reason: str, headers: bytes) -> None:
+        """Move a taken message as `add` does, and merge a field table into its headers."""
+        if not entry.is_stale():
+            self._added_headers[entry] = headers
+            self._added_bytes += len(headers)
+            self.add(entry, reason)
 
     def move_now(self, entry: QueueEntry, message: Message, reason: str) -> None:
         """Requeue, dead-letter, park or discard a taken message that is in memory."""
@@ -143,6 +157,10 @@ class DeadLetterer(Feature):
                 break
             reason = self._reasons[self._next]
             self._next += 1
+            if self._added_bytes and entry in self._added_headers:
+                headers = self._added_headers.pop(entry)
+                self._added_bytes -= len(headers)
+                message = with_modified_headers(message, headers)
             if _is_requeue(reason):
                 self.requeuing -= 1
                 self.requeuing_bytes -= i64(entry.size)

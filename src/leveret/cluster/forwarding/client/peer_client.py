@@ -35,6 +35,9 @@ class ConsumerFrameHandler(BaseRemoteConsumer):
         """React to the owner's cancelling of the consumer."""
 
     @abstractmethod
+    def on_single_active(self, is_active: bool) -> None: ...
+
+    @abstractmethod
     def on_link_lost(self) -> None:
         """End the consumer. The owner requeues its unacked deliveries, so acks mean nothing."""
 
@@ -206,6 +209,11 @@ class PeerClient(ClientHandler):
         consumer = self._consumers.get(consumer_id)
         if consumer is not None:
             consumer.on_cancelled()
+
+    def on_single_active(self, consumer_id: i64, is_active: bool) -> None:
+        consumer = self._consumers.get(consumer_id)
+        if consumer is not None:
+            consumer.on_single_active(is_active)
 
     def report_at_end_of_turn(self, consumer: ConsumerFrameHandler) -> None:
         """Have a consumer report its deliveries at the end of this turn."""

@@ -6,7 +6,7 @@ queue then looks for the next leader, and the operation returns None so that it 
 
 from collections.abc import Callable
 from functools import partial
-from typing import final
+from typing import Final, final
 
 from librt.strings import BytesWriter
 from mypy_extensions import i64
@@ -34,6 +34,8 @@ from leveret.runtime.future import Future
 from leveret.storage.bodies import BodyFiles
 from leveret.storage.queue.backlog import Backlog
 from leveret.storage.subqueue_keys import MAIN_SUBQUEUE
+
+_DRAIN_RETRY_MS: Final = 10
 
 
 @final
@@ -277,6 +279,16 @@ class QueueProxy(QueueBackend):
             return remote.deliver_fetched(consumer)
         finally:
             remote.end_get()
+
+    async def drain(self, consumer: Consumer) -> int | None:
+        assert isinstance(consumer, Subscription)
+        if await self._has_waited_for_owner():
+            return None
+        remote = consumer.remote_consumer
+        available = await remote.drain() if isinstance(remote, RemoteConsumer) else None
+        if available is None:
+            await self._queue.scheduler.sleep(_DRAIN_RETRY_MS)
+        return available
 
     def update(self, work_max: i64) -> i64:
         if self._queue.backend is not self:

@@ -5,7 +5,8 @@ auto-ack consumer. So what is in flight when a consumer goes away is not lost.
 
 A delivery for which the client has no room waits in an inbox. The consumer pauses, and gives its
 inbox back to the owner for other consumers, if the client's inboxes are over their limit or the
-client has stopped reading.
+client has stopped reading. It does so too when link credit is taken back, since the owner may have
+used that already.
 """
 
 from collections.abc import Callable
@@ -25,7 +26,7 @@ from leveret.cluster.forwarding.client.inbox import CreditWindow, Inbox
 from leveret.cluster.forwarding.client.peer_client import ConsumerFrameHandler, PeerClient
 from leveret.cluster.forwarding.handlers import Reply
 from leveret.message.message import Message
-from leveret.runtime.future import Future
+from leveret.runtime.future import Future, next_turn
 from leveret.runtime.scheduler import Timer
 from leveret.storage.bodies import BodyFiles
 from leveret.storage.entry import QueueEntry
@@ -69,6 +70,9 @@ class RemoteConsumer(ConsumerFrameHandler):
         self._unsettled: i64 = 0
         self._last_sync: Future | None = None  # Covers all its acks, once the leader has changed.
         self._sent_prefetch: i64 = 0
+        self._sent_last_tag: i64 = -1  # The owner has link credit up to this tag.
+        self._pause_count: i64 = 0
+        self._progress: Future | None = None  # What a drain waits for while the client is behind.
         self._is_report_due = False
         self._stall_timer: Timer | None = None  # Made when a delivery first has to wait.
         self._last_progress_ms: i64 = 0
@@ -95,6 +99,7 @@ class RemoteConsumer(ConsumerFrameHandler):
         self._pending_requests -= 1
         self._subscription, subscription.remote_consumer = subscription, self
         self._pause = Future(done=True)
+        self._send_link_credit(subscription)
         self.deliver_waiting()
 
     def request_get(self) -> Future[Reply]:
@@ -138,6 +143,8 @@ class RemoteConsumer(ConsumerFrameHandler):
             inbox.add(message, deadline_ms, redelivered)
         elif not inbox.deliveries and subscription.credit():
             self._deliver(subscription, message, deadline_ms, redelivered)
+        elif _exceeds_link_credit(subscription, len(inbox.deliveries) + 1):
+            self._pause_until(Future(done=True))
         elif 0 < self.session.shared_prefetch <= self.session.consumer_unacked:
             self._pause_until(Future(done=True))  # Other consumers have used the shared prefetch.
         elif inbox.is_over_limit():
@@ -159,7 +166,9 @@ class RemoteConsumer(ConsumerFrameHandler):
             self.on_prefetch_changed()
         elif self._pause.done and subscription.credit():
             self._pause = None
+            self._send_link_credit(subscription)
             self._send_credit(self._window.open())
+        self._note_progress()
         return self._delivered_tag - tag_before
 
     def report_deliveries(self) -> None:
@@ -174,6 +183,55 @@ class RemoteConsumer(ConsumerFrameHandler):
             self._writer.settle(self.id, entry.position, outcome)
         if not self._unsettled and self._subscription is None:
             self._close_if_idle()
+
+    def modify(self, entry: QueueEntry, outcome: i64, headers: bytes) -> None:
+        if self.ended or not self._writer.peer_has_link_credit():
+            self.settle(entry, outcome)
+            return
+        frames.write_modify(self._writer.begin(), self.id, entry.position, outcome, headers)
+        self.settle(entry, REQUEUE_ON_CLOSE)  # This sends nothing more.
+
+    async def drain(self) -> int | None:
+        """Wait until the client has all that the owner has for it now, or has no link credit.
+
+        Return how many messages the owner has left, or None if the call must be repeated.
+        """
+        await self._until_caught_up()
+        subscription, pause_count = self._subscription, self._pause_count
+        if subscription is None or self.ended:
+            return None
+        request_id = self.peer.new_id()
+        if self._writer.peer_has_link_credit() and self._pause is None:
+            frames.write_drain(self._writer.begin(), request_id, self.id)
+        else:  # The owner delivers what it has in memory before it answers any request.
+            frames.write_count(self._writer.begin(), request_id, self._queue_key)
+        request = self.peer.reply_to(request_id)
+        await request.wait()
+        await self._until_caught_up()
+        is_interrupted = self._is_cancelled or pause_count != self._pause_count
+        return None if request.error is not None or is_interrupted else int(request.result().value)
+
+    async def _until_caught_up(self) -> None:
+        """Wait while link credit is unused because of this node: its inbox, or a pause."""
+        while (
+            self._subscription is not None
+            and not self._is_cancelled
+            and self._subscription.link_credit > 0
+            and (self._pause is not None or self._inbox.deliveries)
+        ):
+            if self._progress is None:
+                self._progress = Future()
+            await self._progress
+            await next_turn()
+
+    def _note_progress(self) -> None:
+        if self._progress is not None:
+            progress, self._progress = self._progress, None
+            progress.resolve()
+
+    def on_single_active(self, is_active: bool) -> None:
+        if self._subscription is not None:
+            self._subscription.set_single_active(is_active)
 
     def sync(self) -> Future:
         if self._last_sync is not None:
@@ -214,10 +272,22 @@ class RemoteConsumer(ConsumerFrameHandler):
 
     def on_prefetch_changed(self) -> None:
         subscription = self._subscription
+        self._note_progress()
         if subscription is None or self._pause is not None:
             return
+        if _exceeds_link_credit(subscription, len(self._inbox.deliveries)):
+            self._pause_until(Future(done=True))
+            return
+        self._send_link_credit(subscription)
         if self._sent_prefetch != self._prefetch_at_owner(subscription):
             self._send_credit(0)
+
+    def _send_link_credit(self, subscription: Subscription) -> None:
+        if subscription.has_link_credit and self._writer.peer_has_link_credit():
+            last_tag = self._delivered_tag + subscription.link_credit
+            if last_tag != self._sent_last_tag:
+                self._sent_last_tag = last_tag
+                frames.write_link_credit(self._writer.begin(), self.id, last_tag)
 
     def _send_credit(self, credit_bytes: i64) -> None:
         assert self._subscription is not None
@@ -226,6 +296,8 @@ class RemoteConsumer(ConsumerFrameHandler):
 
     def _prefetch_at_owner(self, subscription: Subscription) -> i64:
         """Return the prefetch count, less the unacked deliveries from an earlier leader."""
+        if subscription.has_link_credit and not self._writer.peer_has_link_credit():
+            return max(self._unsettled + subscription.link_credit, i64(1))  # The nearest it has.
         own, shared = subscription.prefetch, self.session.shared_prefetch
         if subscription.auto_ack or not own + shared:
             return 0
@@ -235,6 +307,7 @@ class RemoteConsumer(ConsumerFrameHandler):
     def _pause_until(self, earliest: Future) -> None:
         """Give the inbox back to the owner, and grant no more credit before `earliest`."""
         self._inbox.clear()
+        self._pause_count += 1
         request_id = self.peer.new_id()
         frames.write_pause(self._writer.begin(), request_id, self.id, self._delivered_tag)
         paused = self.peer.reply_to(request_id)
@@ -334,6 +407,11 @@ class RemoteConsumer(ConsumerFrameHandler):
             self._stall_timer.close()
         self._window.shrink()
         self._inbox.clear()
+        self._note_progress()
+
+
+def _exceeds_link_credit(subscription: Subscription, count: i64) -> bool:
+    return subscription.has_link_credit and count > subscription.link_credit
 
 
 def _when_answered(request: Future[Reply]) -> Future:

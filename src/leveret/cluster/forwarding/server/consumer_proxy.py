@@ -57,6 +57,11 @@ class LinkSink(DeliverySink):
     def on_consumer_cancelled(self, subscription: Subscription) -> None:
         frames.write_consumer_cancelled(self._writer.begin(), self._consumer_id)
 
+    def on_single_active_changed(self, subscription: Subscription) -> None:
+        is_active = subscription.is_single_active
+        if is_active is not None:
+            frames.write_single_active(self._writer.begin(), self._consumer_id, is_active)
+
     def fail(self, refusal: RefusalError) -> None:
         """Do nothing: the consumer's own node enforces its timeout and its permissions."""
 
@@ -100,6 +105,24 @@ class ConsumerProxy:
             self.session.set_prefetch(prefetch, for_live_consumers=True)
         self._client.set_writable(self._sink.credit_bytes > 0)
 
+    def set_link_credit(self, last_tag: i64) -> None:
+        for consumer in self.session.subscriptions.values():
+            if not consumer.has_link_credit:
+                self._sink.on_single_active_changed(consumer)
+            consumer.set_link_credit(max(last_tag - self.session.last_tag, i64(0)))
+
+    async def drain(self) -> int:
+        """Deliver all that the consumer can have now, and return how many messages are left."""
+        consumer = self.session.subscriptions.get(_CONSUMER_TAG)
+        available = None if consumer is None else await self._queue.backend.drain(consumer)
+        if available is None:
+            raise not_found(f"no {self._queue.description()}")
+        return available
+
+    def modify(self, tag: i64, outcome: i64, headers: bytes) -> None:
+        self.mark_delivered(tag)
+        self.session.settle_between(tag, tag, outcome, headers)
+
     def settle(self, first_tag: i64, count: i64, outcome: i64) -> None:
         session, unacked = self.session, self.session.unacked
         last_tag = first_tag + count - 1
@@ -135,6 +158,8 @@ class ConsumerProxy:
         """Take back the credit, and the deliveries after a tag. Return the last tag used."""
         self.stop_deliveries()
         self._sink.credit_bytes = 0
+        for consumer in self.session.subscriptions.values():
+            consumer.end_drain()
         self._take_back(delivered_tag, may_have_arrived=False)
         return self.session.last_tag
 

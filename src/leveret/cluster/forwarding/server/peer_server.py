@@ -79,6 +79,19 @@ class PeerServer(ServerHandler):
         if proxy is not None:
             proxy.settle(first_tag, count, outcome)
 
+    def on_link_credit(self, consumer_id: i64, last_tag: i64) -> None:
+        proxy = self._consumers.get(consumer_id)
+        if proxy is not None:
+            proxy.set_link_credit(last_tag)
+
+    def on_modify(self, consumer_id: i64, tag: i64, outcome: i64, headers: bytes) -> None:
+        proxy = self._consumers.get(consumer_id)
+        if proxy is not None:
+            proxy.modify(tag, outcome, headers)
+
+    def on_drain(self, request_id: i64, consumer_id: i64) -> None:
+        self._serve(request_id, self._drain(consumer_id))
+
     def on_delivery_report(self, consumer_id: i64, delivered_tag: i64) -> None:
         proxy = self._consumers.get(consumer_id)
         if proxy is not None:
@@ -107,6 +120,12 @@ class PeerServer(ServerHandler):
     async def _get(self, queue_key: i64, consumer_id: i64) -> Reply:
         await self._open_consumer(queue_key, consumer_id).get()
         return Reply()
+
+    async def _drain(self, consumer_id: i64) -> Reply:
+        proxy = self._consumers.get(consumer_id)
+        if proxy is None:
+            raise not_found("the consumer has ended")
+        return Reply(await proxy.drain())
 
     def _open_consumer(self, queue_key: i64, consumer_id: i64) -> ConsumerProxy:
         """Return a consumer's proxy. It is made before any wait, so that a CLOSE can find it."""
