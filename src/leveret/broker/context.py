@@ -3,6 +3,7 @@
 from base64 import urlsafe_b64encode
 from collections import defaultdict
 from random import Random
+from typing import Final
 
 from mypy_extensions import i64
 
@@ -11,6 +12,7 @@ from leveret.broker.counts import Churn, ProtocolCounts
 from leveret.broker.discards import Discards
 from leveret.broker.events.event import Events
 from leveret.broker.flow_control import FlowControl
+from leveret.broker.held_buffers import HeldBuffers
 from leveret.broker.limits import BrokerLimits, Budget
 from leveret.broker.plugin_state import PluginState
 from leveret.broker.record_store import RecordStore
@@ -18,6 +20,8 @@ from leveret.broker.stamper import Stamper
 from leveret.runtime.rate_limited_log import RateLimitedLog
 from leveret.runtime.scheduler import Scheduler
 from leveret.storage.store import Store
+
+_HELD_CHUNK_BYTES_MAX: Final = 32 << 20
 
 
 class BrokerContext:
@@ -48,6 +52,7 @@ class BrokerContext:
         self.group_index_budget = Budget(limits.group_index_bytes)
         self.partial_body_budget = Budget(limits.partial_body_bytes)
         self.output_budget = Budget(limits.unsent_bytes)
+        self.held_chunks = HeldBuffers(_HELD_CHUNK_BYTES_MAX)
 
         self.events = Events()
         self.discards = Discards(None)

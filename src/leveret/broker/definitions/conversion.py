@@ -50,10 +50,12 @@ def require_convertible(queue: Queue, *, may_change_policy: bool) -> None:
     """Refuse to convert a queue that cannot be a quorum queue, or that would change its policy."""
     require_replicable(queue, "convert")
     subject = f"cannot convert {queue.description()}"
+    if queue.stream is not None:
+        raise precondition_failed(f"{subject}: it is a stream")
     if queue.auto_delete:
         raise precondition_failed(f"{subject}: a quorum queue cannot be auto-delete")
     before = {} if queue.policy is None else queue.policy.definition
-    after = vhost_of(queue).policies.definition_for(queue.name, is_quorum=True)
+    after = vhost_of(queue).policies.definition_for(queue.name, "quorum")
     changed = [
         key
         for key in QUEUE_KEYS

@@ -53,15 +53,18 @@ class QueueDeclaration:
         if fields.get("x-queue-type", b"") in _NO_TYPE:
             del fields["x-queue-type"]
             arguments = join_table(fields)
-        if default_type != "quorum" or not self.is_stored() or self.auto_delete:
+        if default_type == "classic" or not self.is_stored() or self.auto_delete:
             return arguments
-        if "x-queue-type" in fields or (existing is not None and not existing.options.quorum):
+        if default_type == "stream" and (self.is_server_named or self.name == PARKED_QUEUE):
             return arguments
-        return join_table(fields | {"x-queue-type": encode_value("quorum")})
+        is_other_type = existing is not None and existing.options.queue_type != default_type
+        if "x-queue-type" in fields or is_other_type:
+            return arguments
+        return join_table(fields | {"x-queue-type": encode_value(default_type)})
 
     def require_valid_flags(self, subject: str, options: QueueOptions) -> None:
-        """Refuse a quorum queue or a parking queue that could disappear with its messages."""
-        if not options.quorum and self.name != PARKED_QUEUE:
+        """Refuse a quorum queue, stream or parking queue that could vanish with its messages."""
+        if options.queue_type == "classic" and self.name != PARKED_QUEUE:
             return
         for property_name, field, is_present in (
             ("auto-delete", "auto_delete", self.auto_delete),
@@ -71,6 +74,8 @@ class QueueDeclaration:
             if is_present:
                 refusal = precondition_failed(f"invalid property '{property_name}' for {subject}")
                 raise refusal.because("must_be_durable").at(field)
+        if options.stream is not None and (self.is_server_named or self.name == PARKED_QUEUE):
+            raise precondition_failed(f"{subject} cannot be a stream: give it a name of your own")
 
     def require_equivalent(self, existing: Queue, arguments: bytes) -> None:
         """Refuse a redeclare that differs from the queue. `arguments` include the default type."""

@@ -21,6 +21,7 @@ from leveret.runtime.future import Future, next_turn
 
 _TARGETS_PER_TURN = 1024
 _MATCHES_MAX = 8
+_QUEUE_KINDS = {"classic": "classic_queues", "quorum": "quorum_queues", "stream": "streams"}
 
 
 def policy_matches(policy: Policy, target: Queue | Exchange) -> bool:
@@ -71,9 +72,9 @@ class Policies:
         self._unindex(self.by_name.pop((record.operator, record.name)))
         return self._schedule_reapply()
 
-    def definition_for(self, name: str, *, is_quorum: bool) -> dict[str, Any]:
+    def definition_for(self, name: str, queue_type: str) -> dict[str, Any]:
         """Return the keys that would apply to a queue that does not exist yet."""
-        effective = self._effective_policy_for(_queue_kind(is_quorum), name)
+        effective = self._effective_policy_for(_QUEUE_KINDS[queue_type], name)
         return {} if effective is None else effective.definition
 
     def preview(self, put: list[Policy], deleted: PolicyRecord | None) -> Policies:
@@ -188,9 +189,5 @@ class Policies:
                 began_ms = scheduler.now_ms
 
 
-def _queue_kind(is_quorum: bool) -> str:
-    return "quorum_queues" if is_quorum else "classic_queues"
-
-
 def _kind_of(target: Queue | Exchange) -> str:
-    return "exchanges" if isinstance(target, Exchange) else _queue_kind(target.options.quorum)
+    return "exchanges" if isinstance(target, Exchange) else _QUEUE_KINDS[target.options.queue_type]

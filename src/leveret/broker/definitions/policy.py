@@ -1,5 +1,6 @@
 """One policy: which keys it may have, and how they combine with a queue's arguments."""
 
+from contextlib import suppress
 from typing import Any
 
 from leveret.broker.arguments import Arguments
@@ -9,17 +10,18 @@ from leveret.broker.patterns import compile_pattern
 from leveret.broker.queue.backoff import require_ordered_bounds
 from leveret.broker.queue.options import QueueOptions
 from leveret.broker.queue.queue import Queue
+from leveret.broker.queue.stream_options import STREAM_POLICY_ARGUMENTS, StreamOptions
 from leveret.broker.records import PolicyRecord
 from leveret.broker.routing.exchange import ALTERNATE_EXCHANGE_ARGUMENT
-from leveret.message.table import Fields, decode_value, encode_value, join_table, split_table
+from leveret.message.table import Fields, decode_value, encode_table, encode_value, join_table, split_table
 
 # The kinds of target that each value of `apply-to` stands for.
 _KINDS = {
-    "all": ("classic_queues", "quorum_queues", "exchanges"),
-    "queues": ("classic_queues", "quorum_queues"),
+    "all": ("classic_queues", "quorum_queues", "streams", "exchanges"),
+    "queues": ("classic_queues", "quorum_queues", "streams"),
     "classic_queues": ("classic_queues",),
     "quorum_queues": ("quorum_queues",),
-    "streams": (),
+    "streams": ("streams",),
     "exchanges": ("exchanges",),
 }
 # Each of these stands for the queue argument of the same name with "x-" before it.
@@ -40,20 +42,21 @@ QUEUE_KEYS = (
     "cache-ttl",
     "message-groups",
 )
+# Those that apply to a stream. They override its arguments, as in RabbitMQ.
+STREAM_KEYS = (*[name.removeprefix("x-") for name in STREAM_POLICY_ARGUMENTS], "consumer-timeout")
 _CLUSTER_KEYS = ("ha-mode", "ha-params", "queue-master-locator", "queue-leader-locator")
 # RabbitMQ's keys for what Leveret lacks or does not need. They are kept, and do nothing.
 IGNORED_KEYS = (
     "ha-sync-mode", "ha-sync-batch-size", "ha-promote-on-shutdown", "ha-promote-on-failure",
     "queue-mode", "queue-version", "max-in-memory-length", "max-in-memory-bytes",
-    "target-group-size", "initial-cluster-size", "max-age", "stream-max-segment-size-bytes",
-    "stream-filter-size-bytes", "federation-upstream", "federation-upstream-set",
+    "target-group-size", "federation-upstream", "federation-upstream-set",
     "federation-upstream-pattern", "consumer-disconnected-timeout", "member-placement-tag",
 )  # fmt: skip
 _OPERATOR_KEYS = (
     *LIMIT_KEYS, "overflow", "delayed-retry-type", "delayed-retry-min", "delayed-retry-max",
-    "consumer-timeout", *_CLUSTER_KEYS, *IGNORED_KEYS,
+    *STREAM_KEYS, *_CLUSTER_KEYS, *IGNORED_KEYS,
 )  # fmt: skip
-_KEYS = (*QUEUE_KEYS, ALTERNATE_EXCHANGE_ARGUMENT, *_CLUSTER_KEYS, *IGNORED_KEYS)
+_KEYS = (*QUEUE_KEYS, *STREAM_KEYS, ALTERNATE_EXCHANGE_ARGUMENT, *_CLUSTER_KEYS, *IGNORED_KEYS)
 
 
 class Policy:
@@ -98,9 +101,29 @@ def _require_valid_definition(record: PolicyRecord) -> None:
         QueueOptions(arguments)
         require_ordered_bounds(arguments)
     except RefusalError as error:
-        refusal = error.with_detail(error.detail.replace("arg 'x-", "key '", 1))
-        refusal.field = error.field.removeprefix("arguments.").removeprefix("x-")
-        raise refusal.at("definition") from None
+        raise _in_terms_of_keys(error) from None
+
+
+def _in_terms_of_keys(error: RefusalError) -> RefusalError:
+    refusal = error.with_detail(error.detail.replace("arg 'x-", "key '", 1))
+    refusal.field = error.field.removeprefix("arguments.").removeprefix("x-")
+    return refusal.at("definition")
+
+
+def require_valid_stream_keys(definition: dict[str, Any]) -> None:
+    """Refuse an invalid value of a key for streams.
+
+    This is apart from the other checks because release 0.1 has stored such keys unchecked.
+    """
+    for key in STREAM_KEYS:
+        if key in definition:
+            try:
+                StreamOptions(Arguments(encode_table({f"x-{key}": definition[key]}), "a policy"))
+            except RefusalError as error:
+                raise _in_terms_of_keys(error) from None
+            except (OverflowError, RecursionError, TypeError, ValueError):
+                refusal = precondition_failed(f"the value of '{key}' is out of range")
+                raise refusal.at(f"definition.{key}") from None
 
 
 def require_valid_mirroring(definition: dict[str, Any]) -> None:
@@ -136,6 +159,8 @@ def options_under(policy: EffectivePolicy | None, queue: Queue) -> QueueOptions:
     """
     if policy is None:
         return queue.declared_options
+    if queue.options.stream is not None:
+        return _stream_options_under(policy, queue)
     fields, definition = split_table(queue.arguments), policy.definition
     has_retries = "delayed-retry-min" in definition or "x-delayed-retry-min" in fields
     # RabbitMQ's classic queues ignore `delivery-limit`, so an imported policy must not start to
@@ -151,4 +176,20 @@ def options_under(policy: EffectivePolicy | None, queue: Queue) -> QueueOptions:
             fields[name] = encode_value(stricter(decode_value(fields[name]), value))
     if "x-dead-letter-exchange" not in fields:
         fields.pop("x-dead-letter-routing-key", None)
+    return QueueOptions(Arguments(join_table(fields), queue.description()))
+
+
+def _stream_options_under(policy: EffectivePolicy, queue: Queue) -> QueueOptions:
+    """Return a stream's options. An operator policy alone can only lower the size it asks for."""
+    fields = split_table(queue.arguments)
+    own = policy.policy.definition if policy.policy else {}
+    for key in STREAM_KEYS:
+        if key not in policy.definition:
+            continue
+        name, value = f"x-{key}", policy.definition[key]
+        if name in fields and key in LIMIT_KEYS and key not in own:
+            value = stricter(decode_value(fields[name]), value)
+        with suppress(RefusalError):
+            require_valid_stream_keys({key: value})
+            fields[name] = encode_value(value)
     return QueueOptions(Arguments(join_table(fields), queue.description()))

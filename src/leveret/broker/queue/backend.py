@@ -206,6 +206,32 @@ class NullBackend(QueueBackend):
         return 0
 
 
+class BaseStream(Dispatchable):
+    """What a `Queue` needs of its `Stream`, which serves this node's consumers on every node.
+
+    Unlike the backend, it stays when the stream's leader changes.
+    """
+
+    @abstractmethod
+    async def subscribe(self, consumer: Consumer) -> Consumer | None: ...
+
+    @abstractmethod
+    def unsubscribe(self, consumer: Consumer) -> Future | None: ...
+
+    @abstractmethod
+    def message_count(self) -> i64:
+        """Return how many messages the stream holds, or 0 unless this node leads it."""
+
+    @abstractmethod
+    def size_bytes(self) -> i64: ...
+
+    @abstractmethod
+    def on_deleted(self) -> None: ...
+
+    @abstractmethod
+    def drop(self) -> None: ...
+
+
 class BaseRemoteConsumer(ABC):
     """What a session needs of the cluster's `RemoteConsumer`, which consumes from another node.
 

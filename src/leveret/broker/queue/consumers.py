@@ -55,6 +55,10 @@ class Consumer(ABC):
     def cancel_by_broker(self) -> None:
         """End a consumer that its queue has taken off, and tell the client."""
 
+    def stream_request(self) -> tuple[str, bytes]:
+        """Return its tag and its arguments, or refuse if it may not read a stream."""
+        return "", b""
+
     def resume(self) -> None:
         """Rejoin the rotation, since the consumer may have credit again."""
         ring = self.active_ring
@@ -159,6 +163,14 @@ class Consumers:
             consumer.set_single_active(consumer.active_ring is not None)
         else:
             self._activate(consumer)
+
+    def set_active(self, consumer: Consumer, *, is_active: bool) -> None:
+        """Let a stream's consumer have messages or not, as its group has decided."""
+        if not is_active:
+            self._deactivate(consumer)
+        elif consumer.active_ring is None:
+            self._activate(consumer)
+        consumer.set_single_active(is_active)
 
     def rank_by_priority(self) -> None:
         """Turn `by_priority` on."""

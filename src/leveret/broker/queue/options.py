@@ -6,6 +6,7 @@ from leveret.broker.arguments import Arguments
 from leveret.broker.errors import RefusalError
 from leveret.broker.queue.backoff import BACKOFF_ARGUMENTS, read_backoff
 from leveret.broker.queue.priorities import NO_PRIORITIES, QUORUM_PRIORITIES, Priorities
+from leveret.broker.queue.stream_options import STREAM_ARGUMENTS, StreamOptions
 from leveret.message.headers import DELIVERY_LIMIT
 from leveret.message.table import join_table, split_table
 
@@ -54,6 +55,12 @@ IGNORED_ARGUMENTS: Final = (
     "x-ha-policy",
     "x-consumer-disconnected-timeout",
 )
+_ALSO_FOR_STREAMS: Final = (
+    "x-consumer-timeout",
+    "x-queue-leader-locator",
+    "x-queue-master-locator",
+    "x-ha-policy",
+)
 
 
 @final
@@ -65,11 +72,9 @@ class QueueOptions:
         queue_type = arguments.choice(
             "x-queue-type", ("classic", "quorum", "stream"), "\"unsupported queue type '{}'\""
         )
-        if queue_type == "stream":
-            raise arguments.invalid(
-                "x-queue-type", "Leveret has no stream queues; use 'classic' or 'quorum'"
-            ).because("not_a_choice", choices="classic, quorum")
+        self.queue_type = queue_type
         self.quorum = queue_type == "quorum"
+        self.stream = _stream_options(arguments) if queue_type == "stream" else None
         self.expires_ms = arguments.duration_ms("x-expires", False)
         self.message_ttl_ms = arguments.duration_ms("x-message-ttl")
         self.dead_letter_exchange = arguments.exchange_name("x-dead-letter-exchange")
@@ -145,6 +150,17 @@ class QueueOptions:
         options = QueueOptions(self.arguments)
         options.has_groups = options.deduplicates = False
         return options
+
+
+def _stream_options(arguments: Arguments) -> StreamOptions:
+    """Return a stream's own options, and refuse the arguments that only other queues take."""
+    for name in arguments.fields:
+        is_known = name in COMPARED_ARGUMENTS or name in IGNORED_ARGUMENTS
+        if is_known and name not in STREAM_ARGUMENTS and name not in _ALSO_FOR_STREAMS:
+            raise arguments.invalid(name, "a stream does not take it").because(
+                "excludes_other", other="x-queue-type"
+            )
+    return StreamOptions(arguments)
 
 
 def usable_arguments(stored: bytes) -> bytes:

@@ -20,9 +20,15 @@ from leveret.broker.context import BrokerContext
 from leveret.broker.counts import Counts
 from leveret.broker.discards import NODE_DOWN, QUEUE_DELETED, REFUSED, Discards
 from leveret.broker.effective_policy import EffectivePolicy
-from leveret.broker.errors import describe, not_found, precondition_failed
+from leveret.broker.errors import RefusalError, ReplyCode, describe, not_found, precondition_failed
 from leveret.broker.events.actor import BROKER, Actor
-from leveret.broker.queue.backend import NullBackend, QueueBackend, Removed, RequeueCause
+from leveret.broker.queue.backend import (
+    BaseStream,
+    NullBackend,
+    QueueBackend,
+    Removed,
+    RequeueCause,
+)
 from leveret.broker.queue.consumers import Consumer, Consumers
 from leveret.broker.queue.dispatcher import Dispatcher
 from leveret.broker.queue.lifecycle import QueueEvent, QueueState, next_state, refuses_messages
@@ -87,6 +93,7 @@ class Queue(Destination):
         # This stays empty while another node serves the queue.
         self.backlog = vhost.context.store.backlog(record_id, durable=self.stored)
         self.consumers = Consumers(self.backend, single_active=False)
+        self.stream: BaseStream | None = None  # Set on every node, if the queue is a stream.
 
         self.counts = Counts()
         self.unacked: i64 = 0
@@ -110,6 +117,7 @@ class Queue(Destination):
             or self.options.quorum
             or self.is_replicated
             or self.delayed_exchange is not None
+            or self.stream is not None
         )
 
     # Publishing
@@ -151,19 +159,28 @@ class Queue(Destination):
     # Consuming and managing. `QueueBackend` describes these.
 
     async def subscribe(self, consumer: Consumer) -> Consumer | None:
+        if self.stream is not None:
+            return await self.stream.subscribe(consumer)
         return await self.backend.subscribe(consumer)
 
     def unsubscribe(self, consumer: Consumer) -> Future | None:
+        if self.stream is not None:
+            return self.stream.unsubscribe(consumer)
         return self.backend.unsubscribe(consumer)
 
     async def get(self, consumer: Consumer) -> bool | None:
+        if self.stream is not None:
+            detail = f"basic.get not supported by stream queues {self.description()}"
+            raise RefusalError(ReplyCode.NOT_IMPLEMENTED, detail)
         return await self.backend.get(consumer)
 
     def remove(self, entry: QueueEntry) -> None:
         self.backend.remove(entry)
 
     def reject(self, entry: QueueEntry) -> None:
-        if not self._discard_if_deleted(entry):
+        if self.stream is not None:
+            entry.subqueue.remove(entry)
+        elif not self._discard_if_deleted(entry):
             self.backend.reject(entry)
 
     def requeue(self, entry: QueueEntry, cause: RequeueCause) -> None:
@@ -206,10 +223,10 @@ class Queue(Destination):
     # What this node holds of the queue
 
     def ready(self) -> i64:
-        return self.backlog.ready
+        return self.backlog.ready if self.stream is None else self.stream.message_count()
 
     def ready_bytes(self) -> i64:
-        return self.backlog.ready_bytes
+        return self.backlog.ready_bytes if self.stream is None else self.stream.size_bytes()
 
     def delayed(self) -> i64:
         return self.backend.delayed()
@@ -294,8 +311,15 @@ class Queue(Destination):
     def set_sole_replica(self, *, has_sole_replica: bool) -> None:
         self.has_sole_replica = has_sole_replica
 
+    def set_stream(self, stream: BaseStream) -> None:
+        self.stream = stream
+        self.consumers = Consumers(stream, single_active=False)
+
     def switch_backend(self, backend: QueueBackend, backlog: Backlog) -> None:
-        """Serve the queue through another backend. Its consumers must have been taken off."""
+        """Serve the queue through another backend.
+
+        Its consumers must have been taken off, except those of a stream, which stay.
+        """
         self._close_stored_state()
         self.backend.close()
         self.backend, self.backlog = backend, backlog
@@ -303,9 +327,10 @@ class Queue(Destination):
             self.deleted_by = None  # That of a deletion which has timed out.
         # Only the node that has the messages chooses the single active consumer.
         single_active = backend.is_local() and self.options.single_active_consumer
-        self.consumers = Consumers(
-            backend, single_active=single_active, by_priority=self.options.quorum
-        )
+        if self.stream is None:
+            self.consumers = Consumers(
+                backend, single_active=single_active, by_priority=self.options.quorum
+            )
         self.transition(QueueEvent.CLEAR_DAMAGE)
         self.configure(self.policy, self.options)
 
@@ -345,12 +370,15 @@ class Queue(Destination):
     def mark_deleted(self) -> None:
         """Cancel the consumers. Dead letters go on leaving until `drop`."""
         self.transition(QueueEvent.DELETE)
+        if self.stream is not None:
+            self.stream.on_deleted()
         self.consumers.cancel_all()
 
     def count_replica_as_deleted(self) -> None:
         """Count the messages of a deleted replicated queue, before its replica is taken away."""
         if self.is_local() and not self.backlog.dropped:
-            self.discards().count(QUEUE_DELETED, self._held_count() + self.unacked)
+            unacked = self.unacked if self.stream is None else i64(0)  # A stream still has them.
+            self.discards().count(QUEUE_DELETED, self._held_count() + unacked)
 
     def drop(self) -> None:
         """Discard all that a deleted queue still holds, and break its reference cycles."""
@@ -361,16 +389,19 @@ class Queue(Destination):
         self.backend = NullBackend(self.vhost.dispatcher)
         self.consumers = Consumers(self.backend, single_active=False)
         self.delayed_exchange = None
+        if self.stream is not None:
+            self.stream.drop()
         self.backlog.drop()
 
     def _held_count(self) -> i64:
         return self.ready() + self.delayed() + self.backend.moving_count()
 
     def _discard_if_deleted(self, entry: QueueEntry) -> bool:
-        if self.deleted:
-            self.backend.remove(entry)
-            self.discards().count(QUEUE_DELETED)
-        return self.deleted
+        if not self.deleted or self.stream is not None:
+            return False
+        self.backend.remove(entry)
+        self.discards().count(QUEUE_DELETED)
+        return True
 
 
 class QueueOwner(ABC):

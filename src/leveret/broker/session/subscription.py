@@ -17,7 +17,7 @@ from mypy_extensions import i64, mypyc_attr
 
 from leveret.broker.access.permissions import READ
 from leveret.broker.arguments import Arguments
-from leveret.broker.errors import RefusalError
+from leveret.broker.errors import RefusalError, ReplyCode, precondition_failed
 from leveret.broker.queue.backend import BaseRemoteConsumer, RequeueCause
 from leveret.broker.queue.consumers import UNLIMITED, Consumer, Throttle, Waitlist
 from leveret.broker.queue.queue import Queue
@@ -359,6 +359,22 @@ class Subscription(Consumer):
         self._count_unacked(1, entry)
         if not self.is_timed and self.timeout_ms():
             session.start_timeout(self)
+
+    def stream_request(self) -> tuple[str, bytes]:
+        if not self.has_link_credit:
+            self._require_prefetch_as_credit()
+        return self.tag or "", self.arguments
+
+    def _require_prefetch_as_credit(self) -> None:
+        """Refuse what RabbitMQ refuses of a stream's consumer, in its order and its words."""
+        subject = self.queue.description()
+        if not self.prefetch:
+            raise precondition_failed(f"consumer prefetch count is not set for stream {subject}")
+        if self.auto_ack:
+            detail = f"automatic acknowledgement not supported by stream {subject}"
+            raise RefusalError(ReplyCode.NOT_IMPLEMENTED, detail)
+        if self.session.shared_prefetch:
+            raise RefusalError(ReplyCode.NOT_IMPLEMENTED, f"{subject} does not support global qos")
 
     def ready_count(self) -> i64:
         """Return how many messages the queue has ready, for the reply to a `get`."""

@@ -216,6 +216,8 @@ class Transaction:
                 committed.fail(RefusalError(ReplyCode.INTERNAL_ERROR, _IN_DOUBT))
                 return
             durable = durable.join(backlog.committed())
+        if outcome.commit is not None:  # That of a stream, whose replicas no backlog knows.
+            durable = durable.join(outcome.commit)
         durable.then(partial(_end_commit, committed, durable))
 
     def _publish(self, publish: Publish, options: PublishOptions, outcome: PublishOutcome) -> i64:

@@ -35,8 +35,8 @@ class LeaderLocator:
 
 def policy_for(vhost: VirtualHost, record: QueueRecord) -> Mapping[str, Any]:
     """Return the policy keys that will apply to a queue once it exists."""
-    is_quorum = value_in(split_table(record.arguments), "x-queue-type") == "quorum"
-    return vhost.policies.definition_for(record.name, is_quorum=is_quorum)
+    queue_type = value_in(split_table(record.arguments), "x-queue-type")
+    return vhost.policies.definition_for(record.name, str(queue_type or "classic"))
 
 
 def _locator(vhost: VirtualHost, record: QueueRecord) -> object:

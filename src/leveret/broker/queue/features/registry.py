@@ -34,6 +34,7 @@ from leveret.broker.queue.options import (
     IGNORED_ARGUMENTS,
     QueueOptions,
 )
+from leveret.broker.queue.stream_options import STREAM_ARGUMENTS
 from leveret.message.table import Fields, encode_value, split_table
 
 FEATURES: Final[list[type[Feature]]] = [
@@ -50,6 +51,7 @@ FEATURES: Final[list[type[Feature]]] = [
 
 _CLASSIC: Final[Fields] = {"x-queue-type": encode_value("classic")}
 _QUORUM: Final = encode_value("quorum")
+_STREAM: Final = encode_value("stream")
 _ONLY_FOR_CLASSIC: Final = ("x-max-priority",)  # RabbitMQ refuses these for a quorum queue.
 
 
@@ -69,7 +71,8 @@ def parse_options(arguments: Arguments) -> QueueOptions:
 
 
 def known_arguments() -> tuple[str, ...]:
-    return ("x-queue-type", CONVERTED_FROM, *_compared_arguments(), *IGNORED_ARGUMENTS)
+    names = ("x-queue-type", CONVERTED_FROM, *STREAM_ARGUMENTS, *IGNORED_ARGUMENTS)
+    return (*names, *_compared_arguments())
 
 
 def require_same_options(subject: str, received: bytes, current: bytes) -> None:
@@ -87,6 +90,8 @@ def require_same_options(subject: str, received: bytes, current: bytes) -> None:
             old |= _CLASSIC
     require_same_arguments(subject, ["x-queue-type"], _CLASSIC | new, _CLASSIC | old)
     require_same_arguments(subject, _compared_arguments(), new, old)
+    if old.get("x-queue-type", b"") == _STREAM:
+        require_same_arguments(subject, STREAM_ARGUMENTS, new, old)
 
 
 def _compared_arguments() -> list[str]:
