@@ -39,6 +39,11 @@ INTERPRETED = (
     "broker/effective_policy.py",
     "broker/definitions/repair.py",
     "broker/endpoint.py",
+    "broker/filters/arguments.py",
+    "broker/filters/lexer.py",
+    "broker/filters/names.py",
+    "broker/filters/parser.py",
+    "broker/filters/property_filters.py",
     "broker/inspection/",
     "broker/link.py",
     "broker/options.py",
@@ -123,8 +128,8 @@ INLINED = (
 ALWAYS_INLINED = {
     "broker/counts.py": "BodySizes.add",
     "broker/flow_control.py": "FlowControl.blocks_publishers",
-    "broker/queue/consumers.py": "Consumers.next_with_credit",
-    "broker/queue/local/delivery.py": "_take_head deliver take_next",
+    "broker/queue/consumers.py": "Consumers._list_ring Consumers.next_with_credit",
+    "broker/queue/local/delivery.py": "_take_head dead_letter_if_undeliverable deliver take_next",
     "broker/queue/local/feature_host.py": (
         "FeatureHost.on_ready FeatureHost.push FeatureHost.subqueue_for"
     ),

@@ -61,6 +61,7 @@ _CHECKING_BY_MODULE: Final = {
     "broker.errors": "*",
     "broker.events.actor": "*",
     "broker.faults": "*",
+    "broker.filters.*": "*",
     "broker.inspection.bodies": "*",
     "broker.inspection.browse": "*",
     "broker.inspection.delayed": "*",

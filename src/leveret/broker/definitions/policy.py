@@ -13,7 +13,14 @@ from leveret.broker.queue.queue import Queue
 from leveret.broker.queue.stream_options import STREAM_POLICY_ARGUMENTS, StreamOptions
 from leveret.broker.records import PolicyRecord
 from leveret.broker.routing.exchange import ALTERNATE_EXCHANGE_ARGUMENT
-from leveret.message.table import Fields, decode_value, encode_table, encode_value, join_table, split_table
+from leveret.message.table import (
+    Fields,
+    decode_value,
+    encode_table,
+    encode_value,
+    join_table,
+    split_table,
+)
 
 # The kinds of target that each value of `apply-to` stands for.
 _KINDS = {

@@ -10,6 +10,7 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
+from leveret.broker.filters.filter import Filter
 from leveret.broker.queue.consumer_ranking import ConsumerRanking
 from leveret.broker.queue.dispatcher import Dispatchable
 from leveret.broker.queue.redelivery import Undelivered
@@ -19,6 +20,7 @@ from leveret.runtime.future import Future, next_turn
 from leveret.storage.entry import QueueEntry
 
 UNLIMITED: Final = 1 << 40
+FILTERS_MAX: Final = 10_000  # How many different ones the consumers of one queue may have.
 
 
 class Consumer(ABC):
@@ -34,6 +36,7 @@ class Consumer(ABC):
         # Settling a delivery then grants none.
         self.has_link_credit = False
         self.link_credit: i64 = 0
+        self.filter: Filter | None = None  # It is given only the messages that match.
         self.queue_consumers: Consumers | None = None  # Set while it is subscribed.
         self.active_ring: Ring | None = None  # Set while it is active, and so may get messages.
         self.next: Consumer | None = None  # Set while it is in its ring.
@@ -145,6 +148,10 @@ class Consumers:
         self.undelivered: Undelivered | None = None
         self.utilisation: Utilisation | None = None  # Set while there is a consumer.
         self.draining: dict[Consumer, Future] | None = None  # Those in `until_drained`, if any.
+        self.filters: dict[str, int] | None = None  # How many have each filter, by its key.
+
+    def filter_count(self) -> int:
+        return 0 if self.filters is None else len(self.filters)
 
     def admits(self, exclusive: bool) -> bool:
         """Return whether a new consumer, exclusive or not, may join the present ones."""
@@ -157,6 +164,7 @@ class Consumers:
             self.utilisation = Utilisation()
         self.all[consumer] = None
         consumer.queue_consumers = self
+        self._count_filter(consumer, 1)
         if self._ranking is not None:
             self._ranking.add(consumer, consumer.priority if self._by_priority else 0)
             self._choose_single_active()
@@ -203,6 +211,7 @@ class Consumers:
             self.utilisation = None
         self._deactivate(consumer)
         consumer.queue_consumers = None
+        self._count_filter(consumer, -1)
         if self._ranking is not None:
             self._ranking.remove(consumer)
             self._choose_single_active()
@@ -241,10 +250,22 @@ class Consumers:
             self.utilisation.set_saturated(is_saturated, now_ms)
 
     def on_ring_joined(self, ring: Ring) -> None:
-        if not ring.is_in_heap:
-            ring.is_in_heap = True
-            heapq.heappush(self._heap, ring)
+        self._list_ring(ring)
         self._queue.mark_changed()
+
+    def suspend(self, consumer: Consumer) -> None:
+        """Take a consumer out of the rotation, although it can take messages."""
+        if consumer.active_ring is not None:
+            consumer.active_ring.remove(consumer)
+        if self._stalled is not None:
+            self._stalled.pop(consumer, None)
+
+    def rejoin(self, consumer: Consumer) -> None:
+        """End `suspend`. Unlike `Consumer.resume`, this asks for no update of the queue."""
+        ring = consumer.active_ring
+        if ring is not None and consumer.next is None:
+            ring.append(consumer)
+            self._list_ring(ring)
 
     def cancel_all(self) -> None:
         """Cancel every consumer, the newest first so that no standby becomes active."""
@@ -319,6 +340,19 @@ class Consumers:
             consumer.resume()
             consumer.active_ring.head = consumer
         return min(credit, wanted)
+
+    def _list_ring(self, ring: Ring) -> None:
+        if not ring.is_in_heap:
+            ring.is_in_heap = True
+            heapq.heappush(self._heap, ring)
+
+    def _count_filter(self, consumer: Consumer, change: int) -> None:
+        if consumer.filter is not None:
+            filters, key = self.filters or {}, consumer.filter.key
+            filters[key] = filters.get(key, 0) + change
+            if not filters[key]:
+                del filters[key]
+            self.filters = filters or None
 
     def _choose_single_active(self) -> None:
         if self._ranking is None or self._is_active_reserved:

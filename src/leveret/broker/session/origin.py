@@ -7,6 +7,7 @@ release 0.1 neither sends nor reads it.
 from dataclasses import astuple, dataclass
 from typing import Final
 
+from leveret.broker.filters.arguments import size_without_filter
 from leveret.broker.session.subscription import CONSUMER_ARGUMENT_BYTES_MAX, Subscription
 from leveret.message.table import encode_value, join_table, split_table, value_in
 
@@ -55,6 +56,6 @@ def arguments_with_origin(consumer: Subscription) -> bytes:
     origin = None if consumer.auto_ack else origin_of(consumer)
     if origin is not None:
         extended = join_table(fields | {_ARGUMENT: encode_value(list(astuple(origin)))})
-        if len(extended) <= CONSUMER_ARGUMENT_BYTES_MAX:
+        if size_without_filter(extended) <= CONSUMER_ARGUMENT_BYTES_MAX:
             return extended
     return join_table(fields)

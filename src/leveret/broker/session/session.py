@@ -7,6 +7,7 @@ from typing import Final, cast, final
 from mypy_extensions import i64
 
 from leveret.broker.errors import RefusalError, ReplyCode, precondition_failed
+from leveret.broker.filters.arguments import size_without_filter
 from leveret.broker.session.client import Client
 from leveret.broker.session.consumer_timeouts import ConsumerTimeouts
 from leveret.broker.session.queue_operations import readable_queue
@@ -68,6 +69,8 @@ class Session(BaseSession):
             check()
             self._require_room_for_consumer(tag, arguments)
             if queue_name == DIRECT_REPLY_TO:
+                if size_without_filter(arguments) < len(arguments):
+                    raise precondition_failed("a direct reply-to consumer cannot have a filter")
                 queue, arguments = self.publisher.open_reply_queue(auto_ack), b""
                 if queue.declare_commit is not None and not queue.declare_commit.done:
                     await queue.declare_commit.wait()  # A reply may come through any node.
@@ -123,7 +126,7 @@ class Session(BaseSession):
             raise precondition_failed(
                 f"a connection may have {_CONSUMERS_PER_CLIENT_MAX} consumers"
             )
-        if len(arguments) > CONSUMER_ARGUMENT_BYTES_MAX:
+        if size_without_filter(arguments) > CONSUMER_ARGUMENT_BYTES_MAX:
             raise precondition_failed(
                 f"a consumer's arguments may have {CONSUMER_ARGUMENT_BYTES_MAX} bytes"
             )

@@ -18,6 +18,7 @@ from mypy_extensions import i64, mypyc_attr
 from leveret.broker.access.permissions import READ
 from leveret.broker.arguments import Arguments
 from leveret.broker.errors import RefusalError, ReplyCode, precondition_failed
+from leveret.broker.filters.arguments import CONSUMER_FILTERS, read_filter
 from leveret.broker.queue.backend import BaseRemoteConsumer, RequeueCause
 from leveret.broker.queue.consumers import UNLIMITED, Consumer, Throttle, Waitlist
 from leveret.broker.queue.queue import Queue
@@ -35,7 +36,7 @@ REQUEUE: Final = 2
 REQUEUE_ON_CLOSE: Final = 3  # The session has ended, or the consumer has timed out.
 REQUEUE_AS_FAILURE: Final = 4  # By `basic.reject`, which RabbitMQ counts as a failed delivery.
 
-CONSUMER_ARGUMENT_BYTES_MAX: Final = 2048
+CONSUMER_ARGUMENT_BYTES_MAX: Final = 2048  # Apart from a filter, which has its own limit.
 
 _RESUMES_PER_TURN: Final = 8192
 _VISITS_PER_TURN: Final = 8192
@@ -273,6 +274,8 @@ class Subscription(Consumer):
     ) -> None:
         parsed = Arguments(arguments, queue.description())
         super().__init__(parsed.integer("x-priority") or 0, exclusive)
+        if len(arguments):
+            self.filter = read_filter(parsed, CONSUMER_FILTERS)
         self.queue = queue
         self.defers_delivery_count = session.throttle is not None
         self.has_link_credit = session.uses_link_credit

@@ -11,7 +11,7 @@ from typing import Final, final
 from mypy_extensions import mypyc_attr
 
 from leveret.runtime.future import Future
-from leveret.runtime.scheduler import PhaseTask, Scheduler, WORK
+from leveret.runtime.scheduler import WORK, PhaseTask, Scheduler
 
 NO_PARTITION: Final = -1
 

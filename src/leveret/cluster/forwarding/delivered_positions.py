@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Final, final
 
+from leveret.broker.queue.features.filtering import Filtering
 from leveret.broker.queue.features.groups import Groups
 from leveret.broker.queue.local.local_queue import feature_of
 from leveret.broker.queue.queue import Queue
@@ -16,9 +17,10 @@ _KEPT_MS: Final = 10_000
 def delivered_positions(queue: Queue) -> list[tuple[int, int]]:
     """Return the key of each subqueue with ready messages, and its first undelivered position.
 
-    Groups are delivered out of order, so a queue that has them gives none.
+    Groups and filters deliver out of order, so a queue that has them gives none.
     """
-    subqueues = [] if feature_of(queue, Groups) else list(queue.backlog.subqueues.values())
+    is_out_of_order = feature_of(queue, Groups) or feature_of(queue, Filtering)
+    subqueues = [] if is_out_of_order else list(queue.backlog.subqueues.values())
     return [
         (subqueue.key, subqueue.delivered_until)
         for subqueue in subqueues

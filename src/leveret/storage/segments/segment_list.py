@@ -219,7 +219,12 @@ class SegmentList:
         """Start to read just these positions, unless another load is running."""
         if not self.is_loading and not self.is_damaged():
             self.is_loading = True
-            self._read_positions(positions, bytes_max, self._load_record).then(self._on_load_ended)
+            self._read_positions(positions, bytes_max, self.load_record).then(self._on_load_ended)
+
+    def load_record(self, segment: Segment, records: RecordCursor) -> None:
+        """Give the subqueue the message at a cursor, if that is paged out."""
+        if segment.flags(records.position - segment.first) & PAGED_OUT:
+            self.subqueue.add_loaded([self._page_in_record(segment, records)])
 
     def shrink_read_ahead(self) -> None:
         self._read_ahead_bytes >>= 2
@@ -298,10 +303,6 @@ class SegmentList:
                     entries.append(self._page_in_record(segment, records))
         finally:  # The entries before a damaged block are already paged in.
             self.subqueue.add_loaded(entries)
-
-    def _load_record(self, segment: Segment, records: RecordCursor) -> None:
-        if segment.flags(records.position - segment.first) & PAGED_OUT:
-            self.subqueue.add_loaded([self._page_in_record(segment, records)])
 
     def _page_in_record(self, segment: Segment, records: RecordCursor) -> QueueEntry:
         slot = records.position - segment.first

@@ -55,10 +55,12 @@ class Pair:
             self._compare_delivery(content, *expected)
             assert content.method.message_count == len(self.plain.ready)
 
-    def consume(self, prefetch, auto_ack):
+    def consume(self, prefetch, auto_ack, divisor=None):
+        """Start the consumer. With a divisor, its filter matches the ids that are multiples."""
+        arguments = {} if divisor is None else {"x-sql-filter": f"id % {divisor} = 0"}
         self._call(spec.Basic.Qos(0, prefetch))
-        self._call(spec.Basic.Consume(0, WORK, "consumer", no_ack=auto_ack))
-        self.plain.consume(prefetch, auto_ack)
+        self._call(spec.Basic.Consume(0, WORK, "consumer", no_ack=auto_ack, arguments=arguments))
+        self.plain.consume(prefetch, auto_ack, divisor)
 
     def cancel(self):
         self._call(spec.Basic.Cancel("consumer"))
@@ -211,4 +213,6 @@ def _body(item):
 
 
 def _frames(item):
-    return message_frames(_PUBLISHING, WORK, _body(item), **_properties(item))
+    return message_frames(
+        _PUBLISHING, WORK, _body(item), headers={"id": item.id}, **_properties(item)
+    )

@@ -62,10 +62,12 @@ class PlainQueue:
         self.now_ms = 0
         self.prefetch = None  # Of the one consumer, if there is one.
         self.auto_ack = False
+        self.divisor = None  # If the consumer has a filter: of the ids that it matches.
         self.delivered = []  # To the consumer, and not yet compared.
         self._consumer_tags = set()
         self._tags = count(1)
         self._arrivals = count()
+        self._reached = {}  # By priority, the last arrival that was delivered without a filter.
         # Every published item is in one of these.
         self.ready = []
         self.unacked = {}
@@ -94,17 +96,20 @@ class PlainQueue:
         self._trim()
         return True
 
-    def get(self, auto_ack):
+    def get(self, auto_ack, divisor=None):
         """Return the tag and the item as it was before this delivery, or None."""
-        while self.ready:
-            item = self.ready.pop(0)
+        while item := self._first_match(divisor):
+            self.ready.remove(item)
             if not self._is_exhausted(item):
+                if divisor is None:
+                    self._mark_reached(item)
                 return self._hand_over(item, auto_ack)
             self._die(item, "delivery_limit")  # A stopping broker took it back, and moved nothing.
         return None
 
-    def consume(self, prefetch, auto_ack):
+    def consume(self, prefetch, auto_ack, divisor=None):
         self.prefetch, self.auto_ack = inf if auto_ack else prefetch or inf, auto_ack
+        self.divisor = divisor
         self._consumer_tags = set()
         self._dispatch()
 
@@ -122,7 +127,8 @@ class PlainQueue:
             elif self.moves_to_the_back(outcome):
                 self._append(item)
             else:
-                item.goes_first = self.options.has_quorum_priorities
+                is_reached = item.place[1] <= self._reached.get(item.place[0], -1)
+                item.goes_first = self.options.has_quorum_priorities and is_reached
                 self._insert(item)
         self.advance(0)
 
@@ -170,6 +176,16 @@ class PlainQueue:
     def would_trim(self, added):
         return self.options.overflow == "drop-head" and self._exceed_limits(self.ready + added)
 
+    def _first_match(self, divisor):
+        if divisor is None:
+            return next(iter(self.ready), None)
+        matches = [item for item in self.ready if item.id % divisor == 0]
+        return min(matches, key=lambda item: item.place, default=None)
+
+    def _mark_reached(self, item):
+        priority, arrival = item.place
+        self._reached[priority] = max(self._reached.get(priority, -1), arrival)
+
     def _refuses(self, item):
         waiting = [*self.ready, *self.held, item]
         return self.options.overflow != "drop-head" and self._exceed_limits(waiting)
@@ -199,7 +215,7 @@ class PlainQueue:
 
     def _dispatch(self):
         while len(self._consumer_tags & self.unacked.keys()) < (self.prefetch or 0):
-            delivery = self.get(self.auto_ack)
+            delivery = self.get(self.auto_ack, self.divisor)
             if delivery is None:
                 return
             self._consumer_tags.add(delivery[0])

@@ -96,10 +96,14 @@ class QueueMachine(RuleBasedStateMachine):
         for _ in range(count):
             self.pair.get(auto_ack)
 
-    @rule(prefetch=one_of(1, 2, 5, 0), auto_ack=one_of(False, False, False, True))
-    def consume_or_cancel(self, prefetch, auto_ack):
+    @rule(
+        prefetch=one_of(1, 2, 5, 0),
+        auto_ack=one_of(False, False, False, True),
+        divisor=one_of(None, None, None, 2, 5),
+    )
+    def consume_or_cancel(self, prefetch, auto_ack, divisor):
         if self.plain.prefetch is None:
-            self.pair.consume(prefetch, auto_ack)
+            self.pair.consume(prefetch, auto_ack, divisor)
         else:
             self.pair.cancel()
 

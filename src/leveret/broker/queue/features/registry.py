@@ -9,7 +9,8 @@ A publish:
 
 An update, which follows any change, and is how a feature's timer takes effect:
     1. `run`.
-    2. While a consumer has credit: `Selector.take_next` or the queue's head, and the delivery.
+    2. While a consumer has credit: `Selector.take_next`, the first match of its filter or the
+       queue's head, and the delivery.
     3. `after_delivery`.
 
 A message that has been taken ends in one of `on_removed`, `on_returned` and `on_moved`.
@@ -19,11 +20,13 @@ from typing import Final
 
 from leveret.broker.arguments import Arguments, require_same_arguments
 from leveret.broker.queue.feature import Feature
+from leveret.broker.queue.features.admission_filter import AdmissionFilter
 from leveret.broker.queue.features.auto_delete import AutoDelete
 from leveret.broker.queue.features.deduplication import Deduplication
 from leveret.broker.queue.features.deferred_drops import DeferredDrops
 from leveret.broker.queue.features.delays import Delays
 from leveret.broker.queue.features.expiry import Expiry
+from leveret.broker.queue.features.filtering import Filtering
 from leveret.broker.queue.features.groups import Groups
 from leveret.broker.queue.features.length_limit import LengthLimit
 from leveret.broker.queue.moves.dead_letterer import DeadLetterer
@@ -44,6 +47,8 @@ FEATURES: Final[list[type[Feature]]] = [
     Delays,
     DeferredDrops,  # Before the two features whose drops it defers.
     Expiry,  # Before `LengthLimit`, so that no live message is dropped for an expired one.
+    Filtering,
+    AdmissionFilter,  # Before the others that admit, which must not see what it keeps out.
     Deduplication,  # Before `LengthLimit`, so that a full queue still confirms a duplicate.
     LengthLimit,
     AutoDelete,  # Last, since it may delete the queue.

@@ -56,13 +56,18 @@ def deliver_before_dropping(local: FeatureHost, outcome: PublishOutcome | None) 
             may_wait = selector is None or selector.is_searching or not holds_leader_lease(backlog)
             return delivers_after_commit(backlog) and backlog.ready > 0 and may_wait
         work += 1 + (i64(entry.size) >> 10)
-        if outcome is not None and entry.size >= _PACED_BYTES_PER_MS:
-            outcome.add_pause(local.scheduler.sleep(i64(entry.size) // _PACED_BYTES_PER_MS))
+        pace(local, entry, outcome)
         deliver(local, entry, consumer, is_get=False)
     if not delivers_after_commit(backlog) or not backlog.ready:
         return False
     local.mark_changed()
     return True
+
+
+def pace(local: FeatureHost, entry: QueueEntry, outcome: PublishOutcome | None) -> None:
+    """Pause the publisher of a large message that goes to a consumer whose socket is full."""
+    if outcome is not None and entry.size >= _PACED_BYTES_PER_MS:
+        outcome.add_pause(local.scheduler.sleep(i64(entry.size) // _PACED_BYTES_PER_MS))
 
 
 def take_next(local: FeatureHost) -> QueueEntry | None:
@@ -82,13 +87,20 @@ def take_next(local: FeatureHost) -> QueueEntry | None:
             entry = local.features.selector.take_next()
         if entry is None:
             break
-        if entry.deadline_ms < local.scheduler.now_ms and _may_expire(local, entry):
-            local.dead_letter(entry, EXPIRED)
-        elif entry.deliveries and local.is_past_delivery_limit(entry, 0):
-            local.dead_letter(entry, DELIVERY_LIMIT)  # A crash has cut its last delivery short.
-        else:
+        if not dead_letter_if_undeliverable(local, entry):
             return entry
     return None
+
+
+def dead_letter_if_undeliverable(local: FeatureHost, entry: QueueEntry) -> bool:
+    """Return whether a taken message has been dead-lettered, since it may not be delivered."""
+    if entry.deadline_ms < local.scheduler.now_ms and _may_expire(local, entry):
+        local.dead_letter(entry, EXPIRED)
+    elif entry.deliveries and local.is_past_delivery_limit(entry, 0):
+        local.dead_letter(entry, DELIVERY_LIMIT)  # A crash has cut its last delivery short.
+    else:
+        return False
+    return True
 
 
 def deliver(local: FeatureHost, entry: QueueEntry, consumer: Consumer, *, is_get: bool) -> None:

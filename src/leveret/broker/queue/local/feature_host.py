@@ -16,6 +16,7 @@ from leveret.broker.queue.features.auto_delete import AutoDelete, AutoDeleteCont
 from leveret.broker.queue.features.deferred_drops import DeferredDrops
 from leveret.broker.queue.features.delays import DelayContext, Delays
 from leveret.broker.queue.features.expiry import Expiry
+from leveret.broker.queue.features.filtering import Filtering, FilteringContext
 from leveret.broker.queue.features.groups import GroupContext
 from leveret.broker.queue.features.length_limit import LengthLimit, LimitContext
 from leveret.broker.queue.features.registry import order_of
@@ -44,7 +45,13 @@ _F = TypeVar("_F", bound=Feature)
 
 
 class FeatureHost(
-    QueueBackend, AutoDeleteContext, DeadLetterContext, DelayContext, GroupContext, LimitContext
+    QueueBackend,
+    AutoDeleteContext,
+    DeadLetterContext,
+    DelayContext,
+    FilteringContext,
+    GroupContext,
+    LimitContext,
 ):
     """Calls a queue's features at their hooks. Each sees it only through one of the contexts."""
 
@@ -69,6 +76,7 @@ class FeatureHost(
         self.delays: Delays | None = None
         self.deferred_drops: DeferredDrops | None = None
         self.expiry: Expiry | None = None
+        self.filtering: Filtering | None = None
         self.limit: LengthLimit | None = None
         self.auto_delete: AutoDelete | None = None
         self.loops: LoopWatch | None = None
@@ -111,6 +119,7 @@ class FeatureHost(
         self.delays = features.find(Delays)
         self.deferred_drops = features.find(DeferredDrops)
         self.expiry = features.find(Expiry)
+        self.filtering = features.find(Filtering)
         self.limit = features.find(LengthLimit)
         self.auto_delete = features.find(AutoDelete)
 
@@ -184,7 +193,8 @@ class FeatureHost(
         self.count_requeue(entry, cause)
         if reason is None:
             subqueue = entry.subqueue
-            subqueue.requeued_until = max(subqueue.requeued_until, entry.position + 1)
+            if entry.position < subqueue.delivered_until:  # Or a filter has skipped others for it.
+                subqueue.requeued_until = max(subqueue.requeued_until, entry.position + 1)
             self.put_back(entry)
         else:
             self.open_dead_letterer().add(entry, reason)
@@ -382,7 +392,8 @@ class FeatureHost(
         return self.queue.consumers.credit(wanted)
 
     def delivers_next_publish(self) -> bool:
-        return not self.backlog.ready and self.features.selector is None
+        is_choosy = self.features.selector is not None or self.queue.consumers.filters is not None
+        return not self.backlog.ready and not is_choosy
 
     def first_due_retries(self) -> Subqueue | None:
         return None if self.order is None else self.order.first_due_retries()

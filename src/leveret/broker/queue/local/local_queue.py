@@ -21,7 +21,7 @@ from leveret.broker.queue.features.expiry_exemption import restore_exemption
 from leveret.broker.queue.features.registry import FEATURES
 from leveret.broker.queue.leadership import barrier, holds_leader_lease, lagging_commit
 from leveret.broker.queue.lifecycle import RUNNING, QueueEvent, QueueState
-from leveret.broker.queue.local import delivery
+from leveret.broker.queue.local import delivery, filtered_delivery
 from leveret.broker.queue.local.feature_host import FeatureHost
 from leveret.broker.queue.moves.mover import has_stored_moves
 from leveret.broker.queue.options import QueueOptions
@@ -220,9 +220,11 @@ class LocalQueue(FeatureHost):
         if expiry is not None and expiry.is_overdue() and self.can_dead_letter() and not is_damaged:
             expiry.sweep(delivery.WORK_PER_PUBLISH_MAX)
             self.mark_changed()
-        return delivery.deliver_before_dropping(self, outcome)
+        return self.deliver_before_dropping(outcome)
 
     def deliver_before_dropping(self, outcome: PublishOutcome | None) -> bool:
+        if self.queue.consumers.filters is not None:
+            return filtered_delivery.deliver_before_dropping(self, outcome)
         return delivery.deliver_before_dropping(self, outcome)
 
     def has_delivered_all_committed(self) -> bool:
@@ -267,6 +269,8 @@ class LocalQueue(FeatureHost):
             return None
         if not queue.consumers.admits(consumer.exclusive):
             raise access_refused(f"{queue.description()} in exclusive use")
+        if consumer.filter is not None:
+            filtered_delivery.require_filterable(self, consumer)
         queue.consumers.add(consumer)
         self.restart_idle_timer()
         return consumer
@@ -294,13 +298,15 @@ class LocalQueue(FeatureHost):
 
     async def drain(self, consumer: Consumer) -> int | None:
         await consumer.until_drained()
-        return int(self.backlog.ready) if self.queue.backend is self else None
+        if self.queue.backend is not self:
+            return None
+        return 0 if filtered_delivery.has_no_match(self, consumer) else int(self.backlog.ready)
 
     def _has_more_for(self, consumer: Consumer) -> bool:
         """Return whether the dispatch that has just ended may have left a consumer a message."""
         if self.wait_for_requeues() is not None or not holds_leader_lease(self.backlog):
             return True
-        if not self.backlog.ready:
+        if not self.backlog.ready or filtered_delivery.has_no_match(self, consumer):
             return False
         return not consumer.credit() or not self._are_all_groups_busy()
 
@@ -344,7 +350,10 @@ class LocalQueue(FeatureHost):
         for feature in features:
             work += feature.run(work_max)
         if not self.queue.deleted and (self.limit is None or not self.limit.needs_trim()):
-            work += delivery.dispatch(self, work_max)
+            if self.queue.consumers.filters is None:
+                work += delivery.dispatch(self, work_max)
+            else:
+                work += filtered_delivery.dispatch(self, work_max)
         for feature in features:
             work += feature.after_delivery()
         if work >= work_max:

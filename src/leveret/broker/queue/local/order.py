@@ -72,6 +72,10 @@ class PriorityOrder(SubqueueOrder):
         assert subqueue is not None
         return subqueue
 
+    def in_order(self) -> list[Subqueue]:
+        """Return the subqueues, from the one that is served first. Do not change the list."""
+        return self._in_order
+
     def first_due_retries(self) -> Subqueue | None:
         return _first_with_ready(self._due_retries)
 

@@ -12,7 +12,7 @@ from librt.strings import BytesWriter
 from mypy_extensions import i64
 
 from leveret.broker.definitions.topology_events import forget_deleter_if_refused
-from leveret.broker.errors import RefusalError, ReplyCode, not_found
+from leveret.broker.errors import RefusalError, ReplyCode, not_found, precondition_failed
 from leveret.broker.events.actor import Actor
 from leveret.broker.queue.backend import QueueBackend, Removed
 from leveret.broker.queue.consumers import Consumer
@@ -246,7 +246,13 @@ class QueueProxy(QueueBackend):
         assert isinstance(consumer, Subscription)
         if await self._has_waited_for_owner():
             return None
-        remote = self._new_consumer(self.require_owner(), consumer.session)
+        owner = self.require_owner()
+        if self._would_ignore_filter(consumer):
+            raise precondition_failed(
+                f"{self._queue.description()} cannot apply a filter: its node"
+                f" '{self._queue.owner_node}' has yet to be upgraded"
+            )
+        remote = self._new_consumer(owner, consumer.session)
         reply: Reply | None = None
         try:
             reply = await self._reply_to(remote.request_consume(consumer), remote)
@@ -328,9 +334,11 @@ class QueueProxy(QueueBackend):
 
     def _resubscribe(self, leader: PeerClient) -> None:
         """Start this node's consumers of the queue again, at a new leader."""
-        for subscription in self._queue.consumers.all:
+        for subscription in list(self._queue.consumers.all):
             assert isinstance(subscription, Subscription)
-            if subscription.remote_consumer is None or subscription.remote_consumer.ended:
+            if self._would_ignore_filter(subscription):
+                self._cancel_consumer(subscription)
+            elif subscription.remote_consumer is None or subscription.remote_consumer.ended:
                 remote = self._new_consumer(leader, subscription.session)
                 subscription.remote_consumer = remote
                 request = remote.request_consume(subscription)
@@ -350,6 +358,9 @@ class QueueProxy(QueueBackend):
             self.on_leader_lost()
         elif subscription in self._queue.consumers.all:
             self._cancel_consumer(subscription)
+
+    def _would_ignore_filter(self, subscription: Subscription) -> bool:
+        return subscription.filter is not None and has_outdated_owner(self._queue)
 
     def _cancel_consumer(self, subscription: Subscription) -> None:
         """Cancel a consumer, and tell its client."""

@@ -79,6 +79,7 @@ class ConsumerProxy:
         self.session = Session(client, self._sink, 0)
         self.session.throttle = writer.throttle
         self._delivered_tag: i64 = 0  # The last that the client is known to have.
+        self._has_filter = False  # Only their counts then flag its deliveries as redelivered.
 
     async def consume(self, arguments: bytes, *, exclusive: bool, has_unacked: bool) -> None:
         consumer = await self.session.subscribe(
@@ -88,6 +89,7 @@ class ConsumerProxy:
             arguments=arguments,
             check=self._require_open,
         )
+        self._has_filter = consumer.filter is not None
         if has_unacked:  # It was the single active consumer under the last leader, and stays so.
             self._queue.consumers.release_active(consumer)
 
@@ -140,7 +142,7 @@ class ConsumerProxy:
         if delivered_tag <= self._delivered_tag:
             return
         unacked, redelivered_tags = self.session.unacked, self._sink.redelivered_tags
-        if self._queue.options.counts_deliveries:
+        if self._queue.options.counts_deliveries or self._has_filter:
             start = unacked.index_after(self._delivered_tag)
             for index in range(start, unacked.index_after(delivered_tag)):
                 entry = unacked.entries[index]
