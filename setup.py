@@ -59,6 +59,7 @@ INTERPRETED = (
     "protocols/mqtt/plugin.py",
     "protocols/mqtt/state/records.py",
     "protocols/stomp/plugin.py",
+    "protocols/stream/codec/fields.py",
     "runtime/host.py",
     "storage/catalog/",
     "storage/disk.py",

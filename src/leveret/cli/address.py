@@ -49,6 +49,13 @@ def parse_amqp_address(url: str, ca_file: str | None) -> Address:
     return replace(address, uri=replace(address.uri, heartbeat_s=int(heartbeat)))
 
 
+def parse_stream_address(url: str, ca_file: str | None) -> Address:
+    """Parse the URL of a stream port, as RabbitMQ's clients or as the broker's log write it."""
+    scheme, separator, rest = url.partition("://")
+    scheme = {"stream": "rabbitmq-stream", "streams": "rabbitmq-stream+tls"}.get(scheme, scheme)
+    return parse_address(scheme + separator + rest, uris.STREAM_PORTS, ca_file)
+
+
 def _credential(in_url: str | None, variable: str) -> str:
     if in_url is None:
         return read_secret_variable(variable) or uris.DEFAULT_CREDENTIAL

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 AMQP_PORTS = {"amqp": 5672, "amqps": 5671}
+STREAM_PORTS = {"rabbitmq-stream": 5552, "rabbitmq-stream+tls": 5551}
 DEFAULT_CREDENTIAL = "guest"  # Both the user and the password.
 HEARTBEAT_S_MAX = 65535
 VHOST_BYTES_MAX = 255
@@ -45,7 +46,7 @@ class Uri:
 
     @property
     def is_secure(self) -> bool:
-        return self.scheme in ("amqps", "https") and bool(self.host)
+        return self.scheme in ("amqps", "https", "rabbitmq-stream+tls") and bool(self.host)
 
     def names_files(self) -> bool:
         return any(name in self.query for name in _FILE_PARAMETERS)

@@ -28,6 +28,9 @@ class Clients(ABC):
     def ack_all(self) -> None:  # noqa: B027
         """Acknowledge every delivery whose ack has been held back."""
 
+    def on_tick(self) -> None:  # noqa: B027
+        """Do periodic work, about ten times a second."""
+
     def blocked_reason(self) -> str | None:
         """Return why the broker blocks publishers, if it has said so."""
         return None

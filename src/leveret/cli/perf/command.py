@@ -13,7 +13,7 @@ from leveret.cli.options import ca_file_option
 from leveret.cli.pipes.commands import table_field
 from leveret.cli.settings import default_amqp_url
 from leveret.cli.text import print_notice
-from leveret.client.perf.workload import EXCHANGE_TYPES, Workload, WorkloadError
+from leveret.client.perf.workload import EXCHANGE_TYPES, PROTOCOLS, Workload, WorkloadError
 
 FAILED_CHECK_STATUS = 3  # 1 is for an error and 2 for wrong usage.
 
@@ -67,6 +67,13 @@ def _parse_prefix(text: str) -> str:
 
 @click.command(context_settings={"allow_extra_args": True})
 @click.argument("url", default=default_amqp_url)
+@click.option(
+    "--protocol",
+    type=click.Choice(PROTOCOLS),
+    default=Workload.protocol,
+    metavar="NAME",
+    help=f"{', '.join(PROTOCOLS)}.  [default: by the URL]",
+)
 @_integer_option("--producers", least=1, most=10_000, help="Connections that publish.")
 @_integer_option("--consumers", least=0, most=10_000, help="Connections that consume.")
 @_integer_option("--channels", least=1, most=65535, help="On each of those connections.")
@@ -100,6 +107,11 @@ def _parse_prefix(text: str) -> str:
     help="Published and not yet received.  [default: 10000, or 20 MB]",
 )
 @click.option("--backlog", is_flag=True, help="Publish the whole --count, and only then consume.")
+@click.option("--replay", is_flag=True, help="As --backlog, but measure only the consuming.")
+@_integer_option("--batch", least=1, most=65535, help="Messages in a frame of the stream protocol.")
+@_integer_option(
+    "--behind", least=0, most=10**12, help="Old messages that one more stream reader keeps reading."
+)
 @click.option("--persistent", is_flag=True, help="Mark the messages persistent.")
 @click.option("--mandatory", is_flag=True, help="Have unroutable messages returned.")
 @_integer_option(
@@ -205,10 +217,11 @@ def perf(
 ) -> None:
     """Measure any AMQP 0-9-1 broker, and check that every message arrives.
 
-    URL is amqp[s]://user:password@host:port/vhost, and by default this machine's. It uses queues
-    of its own, and removes them. The status is 3 if the check fails.
+    URL is amqp[s]://user:password@host:port/vhost, and by default this machine's. With
+    rabbitmq-stream[+tls]://, it speaks the stream protocol. It uses queues of its own, and removes
+    them. The status is 3 if the check fails.
     """
-    from leveret.cli.address import parse_amqp_address
+    from leveret.cli.address import parse_amqp_address, parse_stream_address
     from leveret.cli.perf.meter import BrokerGauge, Meter
     from leveret.cli.perf.run import run
 
@@ -217,10 +230,14 @@ def perf(
     if options["duration"] is None:
         options["duration"] = 0 if options["count"] else Workload.duration
     options |= {name: dict(options[name]) for name in ("headers", "queue_arguments")}
+    options["backlog"] |= options["replay"]
+    if url.startswith(("rabbitmq-stream", "stream")):
+        options["protocol"] = "stream"
+    parse = parse_stream_address if options["protocol"] == "stream" else parse_amqp_address
     addresses = {
-        "admin_address": parse_amqp_address(url, ca_file),
-        "producer_address": parse_amqp_address(producer_url or url, ca_file),
-        "consumer_address": parse_amqp_address(consumer_url or url, ca_file),
+        "admin_address": parse(url, ca_file),
+        "producer_address": parse(producer_url or url, ca_file),
+        "consumer_address": parse(consumer_url or url, ca_file),
     }
     show = (lambda _: None) if quiet else print_notice if as_json else click.echo
     meter = Meter(show, None if broker_pid is None else BrokerGauge(broker_pid))

@@ -92,6 +92,8 @@ class MessageRun:
         self._progress_ns = stopped_ns = time.monotonic_ns()
         is_done = self._wait_until(self._has_published_all)
         if self._workload.backlog and is_done:
+            if self._workload.replay:
+                self._context.meter.restart()
             self._clients.start_consumers()
         if self._has_consumers and is_done:
             is_done = self._wait_until(lambda: not self._tracker.in_flight())
@@ -127,6 +129,7 @@ class MessageRun:
     def _tick(self, now_ns: int) -> bool:
         """Do the periodic work, and return whether any message has moved within the timeout."""
         self._context.meter.tick(now_ns)
+        self._clients.on_tick()
         self._report_blocking(now_ns)
         self._last_tick_ns, tracker = now_ns, self._tracker
         progress = tracker.published + tracker.answered + tracker.settled

@@ -66,6 +66,10 @@ class Meter:
         if self._whole_seconds(now_ns) > self._whole_seconds(self._last_line_ns):
             self._show_line(now_ns)
 
+    def restart(self) -> None:
+        """Leave all that has happened so far out of the rates and the CPU times."""
+        self._measure_from(time.monotonic_ns())
+
     def finish(self, summary: Summary, end_ns: int) -> None:
         self._collect_latencies()
         summary.seconds = seconds = max(end_ns - self._measuring_since_ns, 1) / 1e9

@@ -2,7 +2,7 @@
 
 import resource
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from leveret.cli.perf.connections import ConnectionPool
 from leveret.cli.perf.context import RunContext
 from leveret.cli.perf.messages import MessageRun
 from leveret.cli.perf.meter import Meter
+from leveret.cli.perf.stream_clients import StreamClients
 from leveret.cli.perf.summary import Summary
 from leveret.cli.text import print_notice, printable
 from leveret.client.errors import ClientError
@@ -21,6 +22,10 @@ from leveret.client.perf.workload import Workload
 from leveret.client.sockets import Address
 
 _REPLY_TIMEOUT_S_MIN = 10.0
+_CLIENTS: dict[str, Callable[[RunContext], Clients]] = {
+    "amqp091": Amqp091Clients,
+    "stream": StreamClients,
+}
 
 
 def run(
@@ -48,11 +53,12 @@ def run(
             producer_address=producer_address,
             consumer_address=consumer_address,
         )
-        clients = Amqp091Clients(context)
+        clients = _CLIENTS[workload.protocol](context)
         broker = clients.connect_admin()
         meter.show(printable(f"{broker} at {admin_address}, with names like {topology.name}"))
         try:
             if workload.churn:
+                assert isinstance(clients, Amqp091Clients)
                 summary = ChurnRun(context, clients.churned_queues).run()
             else:
                 summary = MessageRun(context, clients).run()

@@ -177,16 +177,10 @@ class Publisher(ChannelHandler, PacedPublisher):
         return 1
 
     def _record_answers(self, count: i64, now_ns: i64) -> None:
-        """Count answers and record their latency, as if the oldest were answered first."""
         self._tracker.answered += count
-        reached = self._answered + count
-        while self._answered < reached and self._batches:
-            end, due_ns = self._batches[0]
-            stop = min(i64(end), reached)
-            self._tracker.confirm_latency_ns.record(now_ns - due_ns, stop - self._answered)
-            self._answered = stop
-            if stop == end:
-                self._batches.popleft()
+        self._answered = self._tracker.record_confirm_latency(
+            self._batches, self._answered, self._answered + count, now_ns
+        )
 
 
 def _write_eight_digits(out: BytesWriter, number: i64) -> None:

@@ -5,6 +5,7 @@ from that publisher. Only the gaps among the numbers are kept, so memory grows w
 flight and not with the length of the run.
 """
 
+from collections import deque
 from typing import Final, final
 
 from mypy_extensions import i64
@@ -123,6 +124,22 @@ class MessageTracker:
             else:
                 stream.latest_by_consumer[consumer_index] = number
         return True
+
+    def record_confirm_latency(
+        self, batches: deque[tuple[int, int]], answered: i64, reached: i64, now_ns: i64
+    ) -> i64:
+        """Time a publisher's answers as if the oldest came first, and return how many it has now.
+
+        `batches` has, for each unanswered batch, the number after its last message and its time.
+        """
+        while answered < reached and batches:
+            end, due_ns = batches[0]
+            stop = min(i64(end), reached)
+            self.confirm_latency_ns.record(now_ns - due_ns, stop - answered)
+            answered = stop
+            if stop == end:
+                batches.popleft()
+        return answered
 
     def record_refusal(self, record: PublisherRecord, number: i64) -> None:
         """Stop expecting a message that the broker has nacked or returned."""

@@ -6,6 +6,7 @@ from dataclasses import MISSING, dataclass, field, fields
 from typing import Literal
 
 DELAYED_EXCHANGE = "x-delayed-message"
+PROTOCOLS = ("amqp091", "stream")
 EXCHANGE_TYPES = ("default", "direct", "fanout", "topic", "headers", DELAYED_EXCHANGE)
 
 _IN_FLIGHT = 10_000
@@ -13,6 +14,12 @@ _IN_FLIGHT_BYTES = 20_000_000
 _PREBUILT_BYTES_MAX = 1 << 30
 _PAIRS_MAX = 2_000_000
 _CHURN_OPTIONS = ("churn", "producers", "duration", "warmup", "count", "quorum", "queue_arguments")
+_STREAM_ONLY_OPTIONS = ("batch", "behind")
+_STREAM_OPTIONS = (
+    "protocol", "producers", "consumers", "queues", "size", "duration", "warmup", "count", "rate",
+    "in_flight", "backlog", "replay", "persistent", "confirm", "queue_arguments",
+    *_STREAM_ONLY_OPTIONS,
+)  # fmt: skip
 
 
 class WorkloadError(ValueError):
@@ -23,6 +30,7 @@ class WorkloadError(ValueError):
 class Workload:
     """The options of a run. Each field is the option of the same name, and a limit of 0 is none."""
 
+    protocol: str = "amqp091"
     producers: int = 1
     consumers: int = 1
     channels: int = 1
@@ -34,6 +42,9 @@ class Workload:
     rate: float = 0
     in_flight: int = 0  # 0 derives the limit from the message size.
     backlog: bool = False
+    replay: bool = False  # It goes with `backlog`.
+    batch: int = 100
+    behind: int = 0
     persistent: bool = False
     mandatory: bool = False
     confirm: int = 0
@@ -62,8 +73,12 @@ class Workload:
             "--ack cannot be more than --prefetch, or deliveries would stop": (
                 isinstance(self.ack, int) and 0 < self.prefetch < self.ack
             ),
-            "--backlog needs --count and a consumer": (
+            "--backlog and --replay need --count and a consumer": (
                 self.backlog and not (self.count and self.consumers)
+            ),
+            "each stream needs a producer, and as many --consumers as the others": (
+                self.protocol == "stream"
+                and (self.producers < self.queues or self.consumers % self.queues)
             ),
             "--warmup does not go with --count, which is measured whole": (
                 self.warmup and self.count
@@ -91,14 +106,24 @@ class Workload:
         for problem, applies in problems.items():
             if applies:
                 raise WorkloadError(problem)
-        for option in fields(self) if self.churn else ():
-            default = {} if option.default is MISSING else option.default
-            if option.name not in _CHURN_OPTIONS and getattr(self, option.name) != default:
-                raise WorkloadError(f"--{option.name.replace('_', '-')} does not go with --churn")
+        for option in fields(self):
+            if getattr(self, option.name) != ({} if option.default is MISSING else option.default):
+                self._require_applicable(option.name)
+
+    def _require_applicable(self, name: str) -> None:
+        option = f"--{name.replace('_', '-')}"
+        if self.protocol == "stream" and name not in _STREAM_OPTIONS:
+            raise WorkloadError(f"{option} does not go with the stream protocol")
+        if self.protocol != "stream" and name in _STREAM_ONLY_OPTIONS:
+            raise WorkloadError(f"{option} needs a URL that starts with rabbitmq-stream://")
+        if self.churn and name not in _CHURN_OPTIONS:
+            raise WorkloadError(f"{option} does not go with --churn")
 
     @property
     def fan_out(self) -> int:
-        """The number of queues that each message reaches."""
+        """The number of queues that each message reaches, or of consumers of each stream."""
+        if self.protocol == "stream":
+            return max(self.consumers // self.queues, 1)
         return self.queues if self.exchange_type == "fanout" else 1
 
     @property
@@ -113,12 +138,14 @@ class Workload:
     @property
     def in_flight_max(self) -> int:
         by_size = min(_IN_FLIGHT, _IN_FLIGHT_BYTES // self.size)
+        if self.protocol == "stream":
+            by_size *= self.fan_out
         return self.in_flight or max(by_size, self.producers * self.channels)
 
     @property
     def promises_order(self) -> bool:
         """Whether order can be checked. A queue argument or an `x-` header may change it."""
-        return not (
+        return self.protocol == "stream" or not (
             self.priority
             or self.queue_arguments
             or any(name.startswith("x-") for name in self.headers)

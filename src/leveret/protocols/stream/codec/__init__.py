@@ -1,0 +1,1 @@
+"""The frames of the stream protocol, for the server and for `leveret perf`."""
