@@ -73,7 +73,7 @@ class Workload:
             "--ack cannot be more than --prefetch, or deliveries would stop": (
                 isinstance(self.ack, int) and 0 < self.prefetch < self.ack
             ),
-            "--backlog and --replay need --count and a consumer": (
+            "--backlog needs --count and a consumer, and so does --replay": (
                 self.backlog and not (self.count and self.consumers)
             ),
             "each stream needs a producer, and as many --consumers as the others": (
