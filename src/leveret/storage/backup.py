@@ -9,7 +9,7 @@ from functools import partial
 from typing import final
 
 from leveret.runtime.future import Future
-from leveret.storage.layout import BODIES, JOURNAL, SEGMENTS, file_name, numbered
+from leveret.storage.layout import BODIES, JOURNAL, SEGMENTS, STREAM_FOLDERS, file_name, numbered
 from leveret.storage.store import Store
 
 
@@ -52,6 +52,6 @@ class BackupSnapshot:
         for start in sorted(numbered(disk.sizes(JOURNAL)), reverse=True):
             if journal_start <= start <= journal_end:
                 self.lengths[file_name(JOURNAL, start)], end = end - start, start
-        for folder in (SEGMENTS, BODIES):
+        for folder in (SEGMENTS, BODIES, *STREAM_FOLDERS):
             for file_id, size in numbered(disk.sizes(folder)).items():
                 self.lengths[file_name(folder, file_id)] = size

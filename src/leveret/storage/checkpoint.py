@@ -6,6 +6,7 @@ A checkpoint moves `journal_start` forward, in this order:
 1. Start a new journal file, and take the definitions as of this moment.
 2. For each subqueue that changed, a few per turn: write its live messages to segments, and take its
    rows with the index of the queue's log. Replay skips the subqueue's operations up to that index.
+   Then do the like for each stream.
 3. Wait until the journal is durable past the last of those moments. Replay then completes any
    batch of which the rows hold a part.
 4. Sync the segments, then commit the rows, then remove the old journal files. While the journal
@@ -35,6 +36,8 @@ from leveret.storage.layout import JOURNAL, SEGMENTS, file_name
 from leveret.storage.queue.state import QueueResources
 from leveret.storage.queue.subqueue import Subqueue
 from leveret.storage.segments.segment import finish_row
+from leveret.storage.stream.checkpoint import StreamCheckpoint
+from leveret.storage.stream.streams import Streams
 from leveret.storage.subqueue_keys import WALL_CLOCK_SUBQUEUE
 
 _DUE_SOON_MS: Final = 2000  # A delayed message that is due by then stays in memory too.
@@ -50,12 +53,14 @@ class Checkpointer:
     def __init__(
         self,
         resources: QueueResources,
+        streams: Streams,
         catalog: Catalog,
         disk: Disk,
         space: DiskSpace,
         file_remover: FileRemover,
     ) -> None:
         self._resources = resources
+        self._streams = streams
         self._scheduler = resources.scheduler
         self._journal = resources.journal
         self._segment_files = resources.segment_files
@@ -105,10 +110,12 @@ class Checkpointer:
         obsolete, self._segment_files.replaced = self._segment_files.replaced, []
 
         unsynced: list[str] = []
+        streams = StreamCheckpoint(self._streams, changes, unsynced)
         self._began_ms, self._steps = self._scheduler.now_ms, 0
         for subqueue in subqueues:
             assert isinstance(subqueue, Subqueue)
             await self._checkpoint_subqueue(subqueue, changes, unsynced)
+        await streams.run(self._end_step)
 
         await journal.committed()
 
@@ -188,7 +195,8 @@ class Checkpointer:
             syncs.append(self._scheduler.spawn(self._space.write_with_retry(sync)))
         for synced in syncs:
             await synced
-        await self._space.write_with_retry(partial(sync_folder, self._disk, SEGMENTS))
+        for folder in sorted({name.partition("/")[0] for name in names}):
+            await self._space.write_with_retry(partial(sync_folder, self._disk, folder))
 
 
 def _sync_files(disk: Disk, names: list[str]) -> None:

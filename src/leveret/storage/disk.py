@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Protocol
 
 from leveret.storage.errors import StorageError
-from leveret.storage.layout import CATALOG, FOLDERS, LOCK
+from leveret.storage.layout import CATALOG, FOLDERS, LOCK, STREAM_FOLDERS
 
 
 class File(Protocol):
@@ -115,6 +115,10 @@ class LocalDisk:
             take_lock(self._lock)
             if not (path / CATALOG).exists():
                 self._prepare(created)
+            for folder in STREAM_FOLDERS:
+                if not (path / folder).exists():
+                    (path / folder).mkdir(0o700)
+                    sync_directory(path)
         except BaseException:
             self.close()
             raise

@@ -20,7 +20,10 @@ ETCD_SNAPSHOT: Final = "etcd-snapshot.json"  # Keys for a rebuild of etcd, until
 JOURNAL: Final = "journal"
 SEGMENTS: Final = "segments"
 BODIES: Final = "bodies"
-FOLDERS: Final = (JOURNAL, SEGMENTS, BODIES)
+STREAMS: Final = "streams"
+INDEXES: Final = "indexes"
+STREAM_FOLDERS: Final = (STREAMS, INDEXES)  # A directory of an earlier format lacks these.
+FOLDERS: Final = (JOURNAL, SEGMENTS, BODIES, STREAMS, INDEXES)
 BACKUP_END_MARK: Final = "complete"  # The last member of a backup archive that was not cut short.
 
 _NUMBERED: Final = re.compile(r"[a-z]+/([0-9a-f]{16})")

@@ -29,6 +29,10 @@ class StorageLimits:
     # A replica that must remove more ranges to catch up is rebuilt instead.
     catch_up_removals_max: int = 1 << 16
     deadline_index_rows: int = 1 << 19  # Shared by all segments.
+    stream_chunk_bytes: int = 128 * KIB  # Only a single append makes a larger chunk.
+    stream_index_step_bytes: int = 64 * KIB
+    stream_tail_bytes: int = 8 * MIB  # The newest chunks of all streams.
+    stream_read_bytes: int = 32 * MIB  # What all their readers have read ahead.
     # How many expired de-duplication keys a queue may store, beyond one for each live key.
     expired_keys_allowed: int = 256
     # How many stale items the index of a queue's ordered groups may have, likewise.

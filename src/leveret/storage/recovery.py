@@ -25,6 +25,7 @@ from leveret.storage.layout import (
     FOLDERS,
     JOURNAL,
     SEGMENTS,
+    STREAMS,
     file_name,
     numbered,
 )
@@ -33,6 +34,7 @@ from leveret.storage.queue.replay import Replay
 from leveret.storage.queue.subqueue import Subqueue
 from leveret.storage.segments.blocks import RecordCursor
 from leveret.storage.segments.segment import Segment
+from leveret.storage.stream.replay import StreamReplay
 
 
 @final
@@ -40,8 +42,15 @@ class Recovery:
     """Feeds the directory to a `Replay`, and finds where the journal goes on."""
 
     def __init__(
-        self, disk: Disk, space: DiskSpace, catalog: Catalog, bodies: BodyFiles, replay: Replay
+        self,
+        disk: Disk,
+        space: DiskSpace,
+        catalog: Catalog,
+        bodies: BodyFiles,
+        replay: Replay,
+        stream_replay: StreamReplay,
     ) -> None:
+        self._stream_replay = stream_replay
         self._disk = disk
         self._space = space
         self._catalog = catalog
@@ -58,9 +67,13 @@ class Recovery:
             sync_file(self._disk, CATALOG_JOURNAL)
         state = decode_state(rows[STATE_KEY]) if rows else self._initialise(new_salt())
         self._replay.restore(rows)
+        self._stream_replay.restore(rows)
+        stream_sizes = numbered(self._disk.sizes(STREAMS))
         self._replay_journal(state)
+        self._stream_replay.finish()
         self._replay.finish(stopped_cleanly=state.stopped_cleanly)
         self._check_files(state.journal_start)
+        remove_files(self._disk, self._stream_replay.check_files(self._disk, stream_sizes))
         for subqueue in self._replay.miscounted:
             self._recount_bytes(subqueue)
         if state.stopped_cleanly or self._catalog.is_outdated:

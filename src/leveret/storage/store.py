@@ -25,6 +25,9 @@ from leveret.storage.reader import DiskReader
 from leveret.storage.recovery import Recovery
 from leveret.storage.replica.sharing import MessageSharing
 from leveret.storage.segments.files import SegmentFiles
+from leveret.storage.stream.replay import StreamReplay
+from leveret.storage.stream.resources import StreamResources
+from leveret.storage.stream.streams import Streams
 
 _TICK_MS: Final = 1000
 
@@ -64,8 +67,14 @@ class Store:
             reader=self.reader,
         )
         self.writer = self.resources.writer
+        self.streams = Streams(
+            StreamResources(
+                self.resources, disk, self.space, self.file_remover, random, self._check_pressure
+            )
+        )
+        self.stream_replay = StreamReplay(self.streams)
         self.checkpointer = Checkpointer(
-            self.resources, self.catalog, disk, self.space, self.file_remover
+            self.resources, self.streams, self.catalog, disk, self.space, self.file_remover
         )
         self._journal_offset_max: i64 = 0  # Publishers wait while the journal is beyond this.
         self._offset_at_tick: i64 = 0
@@ -75,7 +84,9 @@ class Store:
     def recover(self) -> dict[str, bytes]:
         """Open what is stored, and return the definitions. This blocks."""
         replay = self.new_replay()
-        recovery = Recovery(self.disk, self.space, self.catalog, self.bodies, replay)
+        recovery = Recovery(
+            self.disk, self.space, self.catalog, self.bodies, replay, self.stream_replay
+        )
         state = recovery.run(self.new_id)
         self.stopped_cleanly = state.stopped_cleanly
         self.checkpointer.journal_start = state.journal_start
@@ -88,7 +99,9 @@ class Store:
 
     def new_replay(self) -> Replay:
         """Return a `Replay` that fills this store."""
-        return Replay(self.resources, self.backlogs, self.checkpointer.definitions)
+        return Replay(
+            self.resources, self.backlogs, self.checkpointer.definitions, self.stream_replay.apply
+        )
 
     def stop(self) -> Future:
         """Make a last checkpoint. Nothing may change after this call."""
@@ -169,6 +182,8 @@ class Store:
             journal.synced_offset + self.limits.unsynced_bytes_max,
             journal_start + 3 * checkpoint_bytes,
         )
+        if self.streams.resources.tail.is_congested():
+            self._journal_offset_max = -1
         if journal.sealed_offset - journal_start >= checkpoint_bytes:
             self._checkpoint()
         self.on_pressure()

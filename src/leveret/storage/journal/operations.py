@@ -22,6 +22,7 @@ ENQUEUE: Final = 5
 REMOVE: Final = 6
 DELIVER: Final = 7
 ARRIVAL: Final = 8  # Fields: when the messages of the following ENQUEUE operations arrived.
+STREAM: Final = 9  # Fields: log id, and a change as `stream/changes.py` describes it.
 
 
 @final
@@ -102,6 +103,7 @@ class OperationCursor:
         self.message: Message | None = None  # From the latest MESSAGE.
         self.queue_id: i64 = 0
         self.index: i64 = 0
+        self.stream_change = b""
         self.operation = Operation()
 
     def advance(self) -> bool:
@@ -126,6 +128,9 @@ class OperationCursor:
                 self._at += 4 + len(value)
         elif code == ARRIVAL:
             self.operation.arrived_ms, self._at = read_i64_be(batch, at), at + 8
+        elif code == STREAM:
+            self.queue_id, self.stream_change = read_i64_be(batch, at), read_sized(batch, at + 8)
+            self._at = at + 12 + len(self.stream_change)
         elif code == DROP:
             self.queue_id, self._at = read_i64_be(batch, at), at + 8
         else:

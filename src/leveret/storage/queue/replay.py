@@ -4,6 +4,7 @@ Invariant: an operation is applied exactly once. A subqueue's row states the ind
 includes the queue's log, and replay skips the subqueue's operations up to that index.
 """
 
+from collections.abc import Callable
 from typing import final
 
 from mypy_extensions import i64
@@ -25,6 +26,7 @@ from leveret.storage.journal.operations import (
     ENQUEUE,
     MESSAGE,
     REMOVE,
+    STREAM,
     UNDEFINE,
     OperationCursor,
 )
@@ -40,8 +42,13 @@ class Replay:
     """Fills `backlogs` and `definitions`: call `restore`, `apply` for each batch, then `finish`."""
 
     def __init__(
-        self, resources: QueueResources, backlogs: dict[int, Backlog], changes: DefinitionChanges
+        self,
+        resources: QueueResources,
+        backlogs: dict[int, Backlog],
+        changes: DefinitionChanges,
+        on_stream_change: Callable[[int, bytes], None],
     ) -> None:
+        self._on_stream_change = on_stream_change
         self._resources = resources
         self._changes = changes
         self.backlogs = backlogs
@@ -88,6 +95,8 @@ class Replay:
                     self._subqueue = None
                 elif cursor.code == ARRIVAL:
                     self._arrived_ms = cursor.operation.arrived_ms
+                elif cursor.code == STREAM:
+                    self._on_stream_change(cursor.queue_id, cursor.stream_change)
                 elif cursor.code != MESSAGE:
                     self._apply_to_subqueue(cursor)
         except (IndexError, OverflowError, ValueError) as error:

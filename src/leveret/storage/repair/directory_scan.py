@@ -15,7 +15,7 @@ from leveret.storage.catalog.rows import (
     segment_row_key,
     subqueue_row_key,
 )
-from leveret.storage.layout import BODIES, FOLDERS, JOURNAL, SEGMENTS, file_name
+from leveret.storage.layout import BODIES, FOLDERS, JOURNAL, SEGMENTS, STREAM_FOLDERS, file_name
 from leveret.storage.limits import MIB
 from leveret.storage.queue.backlog import Backlog
 from leveret.storage.queue.subqueue import Subqueue
@@ -56,7 +56,7 @@ class DirectoryScan:
     def run(self, load_definitions: LoadDefinitions) -> None:
         directory, store, report = self._directory, self._store, self.report
         for folder in FOLDERS:
-            if not (directory.path / folder).exists():
+            if not (directory.path / folder).exists() and folder not in STREAM_FOLDERS:
                 report.add(f"the folder {folder}/ is missing")
         findings_before = len(report.findings)
         rows = read_catalog(directory, report)

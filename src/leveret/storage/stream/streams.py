@@ -1,0 +1,74 @@
+"""All the logs of a node."""
+
+from functools import partial
+from typing import final
+
+from mypy_extensions import i64
+from zlib_ng.zlib_ng import crc32
+
+from leveret.message.message import BodyFile
+from leveret.runtime.future import Future
+from leveret.storage.bodies import BodyReader
+from leveret.storage.reader import ReadRequest
+from leveret.storage.stream.chunk import Chunk, ChunkHeader
+from leveret.storage.stream.log import StreamLog
+from leveret.storage.stream.resources import StreamResources
+
+
+@final
+class Streams:
+    """The logs by id. One that has never changed is in no file and no row."""
+
+    def __init__(self, resources: StreamResources) -> None:
+        self.resources = resources
+        self.logs: dict[int, StreamLog] = {}
+
+    def open(self, log_id: i64) -> StreamLog:
+        """Return the recovered log with that id, or else a new one."""
+        log = self.logs.get(log_id)
+        if log is None:
+            log = self.logs[log_id] = StreamLog(self.resources, self.logs, log_id)
+        return log
+
+    def file_chunk_header(self, chunk: Chunk) -> Future[bytes]:
+        """Return what goes on the wire before the `head`, `file` and `tail` of a chunk.
+
+        Its checksum takes a read of the whole file. Damage fails the future with `DamageError`.
+        """
+        assert chunk.file is not None
+        return _FileChecksum(self.resources, chunk, chunk.file).header
+
+
+@final
+class _FileChecksum:
+    """Reads a body file piece by piece, to make the wire header of its chunk."""
+
+    def __init__(self, resources: StreamResources, chunk: Chunk, file: BodyFile) -> None:
+        self._resources = resources
+        self._chunk = chunk
+        self._body = BodyReader(file)
+        size = len(chunk.head()) + int(file.size) + len(chunk.tail())
+        self._entry_header = size.to_bytes(4, "big")
+        self._length = 4 + size
+        self._checksum = crc32(self._entry_header + chunk.head())
+        self.header: Future[bytes] = Future()
+        resources.bodies.retain(file)
+        self.header.then(partial(resources.bodies.release, file))
+        self._read()
+
+    def _read(self) -> None:
+        body = self._body
+        self._resources.reader.submit(
+            ReadRequest(body.name, [body.next_range()], self._use, self.header.fail)
+        )
+
+    def _use(self, pieces: list[bytes]) -> None:
+        chunk = self._chunk
+        self._checksum = crc32(self._body.decode(pieces[0]), self._checksum)
+        if self._body.remaining:
+            self._read()
+            return
+        header = ChunkHeader(chunk.first_offset, chunk.timestamp_ms, chunk.epoch)
+        header.entry_count = header.record_count = 1
+        checksum = crc32(chunk.tail(), self._checksum)
+        self.header.set_result(header.wire_form(checksum, self._length) + self._entry_header)

@@ -1,0 +1,95 @@
+"""Keeps the newest chunks of all streams in memory, and writes them to their segments.
+
+The journal makes a chunk durable, so its segment need not have it before the next checkpoint.
+Small chunks thus gather into few writes, and no file is held open.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Final, final
+
+from mypy_extensions import i64
+
+from leveret.runtime.scheduler import STORE, PhaseTask, Scheduler, Timer
+from leveret.storage.disk import Disk
+from leveret.storage.disk_space import RETRY_MS, DiskSpace
+from leveret.storage.stream.segment import StreamSegment
+
+_CHUNK_OBJECT_BYTES: Final = 400
+
+
+@final
+class TailCache:
+    """Holds chunks up to a budget for the node. The oldest leave first, once they are written."""
+
+    def __init__(
+        self, scheduler: Scheduler, disk: Disk, space: DiskSpace, on_progress: Callable[[], None]
+    ) -> None:
+        self._scheduler = scheduler
+        self._disk = disk
+        self._space = space
+        self._on_progress = on_progress
+        self._budget: i64 = space.limits.stream_tail_bytes
+        self._used: i64 = 0
+        self._chunks: deque[tuple[StreamSegment, i64, i64]] = deque()  # With position and cost.
+        self._task = PhaseTask(scheduler, STORE, self._evict_some)
+        self._retry_timer = Timer(scheduler, self._task.schedule)
+
+    def add(self, segment: StreamSegment, position: i64, size: i64) -> None:
+        """Count a chunk that has been added to a segment's `recent`."""
+        self._chunks.append((segment, position, size + _CHUNK_OBJECT_BYTES))
+        self._used += size + _CHUNK_OBJECT_BYTES
+        if self._used > self._budget:
+            self._task.schedule()
+
+    def is_congested(self) -> bool:
+        """Return whether writing has fallen so far behind that publishers should wait."""
+        return self._used > 2 * self._budget
+
+    def write_some(self, segment: StreamSegment) -> bool:
+        """Write some of a segment's chunks. Return False if the disk has no room."""
+        return self._write(segment.write_some)
+
+    def write_index(self, segment: StreamSegment) -> bool:
+        return self._write(segment.write_index)
+
+    def _write(self, write: Callable[[Disk], None]) -> bool:
+        try:
+            write(self._disk)
+        except OSError as error:
+            self._space.handle_write_error(error)
+            return False
+        return True
+
+    def evict_now(self) -> None:
+        """Get back within the budget, as far as the disk has room. This blocks."""
+        while self._used > self._budget and self._evict_oldest():
+            pass
+
+    def _evict_some(self) -> None:
+        began_ms = self._scheduler.now_ms
+        while self._used > self._budget:
+            segment, position, _ = self._chunks[0]
+            must_write = _is_unwritten(segment, position)
+            if not self._evict_oldest():
+                self._retry_timer.set(self._scheduler.now_ms + RETRY_MS)
+                break
+            if must_write and self._scheduler.has_used_time_slice(began_ms):
+                self._task.schedule()
+                break
+        self._on_progress()
+
+    def _evict_oldest(self) -> bool:
+        segment, position, cost = self._chunks[0]
+        if _is_unwritten(segment, position) and not self.write_some(segment):
+            return False
+        self._chunks.popleft()
+        self._used -= cost
+        segment.recent.pop(position, None)
+        if not segment.recent:
+            segment.recent = {}  # A dictionary never shrinks by itself.
+        return True
+
+
+def _is_unwritten(segment: StreamSegment, position: i64) -> bool:
+    return segment.written <= position < segment.length and not segment.is_removed
