@@ -80,12 +80,12 @@ def restore_an_old_disk(rig):
 @kind
 def fill_a_disk(rig):
     """Fill a disk, whose alarm blocks all publishers. The outage counts from the end of that."""
-    disk = rig.disks[rig.random.choice(rig.nodes)]
-    rig.before_fault()
-    disk.set("full")
+    victim = rig.random.choice(rig.nodes)
+    rig.before_fault(victim)  # It has no room for a large body on its way to a consumer.
+    rig.disks[victim].set("full")
     pause_randomly(rig, rig.lease)
-    disk.clear("full")
-    rig.before_fault()
+    rig.disks[victim].clear("full")
+    rig.before_fault(victim)
     rig.expect_service(rig.nodes)
 
 
