@@ -141,11 +141,3 @@ def test_every_queue_type_accepts_every_tuning_argument(channel, new_queue, kind
 def test_a_quorum_queue_accepts_its_own_tuning_arguments(channel, new_queue):
     tuning = {"x-quorum-initial-group-size": 3, "x-max-in-memory-length": 10}
     assert_works(channel, new_queue(QUORUM | tuning, durable=True))
-
-
-@pytest.mark.leveret_only
-def test_a_stream_is_refused_by_name(wire, name):
-    wire.cast(1, spec.Queue.Declare(queue=name, durable=True, arguments={"x-queue-type": "stream"}))
-    close = wire.read_close(spec.Channel)
-    assert close.code == 406
-    assert "stream" in close.text

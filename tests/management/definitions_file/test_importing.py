@@ -103,7 +103,7 @@ def test_the_shapes_of_later_versions(api, vhost, file):
         ("policies", {"definition": {"a": 1}}, "policies[1] ('p'): 'a' is not"),
         ("queues", {"vhost": "absent"}, "queues[2] ('q'): no vhost 'absent'"),
         ("queues", {"vhost": None}, "queues[2] ('q'): it names no vhost"),
-        ("queues", {"type": "stream"}, "no stream queues"),
+        ("queues", {"type": "stream", "durable": False}, "non-durable"),
         ("queues", {"type": "quorum", "durable": False}, "non-durable"),
         ("exchanges", {"type": "x-random"}, "exchanges[1] ('e'): unknown exchange type"),
         ("bindings", {"destination": "z"}, "bindings[1] ('e'): no queue 'z'"),

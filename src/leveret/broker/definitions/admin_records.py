@@ -29,8 +29,8 @@ from leveret.runtime.future import Future
 
 def require_valid_vhost(record: VhostRecord) -> None:
     require_name("vhost", record.name)
-    if record.default_queue_type not in ("classic", "quorum"):
-        raise precondition_failed("default_queue_type must be 'classic' or 'quorum'")
+    if record.default_queue_type not in ("classic", "quorum", "stream"):
+        raise precondition_failed("default_queue_type must be 'classic', 'quorum' or 'stream'")
 
 
 class AdminRecords:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Final, final
 
 from leveret.broker.arguments import require_same
@@ -15,6 +16,9 @@ from leveret.message.table import encode_value, join_table, split_table
 RESERVED_PREFIX: Final = "amq."
 
 _NO_TYPE: Final = (encode_value(""), encode_value("undefined"))  # RabbitMQ reads these as absent.
+_GENERATED_NAME: Final = re.compile(
+    r"amq\.|(amqp|mqtt|stomp)-subscription-|mqtt-shared-|shovel-.*-[0-9a-f]{24}$"
+)
 
 
 @final
@@ -55,12 +59,16 @@ class QueueDeclaration:
             arguments = join_table(fields)
         if default_type == "classic" or not self.is_stored() or self.auto_delete:
             return arguments
-        if default_type == "stream" and (self.is_server_named or self.name == PARKED_QUEUE):
+        if default_type == "stream" and self._needs_backlog():
             return arguments
         is_other_type = existing is not None and existing.options.queue_type != default_type
         if "x-queue-type" in fields or is_other_type:
             return arguments
         return join_table(fields | {"x-queue-type": encode_value(default_type)})
+
+    def _needs_backlog(self) -> bool:
+        """Return whether the broker has named the queue, to keep messages until they are taken."""
+        return self.name == PARKED_QUEUE or _GENERATED_NAME.match(self.name) is not None
 
     def require_valid_flags(self, subject: str, options: QueueOptions) -> None:
         """Refuse a quorum queue, stream or parking queue that could vanish with its messages."""

@@ -12,6 +12,7 @@ from leveret.broker.records import (
     PermissionRecord,
     PolicyRecord,
     TopicPermissionRecord,
+    VhostRecord,
 )
 from leveret.broker.routing.exchange import Exchange
 
@@ -42,6 +43,8 @@ def require_record_known_to_all(context: BrokerContext, record: AdminRecord) -> 
     for field in _PATTERN_FIELDS.get(type(record), ()):
         if has_quotation(getattr(record, field)):
             require_all_upgraded(context, r"a pattern cannot quote with \Q", field)
+    if isinstance(record, VhostRecord) and record.default_queue_type == "stream":
+        require_all_upgraded(context, "streams cannot be the default", "default_queue_type")
     if isinstance(record, PolicyRecord):
         kind = "an operator policy" if record.operator else "a policy"
         for key in _NEWER_OPERATOR_POLICY_KEYS if record.operator else _NEWER_POLICY_KEYS:

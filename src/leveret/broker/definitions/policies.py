@@ -21,7 +21,7 @@ from leveret.runtime.future import Future, next_turn
 
 _TARGETS_PER_TURN = 1024
 _MATCHES_MAX = 8
-_QUEUE_KINDS = {"classic": "classic_queues", "quorum": "quorum_queues", "stream": "streams"}
+QUEUE_KINDS = {"classic": "classic_queues", "quorum": "quorum_queues", "stream": "streams"}
 
 
 def policy_matches(policy: Policy, target: Queue | Exchange) -> bool:
@@ -74,7 +74,7 @@ class Policies:
 
     def definition_for(self, name: str, queue_type: str) -> dict[str, Any]:
         """Return the keys that would apply to a queue that does not exist yet."""
-        effective = self._effective_policy_for(_QUEUE_KINDS[queue_type], name)
+        effective = self._effective_policy_for(QUEUE_KINDS[queue_type], name)
         return {} if effective is None else effective.definition
 
     def preview(self, put: list[Policy], deleted: PolicyRecord | None) -> Policies:
@@ -190,4 +190,4 @@ class Policies:
 
 
 def _kind_of(target: Queue | Exchange) -> str:
-    return "exchanges" if isinstance(target, Exchange) else _QUEUE_KINDS[target.options.queue_type]
+    return "exchanges" if isinstance(target, Exchange) else QUEUE_KINDS[target.options.queue_type]

@@ -60,6 +60,8 @@ def emit_queue_deleted(queue: Queue) -> None:
         details["messages_ready"] = ready
         details["messages_unacknowledged"] = unacked
         details["messages_delayed"] = delayed
+    elif queue.stream is not None and is_local and queue.down_reason is None:
+        details["messages_ready"] = messages = int(queue.ready())
     action = "queue.dropped" if actor is None else "queue.deleted"
     emit_for_queue(action, actor or _DELETED_ELSEWHERE, queue, messages, details)
 
@@ -133,6 +135,8 @@ def count_local_messages(queues: list[Queue]) -> int:
         local = local_queue(queue)
         if local is not None:
             held += int(queue.ready() + local.requeuing_count() + queue.unacked + queue.delayed())
+        elif queue.stream is not None:
+            held += int(queue.ready())
     return held
 
 

@@ -42,6 +42,8 @@ from leveret.broker.routing.exchange import (
     make_matcher,
 )
 from leveret.broker.routing.router import Router
+from leveret.broker.stream.local_stream import LocalStream
+from leveret.broker.stream.stream import Stream
 from leveret.message.message import Message
 from leveret.runtime.future import Future
 
@@ -356,8 +358,12 @@ class VirtualHost(VhostView):
     def _start(self, queue: Queue) -> None:
         """Put a queue in service, once it has its policies."""
         queue.transition(QueueEvent.START)
+        stream = None if queue.options.stream is None else Stream(queue)
         self.registry.placement.on_queue_started(queue)
-        if queue.is_local():
+        if stream is not None and queue.is_local():
+            stream.open_own_log()
+            LocalStream(stream).start()
+        elif queue.is_local():
             make_local_queue(queue, queue.backlog).start()
 
     # The methods of `VhostView`, which queues call

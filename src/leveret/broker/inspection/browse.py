@@ -1,15 +1,19 @@
 """Lists a queue's ready or delayed messages in the order of delivery, without taking any."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from leveret.broker.errors import precondition_failed
 from leveret.broker.inspection.bodies import BodyChunks
+from leveret.broker.inspection.stream_browse import visit_messages
 from leveret.broker.queue.features.delays import Delays
 from leveret.broker.queue.local.local_queue import feature_of, local_queue
 from leveret.broker.queue.local.order import PriorityOrder
 from leveret.broker.queue.local.parking_queue import ParkingQueue
 from leveret.broker.queue.parking import parked_at
 from leveret.broker.queue.queue import Queue
+from leveret.broker.stream.start import FIRST, Start
+from leveret.broker.stream.stream import stream_of
 from leveret.message.message import BodyFile, Message
 from leveret.runtime.future import next_turn
 from leveret.runtime.scheduler import NEVER
@@ -36,6 +40,8 @@ class BrowsedMessage:
     redelivered: bool
     deliveries: int
     deadline_ms: int | None  # Wall-clock time at which it expires or, if delayed, is due.
+    offset: int | None = None  # These two are set for a stream.
+    written_ms: int | None = None
 
 
 class Browse:
@@ -45,8 +51,15 @@ class Browse:
     """
 
     def __init__(
-        self, queue: Queue, offset: int, count: int, body_bytes_max: int, delayed: bool = False
+        self,
+        queue: Queue,
+        offset: int,
+        count: int,
+        body_bytes_max: int,
+        delayed: bool = False,
+        start: Start | None = None,
     ) -> None:
+        """Skip `offset` messages: from the head, or in a stream from `start` if that is given."""
         if offset + count > DEPTH_MAX:
             raise precondition_failed(f"only the first {DEPTH_MAX} messages can be browsed")
         queue.require_undamaged()
@@ -56,7 +69,19 @@ class Browse:
         self._bytes = 0
         self.found: list[BrowsedMessage] = []
         self.damage: DamageError | None = None
-        self.done = queue.scheduler.spawn(self._run(offset, count, delayed))
+        stream = stream_of(queue)
+        if stream is None or delayed or not count:
+            listing = self._run(offset, count, delayed)
+        else:
+            add = partial(self._add_from_stream, count)
+            listing = visit_messages(stream, start or Start(FIRST), offset, add)
+        self.done = queue.scheduler.spawn(listing)
+
+    async def _add_from_stream(self, count: int, message: Message, offset: int, ms: int) -> bool:
+        shown = await self._copy(message)
+        if shown is not None:
+            self.found.append(BrowsedMessage(shown, message.size(), False, 0, None, offset, ms))
+        return len(self.found) < count and self._bytes < BYTES_MAX and self.damage is None
 
     async def _run(self, offset: int, count: int, delayed: bool) -> None:
         queue, local = self._queue, local_queue(self._queue)
@@ -120,14 +145,21 @@ class Browse:
             await self._queue.backlog.fetch(wanted)
             self.damage = self._queue.backlog.damage
 
-    async def _add_result(self, entry: QueueEntry, message: Message) -> None:
+    async def _copy(self, message: Message) -> Message | None:
+        """Return a copy with the start of its body in memory, or None if the body has gone."""
         shown = message.copy_with(message.address, message.properties)
         shown.file, shown.body = None, message.body[: self._body_bytes_max]
         if message.file is not None:
             if not message.file.references:
-                return
+                return None
             shown.body = await self._read_file(message.file)
         self._bytes += shown.memory_bytes()
+        return shown
+
+    async def _add_result(self, entry: QueueEntry, message: Message) -> None:
+        shown = await self._copy(message)
+        if shown is None:
+            return
         ahead_ms = self._wall_clock.ahead_ms
         self.found.append(
             BrowsedMessage(

@@ -22,6 +22,10 @@ class QueueContents(Struct):
 def contents_of(queue: Queue) -> QueueContents | None:
     """Count what a queue holds. Return None unless this node has its messages."""
     local = local_queue(queue)
+    if queue.stream is not None and queue.is_local() and queue.down_reason is None:
+        # What its consumers have not acknowledged is still among its messages.
+        consumers = len(queue.consumers.all)
+        return QueueContents(queue.ready(), 0, queue.ready_bytes(), 0, 0, consumers, False, False)
     if local is None or queue.down_reason is not None:
         return None
     return QueueContents(

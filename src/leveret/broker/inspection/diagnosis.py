@@ -41,8 +41,10 @@ def diagnose(queue: Queue, is_progressing: Callable[[Queue | BaseSession], bool]
         return []
     if queue.down_reason is not None:
         return [finding("disk_replaced", node=queue.owner_node)]
-    if queue.backlog.damage is not None:
-        return [finding("stopped", reason=str(queue.backlog.damage))]
+    if queue.damage() is not None:
+        return [finding("stopped", reason=str(queue.damage()))]
+    if queue.stream is not None:  # It is meant to keep its messages, whoever reads them.
+        return [*_hung_findings(queue), *_argument_findings(queue)]
     if not (queue.arguments or queue.policy or queue.ready() or queue.unacked or queue.delayed()):
         return []
     flow = list(_flow_findings(queue, is_progressing))
@@ -66,7 +68,7 @@ def _argument_findings(queue: Queue) -> Iterator[Finding]:
         yield dead_end
     if queue.backend.has_stuck_outgoing():
         yield finding("dead_letters_held", messages=queue.outgoing_count())
-    if _is_full(queue):
+    if queue.stream is None and _is_full(queue):
         yield finding("full_dropping" if options.overflow == DROP_HEAD else "full_refusing")
 
 

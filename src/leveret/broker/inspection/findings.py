@@ -188,8 +188,13 @@ SENTENCES: dict[str, tuple[Severity, str]] = {
     ),
     "policy_key_unsupported": (
         "warning",
-        "The key '{key}' of policy '{policy}' has no effect: Leveret has neither federation nor"
-        " streams. Use a shovel or 'message-ttl' instead.",
+        "The key '{key}' of policy '{policy}' has no effect: Leveret has no federation. Use a"
+        " shovel instead.",
+    ),
+    "policy_key_for_other_type": (
+        "warning",
+        "The key '{key}' of policy '{policy}' has no effect on this type of queue. A stream takes"
+        " 'max-age' and 'max-length-bytes', and other queues 'message-ttl' and 'max-length'.",
     ),
     "policy_key_ignored": (
         "info",

@@ -47,6 +47,11 @@ def resolve_move(
     """Return the source and the destination queue, if the client may move between them."""
     queue = readable_queue(client, source)
     queue.require_undamaged()
+    if queue.stream is not None:
+        raise precondition_failed(
+            f"{queue.description()} is a stream, whose messages cannot be taken out;"
+            " copy them with a shovel"
+        )
     client.require_permission(WRITE, "exchange", "")  # As for a publish straight to a queue.
     return queue, None if destination is None else client.queue(destination)
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from leveret.broker.definitions.policy import IGNORED_KEYS, QUEUE_KEYS, Policy
+from leveret.broker.definitions.policies import QUEUE_KINDS
+from leveret.broker.definitions.policy import IGNORED_KEYS, QUEUE_KEYS, STREAM_KEYS, Policy
 from leveret.broker.definitions.vhost import vhost_of
 from leveret.broker.effective_policy import LOWERED_KEYS, EffectivePolicy
 from leveret.broker.inspection.findings import Finding, finding
@@ -24,7 +25,9 @@ _NEEDED_KEYS = {
     "cache-ttl": ("message-deduplication",),
 }
 # The ignored keys that promise a behaviour. The others only tune RabbitMQ.
-_UNSUPPORTED_PREFIXES = ("federation-", "max-age")
+_UNSUPPORTED_PREFIX = "federation-"
+# Whoever sets one of these expects messages to go, and so is told if the type of queue ignores it.
+_RETENTION_KEYS = ("max-age", "message-ttl", "max-length", "expires")
 
 
 @dataclass(frozen=True)
@@ -35,18 +38,22 @@ class _Subject:
     matching: tuple[Policy, ...]
     arguments: bytes
     can_be_mirrored: bool
-    is_quorum: bool
+    queue_type: str
     fields: Fields = field(compare=False)  # The arguments, with the keys that policies have added.
+
+    def policy_keys(self) -> tuple[str, ...]:
+        """Return the policy keys that stand for arguments of this type of queue."""
+        return STREAM_KEYS if self.queue_type == "stream" else QUEUE_KEYS
 
 
 def policy_findings(queue: Queue, *, is_clustered: bool) -> tuple[Finding, ...]:
     matching, options = vhost_of(queue).policies.matching(queue.name), queue.options
     if not matching:
         return ()
-    can_be_mirrored = is_clustered and queue.stored and not options.quorum
-    fields = options.arguments.fields
+    can_be_mirrored = is_clustered and queue.stored and options.queue_type == "classic"
+    fields, queue_type = options.arguments.fields, options.queue_type
     return _findings_of(
-        _Subject(queue.policy, matching, queue.arguments, can_be_mirrored, options.quorum, fields)
+        _Subject(queue.policy, matching, queue.arguments, can_be_mirrored, queue_type, fields)
     )
 
 
@@ -64,7 +71,7 @@ def _key_finding(subject: _Subject, record: PolicyRecord, key: str) -> Finding |
     """Return why a key of a policy that applies has no effect, or None if it has one."""
     names = {"policy": record.name, "key": key}
     if key in IGNORED_KEYS:
-        is_unsupported = key.startswith(_UNSUPPORTED_PREFIXES)
+        is_unsupported = key.startswith(_UNSUPPORTED_PREFIX)
         return finding(
             "policy_key_unsupported" if is_unsupported else "policy_key_ignored", **names
         )
@@ -72,7 +79,9 @@ def _key_finding(subject: _Subject, record: PolicyRecord, key: str) -> Finding |
         return finding("policy_key_for_exchanges", **names)
     if key == "ha-mode" and not subject.can_be_mirrored:
         return finding("policy_key_for_mirrors", **names)
-    if key not in QUEUE_KEYS or (record.operator and key in (*LOWERED_KEYS, "overflow")):
+    if key in _RETENTION_KEYS and key not in subject.policy_keys():
+        return finding("policy_key_for_other_type", **names)
+    if key not in subject.policy_keys() or (record.operator and key in (*LOWERED_KEYS, "overflow")):
         return None  # An operator's limit is a cap, so a stricter one does not defeat it.
     needed = _NEEDED_KEYS.get(key, ())
     if needed and not any(f"x-{other}" in subject.fields for other in needed):
@@ -80,6 +89,8 @@ def _key_finding(subject: _Subject, record: PolicyRecord, key: str) -> Finding |
     actual = value_in(subject.fields, f"x-{key}")
     if actual == record.definition[key]:
         return None
+    if actual is None and subject.queue_type == "stream":
+        return finding("policy_key_ignored", **names)  # Release 0.1 has let an invalid value in.
     if actual is None:
         return finding("policy_key_for_quorum_queues", **names)
     assert subject.effective is not None
@@ -109,7 +120,7 @@ def _unused_policy_finding(subject: _Subject, policy: Policy) -> Finding | None:
         return None
     if record.apply_to == "exchanges":
         return finding("policy_for_exchanges", **names)
-    if ("quorum_queues" if subject.is_quorum else "classic_queues") not in policy.kinds:
+    if QUEUE_KINDS[subject.queue_type] not in policy.kinds:
         return finding("policy_for_other_queues", **names, apply_to=record.apply_to)
     if winner is None or policy.rank < (-winner.priority, winner.name):
         return None  # It is new, and about to be applied.
@@ -118,12 +129,12 @@ def _unused_policy_finding(subject: _Subject, policy: Policy) -> Finding | None:
 
 
 def _actual_value(subject: _Subject, key: str) -> object:
-    if key in QUEUE_KEYS:
+    if key in subject.policy_keys():
         return value_in(subject.fields, f"x-{key}")
     return None if subject.effective is None else subject.effective.definition.get(key)
 
 
 def _could_work(subject: _Subject, key: str) -> bool:
     if key == "delivery-limit":
-        return subject.is_quorum
-    return key in QUEUE_KEYS or (key == "ha-mode" and subject.can_be_mirrored)
+        return subject.queue_type == "quorum"
+    return key in subject.policy_keys() or (key == "ha-mode" and subject.can_be_mirrored)

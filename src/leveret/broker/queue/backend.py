@@ -20,6 +20,7 @@ from leveret.broker.queue.publishing import NO_ROUTE, PublishOptions, PublishOut
 from leveret.message.message import Message
 from leveret.runtime.future import Future
 from leveret.storage.entry import QueueEntry
+from leveret.storage.errors import DamageError
 
 # How many messages a purge or a deletion has taken, and the commit that its answer must wait for.
 Removed = tuple[int, Future | None]
@@ -219,11 +220,20 @@ class BaseStream(Dispatchable):
     def unsubscribe(self, consumer: Consumer) -> Future | None: ...
 
     @abstractmethod
+    async def drain(self, consumer: Consumer) -> int | None: ...
+
+    @abstractmethod
     def message_count(self) -> i64:
         """Return how many messages the stream holds, or 0 unless this node leads it."""
 
     @abstractmethod
     def size_bytes(self) -> i64: ...
+
+    @abstractmethod
+    def damage(self) -> DamageError | None: ...
+
+    @abstractmethod
+    def on_options_changed(self) -> None: ...
 
     @abstractmethod
     def on_deleted(self) -> None: ...

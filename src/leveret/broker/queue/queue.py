@@ -44,6 +44,7 @@ from leveret.broker.queue.publishing import (
 from leveret.message.message import Message
 from leveret.runtime.future import Future
 from leveret.storage.entry import QueueEntry
+from leveret.storage.errors import DamageError
 from leveret.storage.queue.backlog import Backlog
 from leveret.storage.queue.stored_state import StoredState
 
@@ -174,6 +175,11 @@ class Queue(Destination):
             raise RefusalError(ReplyCode.NOT_IMPLEMENTED, detail)
         return await self.backend.get(consumer)
 
+    async def drain(self, consumer: Consumer) -> int | None:
+        if self.stream is not None:
+            return await self.stream.drain(consumer)
+        return await self.backend.drain(consumer)
+
     def remove(self, entry: QueueEntry) -> None:
         self.backend.remove(entry)
 
@@ -221,6 +227,10 @@ class Queue(Destination):
             )
 
     # What this node holds of the queue
+
+    def damage(self) -> DamageError | None:
+        """Return what a read has found wrong. A stream still serves its other chunks."""
+        return self.backlog.damage or (None if self.stream is None else self.stream.damage())
 
     def ready(self) -> i64:
         return self.backlog.ready if self.stream is None else self.stream.message_count()
@@ -282,6 +292,8 @@ class Queue(Destination):
         if self.state is not QueueState.NEW:
             self.vhost.on_queue_configured(self)
             self.backend.on_options_changed(options)
+            if self.stream is not None:
+                self.stream.on_options_changed()
 
     def _set_consumer_timeouts(self, timeout_ms: i64, max_ms: i64) -> None:
         if timeout_ms != self.consumer_timeout_ms or max_ms != self.consumer_timeout_max_ms:

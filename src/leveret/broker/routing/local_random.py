@@ -35,9 +35,10 @@ class LocalRandomMatcher(Matcher):
             raise refusal.at("routing_key")
         if isinstance(destination, BindingSource):
             raise precondition_failed("only a queue can be bound to an x-local-random exchange")
-        if isinstance(destination, Queue) and destination.options.quorum:
+        if isinstance(destination, Queue) and destination.options.queue_type != "classic":
             raise precondition_failed(
-                "Queue type rabbit_quorum_queue not valid for this exchange type"
+                f"Queue type rabbit_{destination.options.queue_type}_queue not valid for this"
+                " exchange type"
             )
         self._indexes[binding] = len(self._bindings)
         self._bindings.append(binding)

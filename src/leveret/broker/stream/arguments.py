@@ -17,7 +17,6 @@ CONSUMER_NAME: Final = "x-stream-consumer-name"
 SINGLE_ACTIVE: Final = "x-single-active-consumer"
 
 _NAMED_STARTS: Final = {"first": FIRST, "last": LAST, "next": NEXT}
-_VALUE_MAX: Final = (1 << 62) - 1
 _GENERATED_TAG: Final = "amq.ctag-"
 
 
@@ -30,12 +29,12 @@ class ReadOptions:
         self.start = _start(arguments, queue.scheduler.wall_ms())
         self.filter_values = _filter_values(arguments)  # None lets every message through.
         self.match_unfiltered = _flag(arguments, MATCH_UNFILTERED)
-        asks_for_group = _flag(arguments, SINGLE_ACTIVE)
-        self.is_single_active = asks_for_group or queue.options.single_active_consumer
+        is_one_group = queue.options.single_active_consumer
+        self.is_single_active = _flag(arguments, SINGLE_ACTIVE) or is_one_group
         # The next active consumer can only begin where the last has stopped if that is stored.
         self.tracks_offset = self.is_single_active or _flag(arguments, OFFSET_TRACKING)
         name = arguments.short_text(CONSUMER_NAME)
-        if not name and queue.options.single_active_consumer and not asks_for_group:
+        if not name and is_one_group:
             name = queue.name
         if not name and self.tracks_offset and (not tag or tag.startswith(_GENERATED_TAG)):
             problem = "a stored offset needs this name, or a consumer tag that the client chooses"
@@ -46,30 +45,26 @@ class ReadOptions:
 def _start(arguments: Arguments, now_ms: int) -> Start:
     time_ms = arguments.integer(STREAM_TIMESTAMP_MS)
     if time_ms is not None:
-        return _bounded(TIMESTAMP, time_ms)
+        return Start(TIMESTAMP, time_ms)
     encoded = arguments.fields.get(STREAM_OFFSET)
     if encoded is None:
         return Start(NEXT)
     value = decode_value(encoded)
     if isinstance(value, int) and is_integer(encoded):
-        return _bounded(OFFSET, value)
+        return Start(OFFSET, value)
     if isinstance(value, Timestamp):
-        return _bounded(TIMESTAMP, value.seconds * 1000)
+        return Start(TIMESTAMP, value.seconds * 1000)
     if isinstance(value, str):
         if value in _NAMED_STARTS:
             return Start(_NAMED_STARTS[value])
         age_ms = parse_age_ms(value)
         if age_ms is not None:
-            return _bounded(TIMESTAMP, now_ms - age_ms)
+            return Start(TIMESTAMP, now_ms - age_ms)
     raise arguments.invalid(
         STREAM_OFFSET,
         "invalid_stream_offset_arg; give first, last, next, an offset, a timestamp or an age"
         " such as 2h",
     )
-
-
-def _bounded(kind: int, value: int) -> Start:
-    return Start(kind, max(0, min(value, _VALUE_MAX)))
 
 
 def _filter_values(arguments: Arguments) -> list[bytes] | None:

@@ -45,7 +45,7 @@ def translate_clients(draft: Draft) -> None:
         if (flag := conf.take(key, boolean)) is not None:
             draft.mqtt[name] = flag
     for key in conf.matching("deprecated_features.permit.*", "*_types.*.enabled"):
-        if conf.peek(key, boolean) and key != "queue_types.stream.enabled":
+        if conf.peek(key, boolean):
             conf.used.add(key)
 
 
@@ -54,6 +54,6 @@ def _translate_queue_type(draft: Draft) -> None:
     modules = [f"rabbit_{kind}_queue" for kind in kinds]
     given = draft.conf.peek(key, one_of(*kinds, *modules)) or ""
     kind = given.removeprefix("rabbit_").removesuffix("_queue")
-    if kind in ("classic", "quorum"):
+    if kind in kinds:
         draft.settings[key] = kind
         draft.conf.used.add(key)

@@ -27,7 +27,6 @@ _REASONS = {
     "vm_memory_high_watermark.relative": "the alarm is at 60% unless memory_alarm_bytes is set",
     "disk_free_limit.relative": "set disk_free_bytes_min, in bytes",
     "frame_max initial_frame_max": "a client may choose any frame size from 4096 to 131072",
-    "default_queue_type queue_types.stream.enabled": "Leveret has no streams",
     "deprecated_features.* *_types.*.enabled": "what Leveret has cannot be turned off",
     "default_policies.* default_limits.*": "add them to each virtual host with leveretctl",
     "credential_validator.*": "any password is accepted",

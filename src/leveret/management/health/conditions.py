@@ -274,7 +274,7 @@ def name_queues(queues: Sequence[Queue]) -> list[QueueName]:
             queue.name,
             queue.vhost.name,
             queue.description(),
-            "quorum" if queue.options.quorum else "classic",
+            queue.options.queue_type,
         )
         for queue in queues[:QUEUES_NAMED_MAX]
     ]

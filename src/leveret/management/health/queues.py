@@ -118,7 +118,7 @@ class QueueScan:
                 self._queues["queues_down"].append(queue)
         elif queue.down_reason is not None:
             self._queues["queues_lost"].append(queue)
-        elif queue.backlog.damage is not None:
+        elif queue.damage() is not None:
             self._queues["queues_damaged"].append(queue)
         else:
             if queue.is_replicated:

@@ -113,6 +113,8 @@ class _Change:
                 is_unsure=any(targets) and not is_kept,
             )
             self._analysis.measures[queue] = measure
+        if _age_ms_max(new) < _age_ms_max(old):  # An upper bound: all of them may be that old.
+            self._analysis.measures[queue] = lambda held: QueueLoss(held.ready, estimated=True)
         if old.dead_letters_at_least_once and not (new.dead_letters_at_least_once or new.parks):
             overflow = self._analysis.measures.get(queue, lambda _: QueueLoss(0))
             self._analysis.measures[queue] = partial(_with_held_dead_letters, overflow)
@@ -168,6 +170,10 @@ def _limits(options: QueueOptions) -> tuple[int, int]:
         return _NO_LIMIT, _NO_LIMIT
     length, size = options.length_max, options.bytes_max
     return _NO_LIMIT if length is None else length, _NO_LIMIT if size is None else size
+
+
+def _age_ms_max(options: QueueOptions) -> int:
+    return (options.stream and options.stream.age_ms_max) or _NO_LIMIT
 
 
 def _targets(vhost: VirtualHost) -> list[Queue | Exchange]:

@@ -81,7 +81,9 @@ def deciding_node(queues: list[Queue]) -> str | None:
 
 
 def _drops_head(queue: Queue) -> bool:
-    return queue.options.is_limited() and queue.options.overflow == DROP_HEAD
+    return (
+        queue.stream is None and queue.options.is_limited() and queue.options.overflow == DROP_HEAD
+    )
 
 
 def _duplicates(queue: Queue) -> int:

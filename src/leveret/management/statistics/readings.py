@@ -67,7 +67,12 @@ def with_sum(lengths: Reading) -> Reading:
 
 
 def lengths_of(queue: Queue) -> Reading:
-    """Return the ready and unacknowledged counts. Only a queue's own node counts them."""
+    """Return the ready and unacknowledged counts. Only a queue's own node counts them.
+
+    All of a stream's messages are ready, whatever its consumers hold.
+    """
+    if queue.stream is not None:
+        return queue.ready(), 0
     return (queue.ready(), queue.unacked) if queue.is_local() else (0, 0)
 
 
@@ -119,7 +124,7 @@ async def lengths_in(slicer: TimeSlicer, vhosts: Iterable[VirtualHost]) -> Readi
     ready = unacked = 0
     async for queues in slicer.batches(queues_in(vhosts)):
         ready += sum([queue.ready() for queue in queues])
-        unacked += sum([queue.unacked for queue in queues if queue.is_local()])
+        unacked += sum([q.unacked for q in queues if q.is_local() and q.stream is None])
     return ready, unacked
 
 

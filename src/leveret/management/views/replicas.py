@@ -90,7 +90,7 @@ def replica_status(call: Call, queue: Queue) -> ReplicaStatus:
 
 
 def queue_state(call: Call, queue: Queue) -> str:
-    if queue.backlog.damage is not None:
+    if queue.damage() is not None:
         return "stopped"
     if not queue.is_replicated:
         return "running" if is_served_here(queue) else "down"

@@ -181,7 +181,7 @@ class Binding(Struct):
 
 
 def queue_type(queue: BrokerQueue) -> str:
-    return "quorum" if queue.options.quorum else "classic"
+    return queue.options.queue_type
 
 
 def queue_memory(queue: BrokerQueue) -> int:
@@ -189,6 +189,8 @@ def queue_memory(queue: BrokerQueue) -> int:
 
 
 def persistent_bytes(queue: BrokerQueue) -> int:
+    if queue.stream is not None:
+        return queue.ready_bytes()
     return sum([subqueue.durable_bytes for subqueue in queue.backlog.subqueues.values()])
 
 
@@ -212,12 +214,12 @@ def queue_view(call: Call, queue: BrokerQueue) -> Queue:
         queue.options.single_active_consumer and first and first.active_ring is not None
     )
     is_local = queue.is_local()
-    unacked_bytes = queue.unacked_bytes if is_local else 0
+    unacked_bytes = queue.unacked_bytes if is_local and queue.stream is None else 0
     counts = (queue.counts if is_local else Counts()).values()
     replicas, utilisation = replica_status(call, queue), consumer_utilisation(queue)
     mirrors = (
         []
-        if queue.options.quorum
+        if queue.options.queue_type != "classic"
         else [node for node in replicas.online if node != replicas.leader]
     )
     synchronised = [node for node in mirrors if node in replicas.in_sync]

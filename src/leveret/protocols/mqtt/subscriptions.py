@@ -246,6 +246,8 @@ class Subscriptions:
 
     async def _consume(self, queue: Queue, qos: int, *, is_shared: bool) -> Subscription:
         self._broker_session.set_prefetch(i64(_SHARED_PREFETCH) if is_shared else i64(0))
+        if queue.stream is not None:
+            raise precondition_failed(f"{queue.description()} is a stream, which MQTT cannot read")
         subscription = await self._broker_session.subscribe(queue.name, auto_ack=not qos)
         self._sink.sources[subscription] = SubscriptionQueue(
             subscription.queue, qos, is_shared=is_shared

@@ -52,7 +52,7 @@ class QueueDeclarer:
             return
         client = self._client
         queue = client.vhost.queues.get(name)
-        arguments = _arguments(frame, _QUEUE_ARGUMENTS)
+        arguments = _queue_arguments(frame)
         is_plain = not arguments and not any(flag in frame.headers for flag in _FLAGS)
         if queue is not None and queue.stored and is_plain:
             # A client that asks for nothing special need not repeat the queue's arguments.
@@ -127,7 +127,7 @@ class QueueDeclarer:
         has_generated_name = name.startswith(_SUBSCRIPTION_PREFIX)
         if existing is not None and has_generated_name:
             require_readable_sources(self._client, existing)
-        arguments = _arguments(frame, _QUEUE_ARGUMENTS)
+        arguments = _queue_arguments(frame)
         queue = await self._declare(
             name, arguments, durable=durable, exclusive=exclusive, auto_delete=auto_delete
         )
@@ -164,6 +164,13 @@ def is_durable(frame: ClientFrame, *, default: bool) -> bool:
 
 def consumer_arguments(frame: ClientFrame) -> bytes:
     return _arguments(frame, _CONSUMER_ARGUMENTS)
+
+
+def _queue_arguments(frame: ClientFrame) -> bytes:
+    """Beside a consumer's name, `x-single-active-consumer` is about its group, not the queue."""
+    if b"x-stream-consumer-name" in frame.headers:
+        return _arguments(frame, _QUEUE_ARGUMENTS.difference([b"x-single-active-consumer"]))
+    return _arguments(frame, _QUEUE_ARGUMENTS)
 
 
 def _arguments(frame: ClientFrame, names: frozenset[bytes]) -> bytes:

@@ -22,6 +22,7 @@ from leveret.protocols.stomp.codec.destinations import QUEUE, TEMP_QUEUE, TOPIC,
 from leveret.protocols.stomp.codec.errors import StompError, invalid_header, quoted
 from leveret.protocols.stomp.codec.escaping import header_line
 from leveret.protocols.stomp.queues import QueueDeclarer, consumer_arguments, is_durable
+from leveret.protocols.stomp.streams import stream_arguments
 from leveret.runtime.future import Future
 
 # As in RabbitMQ, a consumer tag is a prefix and the id, or the destination if there is no id.
@@ -72,11 +73,12 @@ class Subscriptions:
             name = (await self._queues.bind_subscription_queue(destination, frame)).name
         elif destination.kind == QUEUE:
             await self._queues.declare_shared(name, frame)
+        arguments, queue = consumer_arguments(frame), session.client.vhost.queues.get(name)
+        if queue is not None and queue.stream is not None:
+            arguments += stream_arguments(frame)
         session.prefetch = prefetch
         try:
-            subscription = await self._consume(
-                name, tag, consumer_arguments(frame), auto_ack=mode == b"auto"
-            )
+            subscription = await self._consume(name, tag, arguments, auto_ack=mode == b"auto")
         finally:
             session.prefetch = 0
         self._queues.keep_new_queue()

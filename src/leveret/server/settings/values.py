@@ -85,7 +85,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     anonymous_login_pass: Annotated[str, Meta(min_length=1)] = "guest"
     password_hashing: Literal["argon2", "sha256", "sha512"] = "argon2"
     definitions: str = ""
-    default_queue_type: Literal["classic", "quorum"] = "classic"
+    default_queue_type: Literal["classic", "quorum", "stream"] = "classic"
     heartbeat_seconds: Annotated[int, Meta(ge=0, le=65535)] = 60
     timestamp_header: _StampMode = "off"
     routing_node_header: _StampMode = "off"

@@ -41,7 +41,7 @@ def test_the_life_of_a_queue_or_exchange(api, vhost, kind, body):
         ("policies/{}/p", {"pattern": "", "definition": {"colour": 1}}, 400, "colour"),
         ("policies/{}/p", {"pattern": "", "definition": {"max-age": 1 << 70}}, 400, "range"),
         ("vhost-limits/{}/max-channels", {"value": 1}, 400, "not a limit"),
-        ("vhosts/{}", {"default_queue_type": "stream"}, 400, "default_queue_type"),
+        ("vhosts/{}", {"default_queue_type": "heap"}, 400, "default_queue_type"),
         ("permissions/{}/nobody", {"configure": "", "write": "", "read": ""}, 400, "not_found"),
         ("permissions/{}/guest", {"configure": "(", "write": "", "read": ""}, 400, "pattern"),
         ("users/{}", {"tags": "", "password_hash": "!"}, 400, "base 64"),

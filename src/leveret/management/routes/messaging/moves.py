@@ -160,7 +160,7 @@ async def _risks(call: Call, body: MoveRequest) -> Impact:
         options = target.options
         if not target.stored:
             analysis.note("destination_not_durable", queue=target.name)
-        elif has_transient and not (options.quorum or target.is_replicated):
+        elif has_transient and options.queue_type == "classic" and not target.is_replicated:
             analysis.note("transient_messages")
         if target.auto_delete or options.expires_ms or options.message_ttl_ms is not None:
             analysis.note("destination_expires", queue=target.name)

@@ -286,4 +286,5 @@ def is_unused(queue: Queue) -> bool:
 
 def _can_take_session(queue: Queue) -> bool:
     is_usable = queue.stored and queue.pending_delete is None and queue.down_reason is None
+    is_usable = is_usable and queue.stream is None
     return is_usable and not queue.options.priority_max and queue.backlog.damage is None

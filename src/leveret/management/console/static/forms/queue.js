@@ -12,7 +12,7 @@ import { CheckField, NameField, SelectField, VhostField } from "../parts/fields.
 import { Removal } from "../parts/impact.js";
 import { TableEditor, toTable } from "../parts/table-editor.js";
 
-const TYPES = [["", t("The virtual host's default")], "classic", "quorum"];
+const TYPES = [["", t("The virtual host's default")], "classic", "quorum", "stream"];
 
 export function NewQueue({ vhost }) {
   const [form, field, draft] = useDraft(["queue", vhost], {

@@ -35,7 +35,7 @@ export function EditVhost({ current }) {
       }
       <${TextField} label=${t("Description")} ...${field("description")} />
       <${TextField} label=${t("Tags")} help=${t("Your own labels, with commas between them.")} ...${field("tags")} />
-      <${SelectField} label=${t("Default queue type")} options=${["classic", "quorum"]}
+      <${SelectField} label=${t("Default queue type")} options=${["classic", "quorum", "stream"]}
         help=${t("For queues that are declared without a type.")} ...${field("default_queue_type")} />
     <//>`;
 }

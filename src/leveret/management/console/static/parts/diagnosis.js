@@ -46,6 +46,7 @@ const TITLES = {
   policy_key_for_quorum_queues: t("Policy has no effect"),
   policy_key_for_exchanges: t("Policy has no effect"),
   policy_key_for_mirrors: t("Policy has no effect"),
+  policy_key_for_other_type: t("Policy has no effect"),
   policy_key_unsupported: t("Policy has no effect"),
   policy_key_ignored: t("Policy has no effect"),
   policy_shadowed: t("Policy has no effect"),

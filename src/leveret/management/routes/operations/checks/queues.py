@@ -58,7 +58,7 @@ async def check_aliveness(call: Call) -> Healthy:
 async def check_virtual_hosts(call: Call) -> Healthy:
     """Fails while queues of this node are down, since their files are lost or damaged."""
     down = await _queues_where(
-        call, lambda queue: queue.down_reason is not None or queue.backlog.damage is not None
+        call, lambda queue: queue.down_reason is not None or queue.damage() is not None
     )
     if down:
         raise failed(

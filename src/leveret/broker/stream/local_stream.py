@@ -1,0 +1,91 @@
+"""`LocalStream`, the backend of a stream on the node that leads it."""
+
+from typing import final
+
+from mypy_extensions import i64
+
+from leveret.broker.events.actor import Actor
+from leveret.broker.queue.backend import QueueBackend, Removed
+from leveret.broker.queue.consumers import Consumer
+from leveret.broker.queue.lifecycle import RUNNING
+from leveret.broker.queue.publishing import TARGET_DOWN, PublishOptions, PublishOutcome
+from leveret.broker.stream.appending import MessageAppender
+from leveret.broker.stream.local_leader import LocalLeader
+from leveret.broker.stream.state import StreamState
+from leveret.message.message import Message
+from leveret.runtime.future import Future
+
+
+@final
+class LocalStream(QueueBackend):
+    """Appends to the stream's local copy. Consumers are served by the `Stream`."""
+
+    def __init__(self, stream: StreamState) -> None:
+        super().__init__(stream.queue.vhost.dispatcher)
+        assert stream.log is not None
+        self._stream = stream
+        self._queue = stream.queue
+        self._log = stream.log
+        self._appender = MessageAppender(stream.log)
+        self.leader = LocalLeader(stream, stream.log)
+
+    def start(self) -> None:
+        """Take over as the queue's backend and the stream's leader."""
+        self._queue.switch_backend(self, self._queue.backlog)
+        self._stream.set_leader(self.leader)
+
+    def close(self) -> None:
+        self.leader.close()
+
+    def publish(
+        self, message: Message, options: PublishOptions, outcome: PublishOutcome
+    ) -> str | None:
+        if self._queue.state is not RUNNING and self._refuses(options):
+            return TARGET_DOWN
+        self._appender.append(message)
+        self._queue.counts.publish += 1
+        if options.wants_commit:
+            outcome.add_commit(self._log.committed())
+        if self._log.replicator is not None and self._log.replicator.is_behind():
+            outcome.add_pause(self._log.committed())
+        return None
+
+    def _refuses(self, options: PublishOptions) -> bool:
+        return self._queue.is_sealed() and not options.ignore_limits
+
+    async def subscribe(self, consumer: Consumer) -> Consumer | None:
+        return await self._stream.subscribe(consumer)
+
+    def unsubscribe(self, consumer: Consumer) -> Future | None:
+        return self._stream.unsubscribe(consumer)
+
+    async def get(self, consumer: Consumer) -> bool | None:
+        return await self._queue.get(consumer)  # Which refuses it.
+
+    async def count(self) -> tuple[int, int] | None:
+        queue = self._queue
+        if queue.down_reason is not None:
+            queue.require_undamaged()
+        if queue.pending_delete is not None:
+            await queue.pending_delete.wait()
+            return None
+        return queue.ready(), len(queue.consumers.all)
+
+    async def purge(self, actor: Actor) -> Removed | None:
+        count = await self.leader.purge(actor)
+        self._queue.backlog.damage = None  # That of a large body, which has gone now.
+        return count, None
+
+    async def delete(
+        self, actor: Actor, *, if_unused: bool, if_empty: bool, seal: bool
+    ) -> Removed | None:
+        queue = self._queue
+        if queue.pending_delete is not None:
+            await queue.pending_delete.wait()
+            return None
+        return queue.ready(), queue.vhost.delete_queue(
+            queue, actor, if_unused=if_unused, if_empty=if_empty, seal=seal
+        )
+
+    def update(self, work_max: i64) -> i64:
+        return 0
