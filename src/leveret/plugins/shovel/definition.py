@@ -1,19 +1,22 @@
 """Parses a shovel's parameter, which has RabbitMQ's keys."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
+from zlib import crc32
 
 import msgspec
 from msgspec import Meta, Struct
 
 from leveret.broker.errors import precondition_failed
 from leveret.broker.named_properties import encode_properties
+from leveret.broker.stream.arguments import CONSUMER_NAME, OFFSET_TRACKING, STREAM_OFFSET
 from leveret.client.uri import MalformedUriError, Uri, UriError, parse_uri
 from leveret.management.errors import in_field
 from leveret.management.json_codec import from_json, require_short, to_table
 from leveret.management.json_errors import invalid_value
 from leveret.message.message import TTL_MS_MAX
 from leveret.message.properties import PropertyValues, split_properties
+from leveret.message.table import encode_table, join_table, split_table, to_bytes
 
 PREFETCH_MAX = 65535
 
@@ -153,6 +156,20 @@ def parse_definition(text: bytes) -> Definition:
         awaits_confirms=value.ack_mode == "on-confirm",
         reconnect_seconds=value.reconnect_delay,
     )
+
+
+def with_offset_tracking(definition: Definition, shovel: str) -> Definition:
+    """Make a shovel that reads a stream resume where it has stopped, unless it says otherwise.
+
+    Without that, each new connection would repeat or skip messages. Another `x-stream-offset`
+    gives another name, and so a new start. RabbitMQ ignores the added arguments.
+    """
+    fields = split_table(definition.consumer_arguments)
+    if STREAM_OFFSET not in fields:
+        return definition
+    name = f"shovel-{shovel[:40]}-{crc32(to_bytes(shovel) + fields[STREAM_OFFSET]):08x}"
+    defaults = split_table(encode_table({OFFSET_TRACKING: True, CONSUMER_NAME: name}))
+    return replace(definition, consumer_arguments=join_table(defaults | fields))
 
 
 def _decode(text: bytes) -> _Value:

@@ -12,7 +12,7 @@ from leveret.client.async_connection import AsyncConnection
 from leveret.client.errors import ClientError
 from leveret.plugins.shovel import declaring
 from leveret.plugins.shovel.connecting import ShovelContext, connected
-from leveret.plugins.shovel.definition import Definition, ShovelEnd
+from leveret.plugins.shovel.definition import Definition, ShovelEnd, with_offset_tracking
 from leveret.plugins.shovel.rewriting import Rewriter
 from leveret.plugins.shovel.transfer import Progress, Transfer
 from leveret.protocols.amqp091 import methods
@@ -90,7 +90,9 @@ class Worker:
         if self.on_connected is not None:
             await self.on_connected()
         queue = await self._declare_source(source, definition)
-        transfer = Transfer(source, definition, self.progress)
+        transfer = Transfer(
+            source, with_offset_tracking(definition, self.record.name), self.progress
+        )
         while True:
             is_ready = False
             try:
