@@ -99,7 +99,7 @@ PINNED = [
     (written(frames.write_body_start, 7), frame(1, 7)),
     (b"".join(frames.frame_body_chunk(b"abc")), frame(2, payload=b"abc")),
     (written(frames.write_release_message), frame(3)),
-    (written(frames.write_revision), frame(3, 1)),
+    (written(frames.write_revision), frame(3, 2)),
     (written(frames.write_reply, 7, Reply(8, 9)), frame(10, 7, 8, 9)),
     (written(frames.write_refusal, 7, not_found("no")), frame(11, 7, 404, payload=b"no")),
     (written(frames.write_confirm, 7, 8, None), frame(12, 7, 8)),
