@@ -5,8 +5,12 @@ Values stay encoded. In one of variable size, the content follows a type letter 
 
 from typing import Final
 
-from librt.strings import read_u32_be
-
+from leveret.message.hidden_fields import (
+    bcc_array,
+    ignored_deaths,
+    set_bcc_array,
+    set_ignored_deaths,
+)
 from leveret.message.lookup import header, header_offset
 from leveret.message.message import DEATHS, Message, make_address
 from leveret.message.properties import EXPIRATION, Properties
@@ -63,12 +67,7 @@ def mark_as_republished(message: Message) -> None:
     The header does not change. The number of entries to leave out is stored with the message, and
     sent with it to other nodes.
     """
-    _set_ignored_deaths(message, _ALL_DEATHS)
-
-
-def set_bcc_array(message: Message, bcc_array: bytes) -> None:
-    """Keep the value of a removed BCC header with a new message, so that routing still sees it."""
-    message.routing_metadata = bcc_array
+    set_ignored_deaths(message, _ALL_DEATHS)
 
 
 def last_death(message: Message) -> tuple[str | None, bytes]:
@@ -103,7 +102,7 @@ def latest_death_count(letter: Message) -> tuple[int, int]:
 def cc_routing_keys(message: Message) -> list[str]:
     """Return the routing keys in CC and BCC, each once."""
     visible = Properties(message.properties).headers().get("CC", b"")
-    return list(dict.fromkeys(_strings_in(visible) + _strings_in(_bcc_array(message))))
+    return list(dict.fromkeys(_strings_in(visible) + _strings_in(bcc_array(message))))
 
 
 def make_dead_letter(
@@ -130,7 +129,7 @@ def make_dead_letter(
     newest = split_table(encode_table(death))
     is_first = "x-death" not in headers
     deaths = _deaths(headers)
-    ignored = min(_ignored_deaths(message), len(deaths))
+    ignored = min(ignored_deaths(message), len(deaths))
     if _index_of_same_cause(deaths, newest) >= len(deaths) - ignored:
         ignored -= 1  # That entry moves to the front.
     headers["x-death"] = _record_death(deaths, newest)
@@ -145,7 +144,7 @@ def make_dead_letter(
     letter = message.copy_with(address, properties.encode())
     if key is not None:
         set_bcc_array(letter, b"")
-    _set_ignored_deaths(letter, ignored)
+    set_ignored_deaths(letter, ignored)
     letter.scan()
     return letter
 
@@ -157,7 +156,7 @@ def queues_in_cycle(letter: Message) -> list[str]:
     """
     queues: list[str] = []
     deaths = _deaths(Properties(letter.properties).headers())
-    for death in deaths[: max(len(deaths) - _ignored_deaths(letter), 0)]:
+    for death in deaths[: max(len(deaths) - ignored_deaths(letter), 0)]:
         if death.get("reason") == encode_value(REJECTED):
             break
         queues.append(to_text(death.get("queue", b"")[5:]))
@@ -169,24 +168,6 @@ def _deaths(headers: Fields) -> list[Fields]:
     value = headers.get("x-death", b"")
     items = split_array(value) if value.startswith(b"A") else []
     return [split_table(item[5:]) for item in items if item.startswith(b"F")]
-
-
-def _bcc_array(message: Message) -> bytes:
-    """Return the encoded value of a message's BCC header, or empty bytes if it had none."""
-    stored = message.routing_metadata
-    return stored[: 5 + int(read_u32_be(stored, 1))] if stored.startswith(b"A") else b""
-
-
-def _ignored_deaths(message: Message) -> int:
-    """Return how many of the oldest `x-death` entries date from before the last publish."""
-    value = message.routing_metadata[len(_bcc_array(message)) :]
-    count = decode_value(value) if len(value) else None
-    return count if isinstance(count, int) else 0
-
-
-def _set_ignored_deaths(message: Message, count: int) -> None:
-    # The count follows the BCC array, where release 0.1's reader of that array passes over it.
-    message.routing_metadata = _bcc_array(message) + (encode_value(count) if count else b"")
 
 
 def _index_of_same_cause(deaths: list[Fields], newest: Fields) -> int:

@@ -66,10 +66,10 @@ class Message:
         "address",
         "body",
         "file",
+        "hidden_fields",
         "persistent",
         "priority",
         "properties",
-        "routing_metadata",
         "scan_flags",
         "ttl_ms",
     )
@@ -79,9 +79,9 @@ class Message:
         self.properties = properties  # The flags and the property list, as they arrived.
         self.body = body  # Empty if the body is in `file`.
         self.file: BodyFile | None = None
-        # Stored with the message but never delivered: its BCC keys, then how many `x-death` entries
-        # cycle detection ignores. Either may be absent. `headers` has an accessor for each.
-        self.routing_metadata = b""
+        # Stored with the message, beside its properties: BCC keys, how many `x-death` entries
+        # cycle detection ignores, and AMQP 1.0's sections. The module `hidden_fields` reads them.
+        self.hidden_fields = b""
         # `scan` sets the rest.
         self.persistent = False
         self.priority: i64 = NO_PRIORITY
@@ -94,7 +94,11 @@ class Message:
 
     def memory_bytes(self) -> i64:
         """Return roughly the memory that the message takes."""
-        return i64(len(self.body)) + len(self.properties) + len(self.address) + _OBJECT_BYTES
+        return i64(len(self.body)) + self.property_bytes() + len(self.address) + _OBJECT_BYTES
+
+    def property_bytes(self) -> i64:
+        """Return the size of the properties and the hidden fields."""
+        return i64(len(self.properties)) + len(self.hidden_fields)
 
     def exchange(self) -> str:
         return exchange_in(self.address)
@@ -105,7 +109,7 @@ class Message:
     def copy_with(self, address: bytes, properties: bytes) -> "Message":
         """Return a message with the same body. The copy is not scanned."""
         copy = Message(address, properties, self.body)
-        copy.file, copy.routing_metadata = self.file, self.routing_metadata
+        copy.file, copy.hidden_fields = self.file, self.hidden_fields
         copy.persistent = self.persistent
         return copy
 
@@ -129,8 +133,8 @@ class Message:
             number += 1
         if at != end:
             raise MalformedError("a content header has bytes after its last property")
-        if len(self.routing_metadata):
-            self.scan_flags |= HAS_CC  # It may have BCC keys.
+        if len(self.hidden_fields) and self.hidden_fields[0] == ord("A"):
+            self.scan_flags |= HAS_CC  # It has BCC keys.
 
     def _scan_property(self, number: i64, at: i64, stop: i64) -> None:
         encoded = self.properties

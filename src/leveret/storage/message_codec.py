@@ -1,6 +1,6 @@
 """The encoding of a message in the journal, in segments and between replicas.
 
-The fields are flags, body size, address, properties, `routing_metadata` if any, and then the body
+The fields are flags, body size, address, properties, `hidden_fields` if any, and then the body
 or the id of its file.
 """
 
@@ -14,7 +14,7 @@ from leveret.storage.bodies import BodyFiles
 
 _PERSISTENT: Final = 1
 _BODY_FILE: Final = 2
-_ROUTING_METADATA: Final = 4
+_HIDDEN_FIELDS: Final = 4
 
 
 def write_message(out: BytesWriter, message: Message) -> None:
@@ -28,14 +28,14 @@ def write_head(out: BytesWriter, message: Message) -> None:
     flags: i64 = _PERSISTENT if message.persistent else 0
     if file is not None:
         flags |= _BODY_FILE
-    if len(message.routing_metadata):
-        flags |= _ROUTING_METADATA
+    if len(message.hidden_fields):
+        flags |= _HIDDEN_FIELDS
     out.append(u8(flags))
     write_u32_be(out, u32(message.size()))
     out.write(message.address)
     write_sized(out, message.properties)
-    if flags & _ROUTING_METADATA:
-        write_sized(out, message.routing_metadata)
+    if flags & _HIDDEN_FIELDS:
+        write_sized(out, message.hidden_fields)
     if file is not None:
         write_i64_be(out, file.id)
 
@@ -43,8 +43,8 @@ def write_head(out: BytesWriter, message: Message) -> None:
 def message_length(message: Message) -> i64:
     """Return how many bytes `write_message` writes."""
     length = i64(len(message.address)) + len(message.properties) + len(message.body) + 9
-    if len(message.routing_metadata):
-        length += 4 + len(message.routing_metadata)
+    if len(message.hidden_fields):
+        length += 4 + len(message.hidden_fields)
     return length if message.file is None else length + 8
 
 
@@ -66,9 +66,9 @@ def read_message(data: bytes, at: i64, bodies: BodyFiles) -> Message:
     message = Message(data[at + 5 : address_end], properties, b"")
     message.persistent = flags & _PERSISTENT != 0
     at = address_end + 4 + len(properties)
-    if flags & _ROUTING_METADATA:
-        message.routing_metadata = read_sized(data, at)
-        at += 4 + len(message.routing_metadata)
+    if flags & _HIDDEN_FIELDS:
+        message.hidden_fields = read_sized(data, at)
+        at += 4 + len(message.hidden_fields)
     if flags & _BODY_FILE:
         message.file = bodies.find(read_i64_be(data, at), size)
     else:

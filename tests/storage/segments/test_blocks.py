@@ -24,7 +24,7 @@ some_records = st.lists(
             "deliveries": st.integers(0, 2**31 - 1),
             "address": st.builds(make_address, st.just("x"), short_texts),
             "properties": st.binary(min_size=2, max_size=6),
-            "routing_metadata": st.binary(max_size=3),
+            "hidden_fields": st.binary(max_size=3),
             "persistent": st.booleans(),
             "body": st.binary(max_size=10) | st.tuples(st.integers(0, 2**62), st.just(2**29)),
         }
@@ -49,8 +49,8 @@ def write_blocks(node, records, block_bytes):
         is_inline = isinstance(body, bytes)
         message = Message(record["address"], record["properties"], body if is_inline else b"")
         message.file = None if is_inline else BodyFile(*body)
-        message.routing_metadata, message.persistent = (
-            record["routing_metadata"],
+        message.hidden_fields, message.persistent = (
+            record["hidden_fields"],
             record["persistent"],
         )
         entry = QueueEntry(subqueue, record["position"], message.size(), record["deadline_ms"])
@@ -69,7 +69,7 @@ def read_blocks(node, cursor):
             "deliveries": cursor.deliveries(),
             "address": message.address,
             "properties": message.properties,
-            "routing_metadata": message.routing_metadata,
+            "hidden_fields": message.hidden_fields,
             "persistent": message.persistent,
             "body": message.body if file is None else (file.id, file.size),
         }

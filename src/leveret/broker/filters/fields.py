@@ -12,6 +12,7 @@ from mypy_extensions import i64
 
 from leveret.message.amqp10 import codes, reading
 from leveret.message.amqp10.encoder import MessageEncoder
+from leveret.message.amqp10.kept import has_sections
 from leveret.message.amqp10.reading import ABSENT
 from leveret.message.amqp10.sections import Sections
 from leveret.message.amqp10.values import value_at
@@ -72,7 +73,7 @@ class MessageFields:
 
     def application_property(self, name: PropertyName) -> object:
         message = self._message
-        if message is not None and not len(message.routing_metadata):
+        if message is not None and not has_sections(message):
             return _header_value(header(message.properties, name.short_string))
         try:
             return _value(self._open_sections().data, self._find(name))
@@ -81,7 +82,7 @@ class MessageFields:
 
     def has_application_property(self, name: PropertyName) -> bool:
         message = self._message
-        if message is not None and not len(message.routing_metadata):
+        if message is not None and not has_sections(message):
             return len(header(message.properties, name.short_string)) > 0
         try:
             return self._find(name) != ABSENT

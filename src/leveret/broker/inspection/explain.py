@@ -8,7 +8,7 @@ from leveret.broker.queue.due_times import take_due_time
 from leveret.broker.queue.queue import Queue
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.session import publisher
-from leveret.message.headers import set_bcc_array
+from leveret.message.hidden_fields import set_bcc_array
 from leveret.message.message import HAS_CC, HAS_DELAY, HAS_DUE_TIME, HAS_NON_STRING_KEY, Message
 from leveret.message.properties import Properties
 

@@ -19,7 +19,8 @@ from leveret.broker.queue.queue import Queue
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.router import ROUTING_HEADER_FLAGS, delay_queue_for
 from leveret.broker.session.client import Client
-from leveret.message.headers import cc_routing_keys, mark_as_republished, set_bcc_array
+from leveret.message.headers import cc_routing_keys, mark_as_republished
+from leveret.message.hidden_fields import set_bcc_array
 from leveret.message.message import (
     DEDUPLICATION_KEY,
     DIRECT_REPLY_TO,

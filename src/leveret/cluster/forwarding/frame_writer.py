@@ -24,7 +24,7 @@ _RESUME_DELIVERIES_BYTES: Final = 48 << 20
 
 def credit_cost(message: Message) -> i64:
     """Return the bytes of credit that a message uses. Both ends of a link must agree on this."""
-    return message.size() + len(message.properties) + _MESSAGE_OVERHEAD_BYTES
+    return message.size() + message.property_bytes() + _MESSAGE_OVERHEAD_BYTES
 
 
 @final

@@ -25,7 +25,7 @@ from leveret.message.amqp10.reading import (
 )
 from leveret.message.amqp10.values import value_at
 
-SECTIONS_BYTES_MAX: Final = 1 << 20  # For all that is not the body.
+SECTIONS_BYTES_MAX: Final = 256 << 10  # For all of a message that is not its payload.
 
 # The fields of the header section.
 DURABLE: Final = 0
@@ -72,6 +72,7 @@ class Sections:
         # or binary value, after a size of `size_width` bytes. With 0, it is the body's sections.
         self.payload_at: i64 = 0
         self.size_width: i64 = 0
+        self.has_many_data_sections = False
 
     def load(self, data: bytes, at: i64, end: i64) -> None:
         """Find the sections of the message `data[at:end]`, and check their order and types."""
@@ -80,6 +81,7 @@ class Sections:
         self.properties_at = self.application_properties_at = ABSENT
         self.bare_at = self.body_at = self.body_end = self.payload_at = at
         self.size_width = 0
+        self.has_many_data_sections = False
         last: i64 = 0
         while at < end:
             inner = section_value(data, at, end)
@@ -95,6 +97,7 @@ class Sections:
                     self.payload_at, self.size_width = content_start(data, inner), size_width(code)
                 else:
                     self.payload_at, self.size_width = self.body_at, 0
+                    self.has_many_data_sections = section == codes.DATA
             last, at = section, stop
 
     def _note(self, section: i64, at: i64, stop: i64) -> None:

@@ -27,7 +27,7 @@ class SharedMessagePool:
 
         Most messages go to one queue, and so never enter the pool.
         """
-        if len(message.body) + len(message.properties) < _SHARED_BYTES_MIN:
+        if len(message.body) + message.property_bytes() < _SHARED_BYTES_MIN:
             return NOT_SHARED
         offset = self._offsets.get(message)
         if offset is None:

@@ -30,6 +30,7 @@ from leveret.storage.queue.scan import read_all, read_all_blocking
 from leveret.storage.queue.subqueue import Subqueue
 from leveret.storage.subqueue_keys import DEDUPLICATION_SUBQUEUES, pack_location
 
+_LONG_MESSAGE_ID: Final = b"\x0cx-message-id"  # An AMQP 1.0 id that is binary, or too long.
 _KEY_BYTES: Final = 24
 _RECORD_BYTES_MAX: Final = 2048 * _KEY_BYTES
 _SWEEP_MS: Final = 1000
@@ -158,6 +159,8 @@ class Deduplication(Feature):
         """Return the hash of a message's key, or empty bytes if it has none."""
         if self._by_message_id:
             key = text_property(message.properties, MESSAGE_ID)
+            if not len(key):
+                key = key_in_header(message, _LONG_MESSAGE_ID)
         else:
             key = key_in_header(message, DEDUPLICATION_KEY)
         return blake2s(key).digest() if len(key) else key

@@ -88,7 +88,7 @@ class ParkingOrder(SubqueueOrder):
                 self.on_returned(subqueue.key)
 
     def subqueue_for(self, message: Message) -> Subqueue:
-        self._overhead_bytes += (len(message.properties) - self._overhead_bytes) // 16
+        self._overhead_bytes += (message.property_bytes() - self._overhead_bytes) // 16
         if len(self._backlog.subqueues) > self._sweep_at:
             self._drop_empty_subqueues()
         key = MAIN_SUBQUEUE

@@ -7,6 +7,8 @@ from mypy_extensions import i64
 from leveret.broker.errors import RefusalError
 from leveret.broker.named_properties import join_within_limits, scalar_text
 from leveret.message import properties as amqp
+from leveret.message.amqp10.kept import has_text_body
+from leveret.message.amqp10.reading import is_utf8
 from leveret.message.message import TTL_MS_MAX, Message
 from leveret.message.properties import (
     DELIVERY_MODE,
@@ -117,6 +119,7 @@ class PublishMetadata:
 
     def __init__(self) -> None:
         self._properties = b""
+        self._is_string = False
         self.qos: i64 = 2  # Without a QoS of its own, a message gets that of the subscription.
         self.retain = False
         self.replayed_for: i64 = -1
@@ -126,9 +129,10 @@ class PublishMetadata:
     def update(self, message: Message, *, is_v5: bool) -> None:
         """Describe `message`. The work is skipped if it has the last message's properties."""
         encoded = message.properties
-        if encoded == self._properties:
+        is_string = is_v5 and len(message.hidden_fields) > 0 and _is_amqp_string(message)
+        if encoded == self._properties and is_string == self._is_string:
             return
-        self._properties = encoded
+        self._properties, self._is_string = encoded, is_string
         if not is_v5 and b"x-mqtt-" not in encoded:
             self.qos, self.retain, self.replayed_for = 2, False, -1
             return
@@ -138,8 +142,16 @@ class PublishMetadata:
         self.retain = headers.get(_RETAIN) == _TRUE
         self.replayed_for = _integer(headers, _REPLAYED, VARINT_MAX, -1)
         if is_v5:
+            if is_string:
+                headers[_IS_TEXT] = _TRUE
             self.expires = EXPIRATION in values
             self.forwarded = _original_properties(headers) or _translate(values, headers)
+
+
+def _is_amqp_string(message: Message) -> bool:
+    """Return whether a body came as an AMQP 1.0 string, and is known to be UTF-8."""
+    body = message.body
+    return has_text_body(message) and message.file is None and is_utf8(body, 0, len(body))
 
 
 def _original_properties(headers: Fields) -> bytes:
