@@ -132,6 +132,7 @@ class ReplicaRecord(msgspec.Struct, frozen=True, tag="copy"):
     is_damaged: bool = msgspec.field(default=False, name="is_retired")  # Cannot lead or follow.
     is_restored: bool = False  # It came from a backup, and has not caught up since.
     is_behind: bool = False  # It was not in sync when this node last knew its group.
+    is_stream: bool = False  # If so, `backlog_id` names a stream's log.
 
 
 class QueueRecord(msgspec.Struct, frozen=True, tag="queue", omit_defaults=True):

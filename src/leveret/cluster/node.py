@@ -23,8 +23,8 @@ from leveret.cluster.options import ClusterOptions
 from leveret.cluster.reconciler import Reconciler
 from leveret.cluster.replication.maintenance import Maintenance
 from leveret.cluster.replication.relocation import Relocation
+from leveret.cluster.replication.replicas import create_replica
 from leveret.cluster.replication.replication import Replication
-from leveret.cluster.replication.stored_replica import StoredReplica
 from leveret.cluster.restore.backups import BackupDetector
 from leveret.cluster.restore.detector import RestoreDetector
 from leveret.cluster.restore.etcd_snapshot import encode_snapshot
@@ -74,7 +74,7 @@ class ClusterNode:
         detector = RestoreDetector(
             broker,
             members,
-            partial(StoredReplica.create, broker),
+            partial(create_replica, broker),
             etcd_wait_seconds=options.etcd_wait_seconds,
         )
         self._reconciler = Reconciler(self.registry, detector, orphans, self._backups)

@@ -17,11 +17,12 @@ _MQTT_PREFIXES = (_MQTT_SESSION_PREFIX, "mqtt-shared-")
 
 @dataclass(frozen=True)
 class ReplicationPolicy:
-    """The replication that a quorum queue or a mirrored queue should have."""
+    """The replication that a quorum queue, a mirrored queue or a stream should have."""
 
     replica_count: int
-    is_quorum: bool = False
+    is_quorum: bool = False  # Whether a commit needs a majority, as a stream's does too.
     nodes: tuple[str, ...] | None = None  # Set by `ha-mode: nodes`.
+    is_stream: bool = False
 
 
 # For the broker's own queues, which may hold what a quorum queue or its publisher relies on.
@@ -51,6 +52,10 @@ def parse_replication_policy(
     if value_in(fields, "x-queue-type") == "quorum":
         count = _positive_or_zero(value_in(fields, "x-quorum-initial-group-size"))
         return ReplicationPolicy(count or DEFAULT_REPLICAS, is_quorum=True)
+    if value_in(fields, "x-queue-type") == "stream":
+        asked = policy.get("initial-cluster-size"), value_in(fields, "x-initial-cluster-size")
+        count = next(filter(None, map(_positive_or_zero, asked)), _ON_EVERY_NODE)
+        return ReplicationPolicy(count, is_quorum=True, is_stream=True)
     # MQTT has a queue replicated only once the session's state is in it: by this argument if the
     # queue is new, and otherwise by asking for a group. Until then, no policy may move the queue.
     asks_for_majority = name.startswith(_MQTT_PREFIXES) and (

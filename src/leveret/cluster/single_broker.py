@@ -21,8 +21,13 @@ from leveret.broker.records import (
 )
 from leveret.broker.routing.exchange import DELAYED_EXCHANGE_TYPE
 from leveret.cluster.definitions.keys import recovered_name
+from leveret.cluster.replication.stream.entries import ReplicaState
+from leveret.message.table import encode_table
 from leveret.storage.queue.backlog import Backlog
+from leveret.storage.stream.log import StreamLog
 from leveret.storage.subqueue_keys import METADATA_SUBQUEUES
+
+_STREAM_ARGUMENTS = encode_table({"x-queue-type": "stream"})
 
 
 class QueueOutcome(NamedTuple):
@@ -42,11 +47,13 @@ class LeavingPlan:
         node: NodeRecord,
         records: list[Record],
         backlogs: Mapping[int, Backlog],
+        logs: Mapping[int, StreamLog],
         *,
         disk_id: int,
         is_backup: bool,
     ) -> None:
         self._backlogs = backlogs
+        self._logs = logs
         self._is_backup = is_backup
         # With a new id, the cluster cannot take the directory for that of its node.
         self.records: dict[int, Record | None] = {node.id: None, disk_id: NodeRecord(disk_id)}
@@ -66,7 +73,9 @@ class LeavingPlan:
         for queue_id, unattached in replicas.items():
             vhost = vhosts.get(unattached[0].vhost_id, min(vhosts.values(), default=None))
             if vhost and any(self._count(replica.backlog_id) for replica in unattached):
-                record = QueueRecord(queue_id, vhost, recovered_name("lost", queue_id), False, b"")
+                name = recovered_name("lost", queue_id)
+                arguments = _STREAM_ARGUMENTS if unattached[0].is_stream else b""
+                record = QueueRecord(queue_id, vhost, name, False, arguments)
                 self._adopt(record, unattached, is_own=False)
 
     def _adopt(
@@ -89,8 +98,13 @@ class LeavingPlan:
 
     def _rank(self, replica: ReplicaRecord) -> tuple[int, bool, int]:
         """Return a sort key that puts the longest replica last. A half-built one has index 0."""
-        backlog = self._backlogs.get(replica.backlog_id)
-        return 0 if backlog is None else backlog.index, not replica.is_damaged, replica.generation
+        backlog, log = self._backlogs.get(replica.backlog_id), self._logs.get(replica.backlog_id)
+        index = 0 if backlog is None else backlog.index
+        return (
+            index if log is None else ReplicaState.of(log).index,
+            not replica.is_damaged,
+            replica.generation,
+        )
 
     def _staleness(self, replica: ReplicaRecord) -> str:
         if replica.is_damaged:
@@ -100,6 +114,8 @@ class LeavingPlan:
         return "it is from a backup" if replica.is_restored or self._is_backup else ""
 
     def _count(self, backlog_id: int) -> int:
+        if (log := self._logs.get(backlog_id)) is not None:
+            return log.count_from(0) + log.end_offset - log.committed_offset
         backlog = self._backlogs.get(backlog_id)
         subqueues = {} if backlog is None else backlog.subqueues
         return sum(each.ready for key, each in subqueues.items() if key not in METADATA_SUBQUEUES)

@@ -29,6 +29,7 @@ PINNED = [
         ),
         ["Entry", 1, 2, 3, 4, 5, OPERATIONS_SENT],
     ),
+    (messages.Committed(1, 2, index=3), ["Committed", 1, 2, 3]),
     (messages.SessionAccepted(1, 2, 3, {4: 5}), ["Ready", 1, 2, 3, {4: 5}]),
     (messages.ChunkAck(epoch=1, session=2), ["Took", 1, 2]),
     (messages.Ack(1, 2, replica_id=3, index=4), ["Ack", 1, 2, 3, 4]),
@@ -115,5 +116,5 @@ def test_a_handler_gets_what_was_encoded_however_the_bytes_are_split(seed):
 
 
 def test_an_unknown_kind_ends_the_link():
-    with pytest.raises(LinkError, match="kind 5"):
-        decoded([frame(5)])
+    with pytest.raises(LinkError, match="kind 6"):
+        decoded([frame(6)])

@@ -9,7 +9,7 @@ import pytest
 from leveret.cluster.replica_group import EPOCH_GAP
 from leveret.cluster.replication.link import ReplicationLink
 from leveret.cluster.replication.protocol.messages import Ack, AppendEntry
-from leveret.cluster.replication.stored_replica import StoredReplica
+from leveret.cluster.replication.queue_replica import QueueReplica
 from leveret.message.message import Message, make_address
 from leveret.runtime.scheduler import NEVER
 from tests.cluster.pair import USUAL_LIMITS, link, two_nodes
@@ -29,7 +29,7 @@ class FanOut:
         self.leader, self.follower = two_nodes(replace(USUAL_LIMITS, **limits))
         self.host = self.leader.host
         self.led, self.replicas = (
-            {number: StoredReplica.create(node.broker, number, 0) for number in QUEUES}
+            {number: QueueReplica.create(node.broker, number, 0) for number in QUEUES}
             for node in (self.leader, self.follower)
         )
         self.events, self.memory_used = [], 0

@@ -188,7 +188,10 @@ class Transaction:
         if is_large:
             journal.hold_batch_open()
         replicated = {
-            queue: queue.backlog for queue in self.queues() if queue.backlog.replicator is not None
+            queue: queue.backlog
+            for queue in self.queues()
+            if queue.backlog.replicator is not None
+            or (queue.stream is not None and queue.is_replicated and queue.is_local())
         }
         # Hold on to the messages, which may otherwise be paged out between turns.
         moved = [settlement.entry.message for settlement in self.settlements]

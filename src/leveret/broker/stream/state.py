@@ -143,11 +143,15 @@ class StreamState(BaseStream):
         return None if self.log is None else self.log.damage
 
     def on_options_changed(self) -> None:
+        if self.log is not None:
+            self.configure_log(self.log)
+
+    def configure_log(self, log: StreamLog) -> None:
         options = self.queue.options.stream
-        if self.log is not None and options is not None:
+        if options is not None:
             segment_bytes = options.segment_bytes_max or SEGMENT_BYTES_DEFAULT
             filter_bytes = options.filter_bytes or FILTER_BYTES_MIN
-            self.log.configure(
+            log.configure(
                 LogOptions(options.bytes_max, options.age_ms_max, segment_bytes, filter_bytes)
             )
 

@@ -11,6 +11,7 @@ from typing import Final, final
 from leveret.broker.broker import Broker
 from leveret.broker.definitions.registry import QueuePlacement
 from leveret.broker.link import Link
+from leveret.broker.queue.backend import QueueBackend
 from leveret.broker.queue.local.local_queue import LocalQueue
 from leveret.broker.queue.queue import Queue
 from leveret.broker.session.subscription import Subscription
@@ -18,7 +19,7 @@ from leveret.cluster.forwarding import frames
 from leveret.cluster.forwarding.client.address import NodeHandle
 from leveret.cluster.forwarding.client.credit import ClientLimits
 from leveret.cluster.forwarding.client.distributed_commit import distributed_commit_of
-from leveret.cluster.forwarding.client.queue_proxy import QueueProxy
+from leveret.cluster.forwarding.client.queue_proxy import QueueProxy, forwarded_subscriptions
 from leveret.cluster.forwarding.delivered_positions import DeliveredPositions, delivered_positions
 from leveret.cluster.forwarding.link import ForwardingLink
 from leveret.cluster.forwarding.server.consumer_proxy import LinkSink
@@ -55,7 +56,9 @@ class Forwarding(QueuePlacement):
         self.replicated_ids = self.served.replicated_ids
         self.queue_counts: dict[str, int] = {}  # How many queues each node owns.
         self.on_options: Callable[[Queue], None] = _ignore  # Set by `cluster/replication`.
-        self.start_replicating: Callable[[Queue], None] = _ignore  # So is this.
+        self.start_replicating: Callable[[Queue], None] = _ignore  # So are these three.
+        self.on_stream_started: Callable[[Queue], object] = _ignore
+        self.on_stream_dropped: Callable[[Queue], None] = _ignore
         self.delete_leaderless: Callable[[Queue], Future]  # Set by `cluster/definitions`.
         self._delivered_positions = DeliveredPositions(broker.scheduler)
         self._links: dict[str, ForwardingLink] = {}
@@ -97,7 +100,10 @@ class Forwarding(QueuePlacement):
     def on_queue_started(self, queue: Queue) -> None:
         self._count_queue(queue.owner_node, 1)
         self.all_queues[queue.id] = queue
-        if queue.id in self.broker.replica_records:  # Only replication may say who leads it.
+        if queue.stream is not None:  # It is served only once it has a group.
+            self.forward_to_leader(queue, NO_LEADER, 0)
+            self.on_stream_started(queue)
+        elif queue.id in self.broker.replica_records:  # Only replication may say who leads it.
             self.forward_to_leader(queue, NO_LEADER, 0)
         elif queue.owner_node == self.broker.options.node_name:
             self.served.add(queue)
@@ -119,6 +125,8 @@ class Forwarding(QueuePlacement):
         self.served.remove(queue)
         if isinstance(queue.backend, QueueProxy):
             queue.backend.stop_failover()
+        if queue.stream is not None:
+            self.on_stream_dropped(queue)
         self.notify_watchers(queue)
 
     # Changes of leader
@@ -163,6 +171,16 @@ class Forwarding(QueuePlacement):
             else:
                 subscription.cancel_by_broker()
         queue.restart_idle_timer()
+        proxy.stop_failover()
+
+    def lead_stream(self, queue: Queue, local: QueueBackend, epoch: int) -> None:
+        """Append a stream's publishes to this node's replica, those that were held first."""
+        self._set_owner(queue, self.broker.options.node_name)
+        self.served.add_led(queue, epoch)
+        proxy = queue.backend
+        assert isinstance(proxy, QueueProxy)
+        proxy.on_leader_lost()
+        queue.switch_backend(local, queue.backlog)
         proxy.stop_failover()
 
     def _make_remote(self, queue: Queue) -> QueueProxy:
@@ -212,9 +230,7 @@ class Forwarding(QueuePlacement):
 
 def _remove_subscriptions(queue: Queue) -> list[Subscription]:
     """Take the clients' consumers off a queue, and return them in their order."""
-    subscriptions = [
-        consumer for consumer in queue.consumers.all if isinstance(consumer, Subscription)
-    ]
+    subscriptions = forwarded_subscriptions(queue)
     for subscription in reversed(subscriptions):
         queue.consumers.remove(subscription)
     return subscriptions

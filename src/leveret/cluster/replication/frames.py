@@ -12,6 +12,7 @@ import msgspec
 
 from leveret.cluster.errors import LinkError
 from leveret.cluster.replication.protocol.messages import ReplicationMessage
+from leveret.cluster.replication.stream_requests import StreamMessage
 from leveret.protocols.common.input_buffer import InputBuffer
 
 _HEADER = struct.Struct(">BIqq")
@@ -20,10 +21,12 @@ _BODY_START = 1
 _BODY_CHUNK = 2
 _SHARED_MESSAGES = 3
 _RELEASE = 4
+_STREAM_MESSAGE = 5  # Release 0.1 is never in a cluster that has streams.
 _VERSION = 1  # Release 0.1 reads this in a MESSAGE, and takes 0 for a node that cannot share.
 _PAYLOAD_BYTES_MAX = 1 << 30  # One entry holds a whole transaction.
 
 _DECODER = msgspec.msgpack.Decoder(ReplicationMessage)
+_STREAM_DECODER = msgspec.msgpack.Decoder(StreamMessage)
 # `Operations.shared` travels in a frame of its own, so a message says only that it is set.
 _ENCODER = msgspec.msgpack.Encoder(enc_hook=bool)
 
@@ -33,6 +36,9 @@ class FrameHandler(Protocol):
 
     def on_message(self, queue_id: int, message: ReplicationMessage, size: int) -> None:
         """Take a protocol message for one queue's member. It had `size` bytes on the link."""
+
+    def on_stream_message(self, queue_id: int, message: StreamMessage) -> None:
+        """Take a request to a stream's leader, or what answers one."""
 
     def on_body_start(self, file_id: int, body_bytes: int) -> None:
         """Begin a body file, which later messages name by the sender's `file_id`."""
@@ -51,6 +57,11 @@ def encode_message(queue_id: int, message: ReplicationMessage) -> tuple[bytes, b
     """Return the header and the payload, which may be too large to copy."""
     payload = _ENCODER.encode(message)
     return _HEADER.pack(_MESSAGE, len(payload), queue_id, _VERSION), payload
+
+
+def encode_stream_message(queue_id: int, message: StreamMessage) -> tuple[bytes, bytes]:
+    payload = _ENCODER.encode(message)
+    return _HEADER.pack(_STREAM_MESSAGE, len(payload), queue_id, _VERSION), payload
 
 
 def encode_shared_messages(data: bytes) -> tuple[bytes, bytes]:
@@ -83,6 +94,8 @@ def decode_next(source: InputBuffer, handler: FrameHandler) -> bool:
     payload = memoryview(source.data)[start : start + length]
     if kind == _MESSAGE:
         handler.on_message(queue_id=slot_1, message=_DECODER.decode(payload), size=length)
+    elif kind == _STREAM_MESSAGE:
+        handler.on_stream_message(queue_id=slot_1, message=_STREAM_DECODER.decode(payload))
     elif kind == _BODY_START:
         handler.on_body_start(file_id=slot_1, body_bytes=slot_2)
     elif kind == _BODY_CHUNK:

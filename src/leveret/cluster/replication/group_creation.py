@@ -12,7 +12,7 @@ from functools import partial
 import msgspec
 
 from leveret.broker.definitions.vhost import VirtualHost, vhost_of
-from leveret.broker.errors import RefusalError, ReplyCode
+from leveret.broker.errors import RefusalError, ReplyCode, precondition_failed
 from leveret.broker.queue.queue import Queue
 from leveret.broker.records import QueueRecord
 from leveret.broker.routing.exchange import DELAYED_EXCHANGE_TYPE, Exchange
@@ -25,13 +25,19 @@ from leveret.cluster.membership.peer import Peer
 from leveret.cluster.metadata.operations import CreatedAt, Put, Unchanged
 from leveret.cluster.replica_group import EPOCH_GAP, ReplicaGroup
 from leveret.cluster.replication.placement import choose_placement
+from leveret.cluster.replication.replicas import create_replica
 from leveret.cluster.replication.stored_replica import StoredReplica
 from leveret.cluster.replication_policy import BY_MAJORITY, parse_replication_policy
-from leveret.cluster.restore.orphans import OrphanedQueues, has_messages
+from leveret.cluster.restore.orphans import (
+    OrphanedQueues,
+    has_own_messages,
+    has_replica_with_messages,
+)
 
 _LEASES_UNTIL_ABANDONED = 30
 _CONVERSION_RETRY_SECONDS = 0.2
 _CREATE_TOPIC = "replication.create"
+_CREATE_STREAM_TOPIC = "replication.create_stream"
 
 _log = logging.getLogger("leveret.replication")
 
@@ -50,7 +56,8 @@ class GroupCreation:
         self._all_queues = all_queues
         self.unattached: dict[int, list[StoredReplica]] = {}  # By queue id, oldest first.
         self._converting_ids: set[int] = set()
-        self._members.handle(_CREATE_TOPIC, tuple[int, int], self._on_create)
+        for topic in (_CREATE_TOPIC, _CREATE_STREAM_TOPIC):
+            self._members.handle(topic, tuple[int, int], partial(self._on_create, topic))
         registry.prepare_replicas = self._prepare_replicas
 
     # A new queue
@@ -71,9 +78,16 @@ class GroupCreation:
             policy = BY_MAJORITY if has_queue else None
         if policy is None:
             return None
+        if policy.is_stream and self._broker.scheduler.peer_clocks.may_be_outdated():
+            raise precondition_failed(
+                f"cannot declare stream '{declared.name}' until every node of the cluster runs"
+                " this release, or has been forgotten"
+            )
         target = choose_placement(self._members, declared.id, policy, owner, None)
         minimum = target.minimum_for(len(target.nodes))
-        in_sync = await self._create_on_all(target.nodes, minimum, declared.id, vhost.record.id)
+        topic = _CREATE_STREAM_TOPIC if policy.is_stream else _CREATE_TOPIC
+        ids = declared.id, vhost.record.id
+        in_sync = await self._create_on_all(target.nodes, minimum, topic, ids)
         if len(in_sync) < minimum:
             raise RefusalError(
                 ReplyCode.INTERNAL_ERROR,
@@ -94,13 +108,11 @@ class GroupCreation:
         return Put(keys.group_key(vhost.name, declared.id), msgspec.json.encode(group))
 
     async def _create_on_all(
-        self, nodes: tuple[str, ...], minimum: int, queue_id: int, vhost_id: int
+        self, nodes: tuple[str, ...], minimum: int, topic: str, ids: tuple[int, int]
     ) -> dict[int, str]:
         """Return the new replicas with their nodes. Silent nodes are awaited only if needed."""
         peers = self._members.peers
-        calls = {
-            node: asyncio.create_task(self._create_on(node, queue_id, vhost_id)) for node in nodes
-        }
+        calls = {node: asyncio.create_task(self._create_on(node, topic, ids)) for node in nodes}
         try:
             while True:
                 answers = [(call.result(), node) for node, call in calls.items() if call.done()]
@@ -118,18 +130,18 @@ class GroupCreation:
             for call in calls.values():
                 call.cancel()
 
-    async def _create_on(self, node: str, queue_id: int, vhost_id: int) -> int | None:
+    async def _create_on(self, node: str, topic: str, ids: tuple[int, int]) -> int | None:
         """Have a node create an empty replica. Return its id, or None if the node is silent."""
         with contextlib.suppress(PeerDownError, TimeoutError):
             async with asyncio.timeout(self._members.timing.silence_timeout):
                 if node == self._members.local_name:
-                    return await self._on_create(None, (queue_id, vhost_id))
-                return await self._members.call(node, _CREATE_TOPIC, (queue_id, vhost_id), int)
+                    return await self._on_create(topic, None, ids)
+                return await self._members.call(node, topic, ids, int)
         return None
 
-    async def _on_create(self, peer: Peer | None, ids: tuple[int, int]) -> int:
+    async def _on_create(self, topic: str, peer: Peer | None, ids: tuple[int, int]) -> int:
         queue_id, vhost_id = ids
-        replica = StoredReplica.create(self._broker, queue_id, vhost_id)
+        replica = create_replica(self._broker, queue_id, vhost_id, topic == _CREATE_STREAM_TOPIC)
         self.add_unattached(replica)
         self._discard_later(queue_id)
         await self._registry.wait(self._broker.record_store.committed())
@@ -149,15 +161,14 @@ class GroupCreation:
         An empty one counts only on a member. Elsewhere it may have just been written back by a node
         that has yet to join, and would be elected in place of that node's replica.
         """
-        is_candidate = self._members.local_name in group.nodes or has_messages(queue.backlog)
-        if is_candidate and queue.is_local() and queue.id not in self._broker.replica_records:
+        is_member = self._members.local_name in group.nodes
+        is_candidate = (is_member and queue.is_local()) or has_own_messages(self._broker, queue)
+        if is_candidate and queue.id not in self._broker.replica_records:
             self._add_own_messages(queue)
 
     def _add_own_messages(self, queue: Queue) -> None:
-        vhost_id = vhost_of(queue).record.id
-        self.add_unattached(
-            StoredReplica.create(self._broker, queue.id, vhost_id, backlog_id=queue.id)
-        )
+        vhost_id, is_stream = vhost_of(queue).record.id, queue.stream is not None
+        self.add_unattached(create_replica(self._broker, queue.id, vhost_id, is_stream, queue.id))
 
     async def _convert(self, queue: Queue) -> None:
         registry = self._registry
@@ -226,7 +237,7 @@ class GroupCreation:
                 self.convert(queue)  # A crash has interrupted its conversion.
             elif any(map(self._orphans.has_drop_order, (queue_id, record.vhost_id))):
                 self._discard(queue_id)
-            elif not any(has_messages(replica.backlog) for replica in replicas):
+            elif not has_replica_with_messages(self._broker, queue_id):
                 self._discard_later(queue_id)
             else:
                 _log.warning("Keeping a replica of a queue that etcd does not know (%x).", queue_id)

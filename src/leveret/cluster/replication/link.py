@@ -7,6 +7,7 @@ a turn. The receiver keeps them until it is told to release them.
 from collections.abc import Callable
 
 from leveret.broker.broker import Broker
+from leveret.broker.errors import ReplyCode
 from leveret.broker.link import Link
 from leveret.cluster.replication import frames
 from leveret.cluster.replication.protocol.messages import (
@@ -17,6 +18,7 @@ from leveret.cluster.replication.protocol.messages import (
     SnapshotEnd,
 )
 from leveret.cluster.replication.receive_buffer import Receive, ReceiveBuffer
+from leveret.cluster.replication.stream_requests import ChunksRead, Refusal, StreamMessage
 from leveret.message.message import Message
 from leveret.protocols.common.input_buffer import InputBuffer
 from leveret.protocols.common.output_buffer import OutputBuffer
@@ -39,11 +41,13 @@ class ReplicationLink:
         receive: Receive,
         on_lost: Callable[[], None],
         clock_ahead_ms: int = 0,
+        on_stream_message: Callable[[int, StreamMessage], None] = lambda *_: None,
     ) -> None:
         self._store = broker.store
         self._bodies = broker.store.bodies
         self._receive = receive
         self._on_lost = on_lost
+        self._on_stream_message = on_stream_message
         self._clock_ahead_ms = clock_ahead_ms  # How far the peer's clock is ahead of this node's.
         self._is_up = True
 
@@ -94,6 +98,16 @@ class ReplicationLink:
                 self._release_task.schedule()
         self._send_frame(*frames.encode_message(queue_id, message))
 
+    def send_stream_message(self, queue_id: int, message: StreamMessage) -> None:
+        self._send_frame(*frames.encode_stream_message(queue_id, message))
+
+    def send_chunks(self, answer: ChunksRead, source: Backlog) -> None:
+        """Send a reader's chunks after their body files. `source` is told of a damaged one."""
+        for chunk in answer.chunks:
+            if chunk.file_id:
+                self._send_file(chunk.file_id, source)
+        self.send_stream_message(0, answer)
+
     def _send_frame(self, header: bytes, payload: bytes) -> None:
         self.output.send(header)
         self.output.send_body(Message(b"", b"", payload), None)
@@ -129,6 +143,14 @@ class ReplicationLink:
             self._uncounted_shared_bytes = 0
         else:
             self._receive(queue_id, message)
+
+    def on_stream_message(self, queue_id: int, message: StreamMessage) -> None:
+        chunks = message.chunks if isinstance(message, ChunksRead) else []
+        for chunk in [chunk for chunk in chunks if chunk.file_id]:
+            chunk.file_id = self._files[chunk.file_id].file.id
+            if self._is_disk_full and isinstance(message, ChunksRead):
+                message = Refusal(message.id, ReplyCode.RESOURCE_ERROR, b"this node's disk is full")
+        self._on_stream_message(queue_id, message)
 
     def on_body_start(self, file_id: int, body_bytes: int) -> None:
         self._last_file = self._files[file_id] = self._bodies.create(body_bytes)

@@ -108,13 +108,13 @@ class Maintenance:
     # Commands, where they are given
 
     async def add_replica(self, queue: Queue, node: str) -> None:
-        """Make a node a member of a quorum queue. Its replica catches up after this returns."""
+        """Make a node a member of a quorum queue or a stream. Its replica then catches up."""
         self._require_node(node)
         self._require_quorum(queue)
         await self._send(self.group_of(queue).leader, _ADD_REPLICA, queue, node)
 
     async def remove_replica(self, queue: Queue, node: str) -> None:
-        """Remove a member of a quorum queue. If that is the leader, it hands over first."""
+        """Remove a member of a quorum queue or a stream. A leader hands over first."""
         self._require_quorum(queue)
         group = self.group_of(queue)
         if node not in group.nodes:
@@ -212,7 +212,7 @@ class Maintenance:
             return False
 
     def _require_quorum(self, queue: Queue) -> None:
-        if not queue.options.quorum:
+        if queue.options.queue_type == "classic":
             raise precondition_failed(f"the replicas of {queue.description()} follow its policy")
 
     def _require_node(self, node: str) -> None:
@@ -299,7 +299,7 @@ class Maintenance:
         longest = max(member.replicas, key=lambda replica: replica.index, default=None)
         replica = member.in_sync_replica() or longest or member.create_replica()
         assert isinstance(replica, StoredReplica)
-        if replica.backlog.damage is not None:
+        if replica.damage is not None:
             raise precondition_failed(
                 "its replica is damaged; run 'leveret check --repair' there first"
             )

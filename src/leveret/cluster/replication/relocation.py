@@ -202,6 +202,8 @@ def _require_movable(queue: Queue, node: str) -> None:
     policy = replication_policy_of(queue)
     if queue.options.quorum:
         raise _cannot_move(queue, "it is a quorum queue, so add and delete members instead")
+    if queue.stream is not None:
+        raise _cannot_move(queue, "it is a stream, so add and delete replicas instead")
     if policy is not None and policy.nodes is not None and node not in policy.nodes:
         raise _cannot_move(queue, f"the 'ha-params' of its policy do not name node '{node}'")
 

@@ -1,7 +1,7 @@
 """Connects one queue's `GroupMember` to this node's links, etcd, storage and clients."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -20,8 +20,12 @@ from leveret.cluster.replication.protocol.member import GroupMember
 from leveret.cluster.replication.protocol.messages import ReplicationMessage
 from leveret.cluster.replication.protocol.state import GroupTiming
 from leveret.cluster.replication.protocol.throttle import CatchUpThrottle
+from leveret.cluster.replication.queue_replica import QueueReplica
+from leveret.cluster.replication.replicas import create_replica
 from leveret.cluster.replication.serving import ServingSwitch
 from leveret.cluster.replication.stored_replica import StoredReplica
+from leveret.cluster.replication.stream.replica import StreamReplica
+from leveret.cluster.replication.stream.service import StreamService
 from leveret.cluster.replication_policy import replication_policy_of
 
 _LINK_UNSENT_BYTES_MAX = 64 << 20
@@ -38,6 +42,7 @@ class HostContext:
     broker: Broker
     members: Members
     forwarding: Forwarding
+    streams: StreamService
     group_store: GroupStore
     links: dict[str, ReplicationLink]
     drained_nodes: set[str]  # The nodes that should lead nothing.
@@ -69,7 +74,7 @@ class ReplicaHost:
         self._held_back_revision, self._held_back_since = 0, 0.0
         self.member = GroupMember(
             self,
-            [self._watch_for_damage(replica) for replica in replicas],
+            [self._adopt(replica) for replica in replicas],
             group,
             revision,
             context.throttle,
@@ -99,7 +104,7 @@ class ReplicaHost:
         link, leader = self._context.links.get(node), self.member.leader
         if link is not None:
             replica = None if leader is None else leader.replica
-            source = replica.backlog if isinstance(replica, StoredReplica) else None
+            source = replica.body_owner if isinstance(replica, StoredReplica) else None
             link.send(self.queue.id, message, source)
 
     def is_overloaded(self, node: str) -> bool:
@@ -133,9 +138,15 @@ class ReplicaHost:
         return node not in self._context.drained_nodes
 
     def create_replica(self) -> Replica:
-        replica = StoredReplica.create(self._broker, self.queue.id, vhost_of(self.queue).record.id)
+        queue, vhost_id = self.queue, vhost_of(self.queue).record.id
+        replica = create_replica(self._broker, queue.id, vhost_id, queue.stream is not None)
         replica.set_behind(is_behind=True)
-        return self._watch_for_damage(replica)
+        return self._adopt(replica)
+
+    def on_options_changed(self) -> None:
+        self.policy = replication_policy_of(self.queue, has_group=True)
+        for replica in self.member.replicas:
+            self._configure(replica)
 
     def record_whether_in_sync(self, group: ReplicaGroup) -> None:
         """Note on disk which replicas are in sync. Only `leveret leave-cluster` reads that."""
@@ -143,13 +154,30 @@ class ReplicaHost:
             assert isinstance(replica, StoredReplica)
             replica.set_behind(is_behind=replica.id not in group.in_sync)
 
+    def choose_replica_to_read(self, in_sync: Container[int]) -> None:
+        """Have a stream's readers use this node's replica if it is in sync, or else the leader."""
+        if self.queue.stream is not None:
+            usable = (
+                replica
+                for replica in self.member.replicas
+                if isinstance(replica, StreamReplica) and replica.id in in_sync
+                if not replica.is_damaged and not replica.is_restored
+            )
+            self._context.streams.read_from(self.queue, next(usable, None))
+
     def serve(self, replica: Replica) -> None:
-        assert isinstance(replica, StoredReplica)
-        self._serving.begin(replica.backlog, self.member.group.epoch)
+        if isinstance(replica, StreamReplica):
+            self._context.streams.serve(self.queue, replica, self.member.group.epoch)
+        else:
+            assert isinstance(replica, QueueReplica)
+            self._serving.begin(replica.backlog, self.member.group.epoch)
 
     def stop_serving(self) -> None:
         self.requested_placement = None
-        self._serving.end()
+        if self.queue.stream is None:
+            self._serving.end()
+        else:
+            self._context.streams.stop_serving(self.queue)
 
     def warn_operator(self, problem: str) -> None:
         self._broker.hint_log.warning("%r: %s.", self.queue.description(), problem)
@@ -184,8 +212,13 @@ class ReplicaHost:
         }
         return unheard if 2 * len(unheard) > len(running) + 1 else set()
 
-    def _watch_for_damage(self, replica: StoredReplica) -> Replica:
+    def _configure(self, replica: Replica) -> None:
+        if isinstance(replica, StreamReplica):
+            self._context.streams.configure(self.queue, replica)
+
+    def _adopt(self, replica: StoredReplica) -> Replica:
         replica.on_damaged = self._on_replica_damaged
+        self._configure(replica)
         return replica
 
     def _on_replica_damaged(self) -> None:
@@ -193,3 +226,4 @@ class ReplicaHost:
             "This node's replica of %r is damaged, and will be replaced.", self.queue.description()
         )
         self.member.on_replica_damaged()
+        self.choose_replica_to_read(self.member.group.in_sync)

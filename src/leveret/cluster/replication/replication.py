@@ -27,7 +27,9 @@ from leveret.cluster.replication.protocol.messages import ReplicationMessage
 from leveret.cluster.replication.protocol.state import GroupTiming
 from leveret.cluster.replication.protocol.throttle import CatchUpThrottle
 from leveret.cluster.replication.replica_host import HostContext, ReplicaHost
+from leveret.cluster.replication.replicas import open_replica
 from leveret.cluster.replication.stored_replica import StoredReplica
+from leveret.cluster.replication.stream.service import StreamService
 from leveret.cluster.replication_policy import replication_policy_of
 from leveret.cluster.restore.orphans import OrphanedQueues
 from leveret.runtime.future import next_turn
@@ -62,10 +64,12 @@ class Replication:
         self._creation = GroupCreation(registry, forwarding.all_queues, orphans)
         lease = members.timing.node_lease
         forwarding.limits.leader_timeout_ms = round(1000 * _LEASES_TO_WAIT_FOR_LEADER * lease)
+        self._streams = StreamService(forwarding, self._links, lease)
         self._context = HostContext(
             broker=self.broker,
             members=members,
             forwarding=forwarding,
+            streams=self._streams,
             group_store=self.group_store,
             links=self._links,
             drained_nodes=self.drained_nodes,
@@ -77,6 +81,8 @@ class Replication:
         self._tick_timer = Timer(self._scheduler, self._tick_all, steady=True)
         self._is_running = False
         forwarding.start_replicating = self.replicate
+        forwarding.on_stream_started = self._streams.attach
+        forwarding.on_stream_dropped = self._streams.detach
         members.serve_replication(self._connect)
         members.on_gone.append(self._on_peer_gone)
         members.on_up.append(self._on_peer_up)
@@ -91,7 +97,7 @@ class Replication:
             _log.info("Started from a backup. A replica here leads only if no other is newer.")
         for records in list(self.broker.replica_records.values()):
             for record in sorted(records, key=lambda record: record.generation):
-                replica = StoredReplica(self.broker, record)
+                replica = open_replica(self.broker, record)
                 if is_backup:
                     replica.set_restored(is_restored=True)
                 self._creation.add_unattached(replica)
@@ -145,13 +151,17 @@ class Replication:
         host = self.hosts.get(queue_id)
         if not needs_host and queue_id in self.broker.replica_records:
             self._record_departure(queue, group)
+        if queue.stream is not None:
+            self._streams.on_group(queue, group)
         if host is not None:
+            host.choose_replica_to_read(group.in_sync)  # Before any other is discarded.
             host.member.on_group(group, revision)
             self._forward_to_leader(queue, group)
         elif needs_host or queue_id in self._creation.unattached:
             replicas = self._creation.unattached.pop(queue_id, [])
             host = ReplicaHost(self._context, queue, replicas, group, revision)
             self.hosts[queue_id] = host
+            host.choose_replica_to_read(group.in_sync)
             self._forward_to_leader(queue, group)
             host.member.discard_spare_replicas()
             if self._is_running:
@@ -208,6 +218,7 @@ class Replication:
             emit_queue_deleted(host.queue)  # With its virtual host, it outlasts its messages.
             host.queue.count_replica_as_deleted()
             host.member.close()
+            host.choose_replica_to_read(())
             for replica in host.member.replicas:
                 replica.discard()
             host.member.replicas.clear()
@@ -215,7 +226,7 @@ class Replication:
     def _on_options_changed(self, queue: Queue) -> None:
         host = self.hosts.get(queue.id)
         if host is not None:
-            host.policy = replication_policy_of(queue, has_group=True)
+            host.on_options_changed()
             self._request_ticks(host)
         elif (
             queue.id not in self.groups
@@ -233,6 +244,7 @@ class Replication:
             receive=partial(self._on_message, node),
             on_lost=partial(self._on_link_lost, node),
             clock_ahead_ms=self._scheduler.peer_clocks.ahead_ms(node),
+            on_stream_message=partial(self._streams.on_message, node),
         )
         self._on_link_changed(node)
         if self._is_running and self.members.zones().get(node):
@@ -241,6 +253,7 @@ class Replication:
 
     def _on_link_lost(self, node: str) -> None:
         del self._links[node]
+        self._streams.on_link_lost(node)
         self._on_link_changed(node)
 
     def _on_link_changed(self, node: str) -> None:

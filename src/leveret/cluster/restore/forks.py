@@ -24,8 +24,9 @@ from leveret.cluster.metadata.operations import MetadataEntry
 from leveret.cluster.replica_group import ReplicaGroup
 from leveret.cluster.restore.orphans import has_replica_with_messages
 
-# Creates an empty replica on this node, given the ids of its queue and its virtual host.
-CreateReplica = Callable[[int, int], object]
+# Creates an empty replica on this node, given the ids of its queue and its virtual host, and
+# whether the queue is a stream.
+CreateReplica = Callable[[int, int, bool], object]
 
 _log = logging.getLogger("leveret.cluster")
 
@@ -84,4 +85,5 @@ def split_off_replicas(
     restore_queue(vhost_of(queue), record)
     for replica in replicas:
         broker.record_store.write(replica.id, replica)
-    create_replica(queue.id, vhost_of(queue).record.id)  # The old queue stays replicated here.
+    # The old queue stays replicated here.
+    create_replica(queue.id, vhost_of(queue).record.id, queue.stream is not None)

@@ -52,9 +52,29 @@ def has_messages(backlog: Backlog | None) -> bool:
     )
 
 
+def _has_stored_messages(broker: Broker, backlog_id: int) -> bool:
+    """Return whether a backlog has messages, or a stream's log has ever had any.
+
+    A log that retention has emptied still has its next offset, and what it tracks.
+    """
+    log = broker.store.streams.logs.get(backlog_id)
+    if log is not None:
+        return log.end_offset > 0
+    return has_messages(broker.store.backlogs.get(backlog_id))
+
+
+def has_own_messages(broker: Broker, queue: Queue) -> bool:
+    """Return whether this node serves messages of a queue, or has a single broker's stream."""
+    if queue.stream is None:
+        return has_messages(queue.backlog)
+    if queue.id in broker.replica_records:
+        return queue.is_local() and has_replica_with_messages(broker, queue.id)
+    return _has_stored_messages(broker, queue.id)
+
+
 def has_replica_with_messages(broker: Broker, queue_id: int) -> bool:
     replicas = broker.replica_records.get(queue_id, [])
-    return any(has_messages(broker.store.backlogs.get(replica.backlog_id)) for replica in replicas)
+    return any(_has_stored_messages(broker, replica.backlog_id) for replica in replicas)
 
 
 class OrphanedQueues:
@@ -183,7 +203,7 @@ class OrphanedQueues:
             return False
         if include_replicas and has_replica_with_messages(self._broker, queue.id):
             return True
-        return has_messages(queue.backlog)
+        return has_own_messages(self._broker, queue)
 
     def has_drop_order(self, record_id: int) -> bool:
         return keys.drop_key(self._members.local_name, record_id) in self._entries

@@ -24,6 +24,7 @@ async def make_single_broker(settings: Settings, confirm: Confirm) -> list[str]:
             node.record,
             node.records,
             store.backlogs,
+            store.streams.logs,
             disk_id=store.new_id() | 1,
             is_backup=(path / RESTORED_MARK).exists(),
         )

@@ -16,7 +16,7 @@ from leveret.runtime.scheduler import NEVER
 from leveret.storage.entry import SubqueueBase
 from leveret.storage.journal.operations import REMOVE, Operation
 from leveret.storage.queue.backlog import Backlog
-from leveret.storage.queue.state import Replicator
+from leveret.storage.queue.state import QueueResources, Replicator
 from leveret.storage.replica.leader_lease import LeaderLease
 from leveret.storage.replica.operations import (
     NOT_SHARED,
@@ -30,6 +30,14 @@ from leveret.storage.replica.sharing import MessageSharing, SharedMessagePool
 _QUEUE_BYTES_MAX: Final = 16 << 20
 _NODE_BYTES_MAX: Final = 64 << 20
 _SHARE_BYTES: Final = 16 << 10
+
+
+def is_too_much_uncommitted(resources: QueueResources, sealed_bytes: i64, open_bytes: i64) -> bool:
+    """Return whether a leader's publishers must wait for its uncommitted entries."""
+    if resources.uncommitted_bytes > _NODE_BYTES_MAX:
+        # The open entry counts, or each of many queues would take a message of any size.
+        return sealed_bytes + open_bytes > _SHARE_BYTES
+    return sealed_bytes > _QUEUE_BYTES_MAX
 
 
 @final
@@ -123,10 +131,7 @@ class LogReplicator(Replicator):
         return not any(subqueue in entry.ends for entry in self._uncommitted())
 
     def is_behind(self) -> bool:
-        if self._resources.uncommitted_bytes > _NODE_BYTES_MAX:
-            # The open entry counts, or each of many queues would take a message of any size.
-            return self._sealed_bytes + self._writer.size() > _SHARE_BYTES
-        return self._sealed_bytes > _QUEUE_BYTES_MAX
+        return is_too_much_uncommitted(self._resources, self._sealed_bytes, self._writer.size())
 
     def between_log_entries(self, call: Callable[[], None]) -> None:
         if self._open is None:

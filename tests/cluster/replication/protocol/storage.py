@@ -102,6 +102,7 @@ class ModelReplica:
         self.is_damaged = replica_id in process.disk.damaged_ids
         self.is_restored = False
         self.committed = -1
+        self.serves_readers = False
         self._set(state)
         self._deferred = []
         self._appended = None

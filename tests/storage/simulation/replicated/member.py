@@ -6,8 +6,8 @@ from pika import spec
 
 from leveret.cluster.forwarding.forwarding import Forwarding
 from leveret.cluster.replication.protocol.messages import Operations
+from leveret.cluster.replication.queue_replica import QueueReplica
 from leveret.cluster.replication.serving import ServingSwitch
-from leveret.cluster.replication.stored_replica import StoredReplica
 from leveret.storage.layout import BODIES, SEGMENTS
 from tests.storage.simulation.disk import SimulatedDisk
 from tests.storage.simulation.errors import Crash, require
@@ -74,7 +74,7 @@ class Member:
             self._declare()
         self.serving = ServingSwitch(self.forwarding, self.queue)
         records = self.node.broker.replica_records.get(self.queue.id, [])
-        self.replicas = {record.id: StoredReplica(self.node.broker, record) for record in records}
+        self.replicas = {record.id: QueueReplica(self.node.broker, record) for record in records}
         for replica_id, fence_epoch in self._synced_fences.items():
             require(replica_id in self.replicas, "a synced replica is gone")
             require(
@@ -99,9 +99,7 @@ class Member:
 
     def create_replica(self, backlog_id=0):
         queue = self.queue
-        replica = StoredReplica.create(
-            self.node.broker, queue.id, queue.vhost.record.id, backlog_id
-        )
+        replica = QueueReplica.create(self.node.broker, queue.id, queue.vhost.record.id, backlog_id)
         self.replicas[replica.id], self._possible_states[replica.id] = replica, []
         self.record_state(replica)
         return replica

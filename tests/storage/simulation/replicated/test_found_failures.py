@@ -9,8 +9,8 @@ from leveret.broker.inspection.delayed import Cancellation
 from leveret.cluster.forwarding.forwarding import Forwarding
 from leveret.cluster.replica_group import EPOCH_GAP
 from leveret.cluster.replication.protocol.messages import Operations
+from leveret.cluster.replication.queue_replica import QueueReplica
 from leveret.cluster.replication.serving import ServingSwitch
-from leveret.cluster.replication.stored_replica import StoredReplica
 from leveret.message.message import Message, make_address
 from leveret.runtime.future import Future
 from leveret.runtime.scheduler import NEVER
@@ -35,7 +35,7 @@ class SoleReplica(Scenario):
         self.serving = ServingSwitch(self.node.broker.registry.placement, self.queue)
 
     def convert(self):
-        self.replica = StoredReplica.create(self.node.broker, self.queue.id, 0, self.queue.id)
+        self.replica = QueueReplica.create(self.node.broker, self.queue.id, 0, self.queue.id)
         return self.replica
 
     def lead(self):

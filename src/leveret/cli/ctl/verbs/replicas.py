@@ -276,7 +276,7 @@ VERBS = [
     ),
     Verb(
         "rebalance [type]",
-        "Even out the leaders of 'all', 'quorum' or 'classic' queues",
+        "Even out the leaders of 'all', 'quorum', 'classic' or 'stream' queues",
         "Re-balancing leaders ...",
         _rebalance,
         _PATTERNS,

@@ -186,7 +186,8 @@ class Failover:
 
     def _find_leader(self) -> None:
         """Ask the node that etcd names whether it serves the queue, if anything waits for that."""
-        if not (self._held or self._leader_found is not None or self._queue.consumers.all):
+        has_consumers = self._queue.stream is None and bool(self._queue.consumers.all)
+        if not (self._held or self._leader_found is not None or has_consumers):
             self._searching_since_ms = 0  # Whoever comes next gets the full wait.
             return
         if self._leader is not None or self._leader_check is not None:

@@ -110,8 +110,8 @@ class QueueProxy(QueueBackend):
         self._subqueue.requeue_all()  # This makes acks of earlier deliveries stale.
         for consumer in list(self._consumers):
             consumer.leave_old_leader()
-        for subscription in list(self._queue.consumers.all):
-            if isinstance(subscription, Subscription) and _cancels_on_failover(subscription):
+        for subscription in forwarded_subscriptions(self._queue):
+            if _cancels_on_failover(subscription):
                 self._cancel_consumer(subscription)
 
     def stop_failover(self) -> None:
@@ -334,8 +334,7 @@ class QueueProxy(QueueBackend):
 
     def _resubscribe(self, leader: PeerClient) -> None:
         """Start this node's consumers of the queue again, at a new leader."""
-        for subscription in list(self._queue.consumers.all):
-            assert isinstance(subscription, Subscription)
+        for subscription in forwarded_subscriptions(self._queue):
             if self._would_ignore_filter(subscription):
                 self._cancel_consumer(subscription)
             elif subscription.remote_consumer is None or subscription.remote_consumer.ended:
@@ -366,6 +365,12 @@ class QueueProxy(QueueBackend):
         """Cancel a consumer, and tell its client."""
         self._queue.consumers.remove(subscription)
         subscription.cancel_by_broker()
+
+
+def forwarded_subscriptions(queue: Queue) -> list[Subscription]:
+    """Return the consumers that follow a queue's leader. A stream's read where their client is."""
+    consumers = queue.consumers.all if queue.stream is None else ()
+    return [consumer for consumer in consumers if isinstance(consumer, Subscription)]
 
 
 def _is_not_found(error: Exception | None) -> bool:

@@ -12,6 +12,7 @@ from leveret.cluster.replication.protocol.messages import (
     AppendEntry,
     BeginSession,
     ChunkAck,
+    Committed,
     Fenced,
     FromLeader,
     SessionAborted,
@@ -51,6 +52,9 @@ class Follower:
             return
         elif isinstance(message, AppendEntry):
             self._on_log_entry(replica, message)
+        elif isinstance(message, Committed):
+            self._member.commit_index = max(self._member.commit_index, message.index)
+            replica.commit(message.index)
         elif isinstance(message, SnapshotChunk):
             replica.add_chunk(message.operations, is_deferred=message.is_deferred)
             replica.sync(partial(self._env.send, node, ChunkAck(*self._session)))

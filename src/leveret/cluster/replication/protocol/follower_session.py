@@ -10,6 +10,7 @@ from leveret.cluster.replication.protocol.messages import (
     Ack,
     AppendEntry,
     BeginSession,
+    Committed,
     Cursors,
     Operations,
     SessionAccepted,
@@ -102,6 +103,11 @@ class FollowerSession:
                 self._epoch, self.number, previous_index, index, commit_index, operations
             )
             self._env.send(self.node, entry)
+
+    def send_commit_index(self, index: int) -> None:
+        """Report a commit, unless the snapshot will."""
+        if self.sent_index is not None:
+            self._env.send(self.node, Committed(self._epoch, self.number, index))
 
     def end(self) -> None:
         self._has_ended = True

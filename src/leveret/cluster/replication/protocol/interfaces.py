@@ -37,6 +37,13 @@ class Replica(Protocol):
     def is_restored(self) -> bool:
         """Whether the replica comes from a backup, and has neither led nor caught up since."""
 
+    @property
+    def serves_readers(self) -> bool:
+        """Whether clients read the replica while it follows, as they do a stream's.
+
+        If so, the leader tells it of each commit at once.
+        """
+
     def highest_position(self) -> int:
         """Return an upper bound on every index and every message position in the replica."""
 
@@ -57,7 +64,10 @@ class Replica(Protocol):
         """
 
     def commit(self, index: int) -> None:
-        """Release the confirms and deliveries that wait for the entries up to an index."""
+        """Release the confirms and deliveries that wait for the entries up to an index.
+
+        A follower that `serves_readers` gets this call too, perhaps ahead of those entries.
+        """
 
     def end_epoch(self) -> None:
         """Stop making entries. Those that are not committed may or may not last."""
@@ -77,7 +87,7 @@ class Replica(Protocol):
     # While it follows
 
     def cursors(self) -> Cursors:
-        """Return the next position of each subqueue."""
+        """Return how far the replica reaches. A session begins with this call."""
 
     def add_chunk(self, operations: Operations, *, is_deferred: bool) -> None:
         """Store a snapshot chunk. A deferred one has no effect before `finish_snapshot`."""

@@ -133,6 +133,9 @@ class Leader:
         is_first_commit = self.commit_index < 0
         self.commit_index = self._member.commit_index = index
         self._commit_awaited_since = self._env.now() if index < self._appended_index else None
+        if self.replica.serves_readers:
+            for session in self._sessions.values():
+                session.send_commit_index(index)
         self.replica.commit(index)
         if is_first_commit and self._successor is None and not self._has_ended:
             self.is_serving = True

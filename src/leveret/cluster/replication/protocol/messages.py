@@ -6,6 +6,7 @@ A leader's session with one follower goes:
     SnapshotChunk ... ->         <- ChunkAck ...        what it lacks, if that is much
     SnapshotEnd ->               <- Ack                 it is up to date
     AppendEntry ... ->           <- Ack ...
+    Committed ... ->                                    only for a stream
 
 The tags and the order of the fields are on the wire, and never change.
 """
@@ -14,7 +15,8 @@ from typing import Any
 
 from msgspec import Struct
 
-Cursors = dict[int, int]  # By subqueue key, the first position that a follower has not been sent.
+# How far a follower has been sent messages. A queue has the next position of each subqueue here.
+Cursors = dict[int, int]
 
 
 class Operations(Struct, array_like=True):
@@ -72,6 +74,12 @@ class AppendEntry(_SessionMessage, tag="Entry"):
     index: int
     commit_index: int
     operations: Operations
+
+
+class Committed(_SessionMessage, tag="Committed"):
+    """Tells a follower that serves readers how far they may read. It gets no answer."""
+
+    index: int
 
 
 # From a follower
@@ -135,6 +143,6 @@ class Status(_Message, tag="Standing"):
     recovery: RecoveryStatus | None = None
 
 
-FromLeader = BeginSession | SnapshotChunk | SnapshotEnd | AppendEntry
+FromLeader = BeginSession | SnapshotChunk | SnapshotEnd | AppendEntry | Committed
 FromFollower = SessionAccepted | ChunkAck | Ack | SessionAborted
 ReplicationMessage = FromLeader | FromFollower | Fenced | StatusRequest | Status

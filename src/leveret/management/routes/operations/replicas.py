@@ -209,11 +209,11 @@ async def _promote(call: Call, queue: Queue, body: Promotion) -> None:
 async def rebalance_queues(call: Call) -> None:
     """Even out which nodes lead the replicated queues."""
     kind, query = call.query.get("type", "all"), call.query
-    if kind not in ("all", "quorum", "classic"):
-        raise bad_request("type must be 'all', 'quorum' or 'classic'")
+    if kind not in ("all", "quorum", "classic", "stream"):
+        raise bad_request("type must be 'all', 'quorum', 'classic' or 'stream'")
     queues = await _replicated(call, query.get("vhost_pattern", ""), query.get("queue_pattern", ""))
     if kind != "all":
-        queues = [queue for queue in queues if queue.options.quorum == (kind == "quorum")]
+        queues = [queue for queue in queues if queue.options.queue_type == kind]
     if queues:
         call.record("leaders.rebalanced", moved=await _maintenance(call).rebalance(queues))
 

@@ -78,7 +78,7 @@ async def check_leaders(call: Call) -> Healthy:
     pattern, cluster = Pattern(call.path.get("pattern", "")), call.context.cluster
 
     def is_leaderless(queue: Queue) -> bool:
-        if cluster is None or not queue.options.quorum or not queue.is_replicated:
+        if cluster is None or not _needs_majority(queue) or not queue.is_replicated:
             return False
         return not cluster.maintenance.can_commit(queue) and pattern.search(queue.name)
 
@@ -118,7 +118,7 @@ async def _check_critical(call: Call, *, is_quorum: bool) -> Healthy:
     if cluster is None:
         return Healthy(reason="single node cluster", **fields)
     critical = cluster.maintenance.critical_queues()
-    critical = [queue for queue in critical if queue.options.quorum == is_quorum]
+    critical = [queue for queue in critical if _needs_majority(queue) == is_quorum]
     is_etcd_critical = is_quorum and await _is_needed_by_etcd(call)
     if not critical and not is_etcd_critical:
         return Healthy(**fields)
@@ -129,6 +129,10 @@ async def _check_critical(call: Call, *, is_quorum: bool) -> Healthy:
     if critical:
         reasons.insert(0, f"{len(critical)} replicated queue(s) would stop with this node{example}")
     raise failed("; ".join(reasons), queues=shown, **fields)
+
+
+def _needs_majority(queue: Queue) -> bool:
+    return queue.options.quorum or queue.stream is not None
 
 
 async def _is_needed_by_etcd(call: Call) -> bool:
