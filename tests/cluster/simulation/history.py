@@ -60,6 +60,7 @@ class Queue:
     may_move: bool = False  # A policy mirrors this classic queue at times.
     allows_auto_ack: bool = False
     has_consumer_priorities: bool = False
+    filter_colours: tuple = ()  # Consumers may select one of these in the header "colour".
     consumer_count: int = 0
     bound_at: float = 0  # Since then, publishes to the fanout exchange must reach it.
     unbound_at: float = NEVER  # When a node that never knew the queue repaired the store.
@@ -194,9 +195,13 @@ class Subscription:
     closing_at: float = NEVER  # When its channel began to close.
     ended_at: float = NEVER  # When its connection had ended.
     has_closed_cleanly: bool = False
+    colour: str | None = None  # The one that its filter selects.
 
     def __repr__(self):
         return f"{self.name} on {self.node}"
+
+    def matches(self, message):
+        return self.colour in (None, message.headers.get("colour"))
 
 
 @dataclass(eq=False, repr=False)

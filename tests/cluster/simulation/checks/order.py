@@ -46,6 +46,8 @@ def was_passed_over(history, copy, delivery):
     The copy may instead have been on its way to a consumer that never got it.
     """
     own = copy.deliveries[0]
+    if not delivery.subscription.matches(copy.message):
+        return False
     if own.subscription is not delivery.subscription and history.left_queue_from(own) < delivery.at:
         return False
     is_exclusive = "x-single-active-consumer" in copy.queue.arguments

@@ -101,13 +101,18 @@ class Consumer:
         if prefetch:
             self._connection.call(spec.Basic.Qos(prefetch_count=prefetch))
         consume = spec.Basic.Consume(0, self._queue.name, "tag", no_ack=subscription.auto_ack)
+        consume.arguments = {}
         if self._queue.has_consumer_priorities:
-            consume.arguments = {"x-priority": self._random.randrange(3)}
+            consume.arguments["x-priority"] = self._random.randrange(3)
+        if subscription.colour:
+            consume.arguments["x-jms-selector"] = f"colour = '{subscription.colour}'"
         await self._connection.call(consume)
         subscription.accepted_at = self._world.clock.now
 
     async def _consume(self):
         world, random = self._world, self._random
+        if self._queue.filter_colours and "x-message-groups" not in self._queue.arguments:
+            self._subscription.colour = random.choice([None, *self._queue.filter_colours])
         await self._subscribe(prefetch=random.choice([0, 1, 2, 5]))
         leave_at = world.clock.now + random.choice([0.1, 1, NEVER, NEVER]) * random.random()
         while world.is_busy and await self._next_delivery(leave_at):

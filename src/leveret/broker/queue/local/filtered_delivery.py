@@ -41,9 +41,11 @@ def deliver_before_dropping(local: FeatureHost, outcome: PublishOutcome | None) 
     run = _Dispatch(local)
     run.serve_consumers_with_credit(delivery.WORK_PER_PUBLISH_MAX)
     run.serve_stalled_consumers(delivery.WORK_PER_PUBLISH_MAX, outcome)
-    may_take_more = len(run.blocked) > 0 or run.work >= delivery.WORK_PER_PUBLISH_MAX
     run.finish()
-    local.mark_changed()
+    may_take_more = len(run.blocked) > 0
+    if run.work >= delivery.WORK_PER_PUBLISH_MAX:
+        may_take_more = True
+        local.mark_changed()
     return may_take_more and local.backlog.ready > 0 and delivers_after_commit(local.backlog)
 
 
