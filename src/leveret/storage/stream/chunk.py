@@ -221,8 +221,10 @@ def without_records_before(chunk: Chunk, offset: i64) -> Chunk:
         header.first_offset += records
         header.entry_count -= 1
     header.record_count = chunk.end_offset - header.first_offset
-    header.flags, header.filter_size = chunk.flags, chunk.filter_size()
-    trailer = data[chunk.entries_end : chunk.entries_end + header.filter_size]
-    if header.filter_size:
-        trailer += encode_filter_values(chunk.filter_values()[-header.entry_count :])
+    header.flags, trailer = chunk.flags, b""
+    values = chunk.filter_values()[-header.entry_count :]
+    if any(values):
+        header.filter_size = chunk.filter_size()
+        trailer = data[chunk.entries_end : chunk.entries_end + header.filter_size]
+        trailer += encode_filter_values(values)
     return header.build(data[at : chunk.entries_end], trailer)

@@ -41,6 +41,7 @@ from leveret.storage.stream.state import LogState
 # A segment takes at most this share of a limit of retention, so that space comes back in steps.
 _SEGMENTS_PER_LIMIT: Final = 8
 _SEGMENT_MS_MIN: Final = 1000
+_SEGMENTS_ABOUT_MAX: Final = 1000  # Past this many, segments grow with the log.
 
 
 class StreamReplicator:
@@ -85,7 +86,7 @@ class StreamLog(LogState):
         self._requested_start: tuple[StreamReplicator, int] | None = None
 
     def configure(self, options: LogOptions) -> None:
-        self.options = options
+        self.options = options.within_range()
         self._stop_retention()
         if options.max_bytes is not None or options.max_age_ms is not None:
             self._retention = Retention(self, self.truncate)
@@ -198,7 +199,7 @@ class StreamLog(LogState):
         is_old = options.max_age_ms is not None and chunk.timestamp_ms - segment.first_ms >= max(
             options.max_age_ms // _SEGMENTS_PER_LIMIT, _SEGMENT_MS_MIN
         )
-        is_full = segment.size_bytes() >= bytes_max
+        is_full = segment.size_bytes() >= max(bytes_max, self.size_bytes // _SEGMENTS_ABOUT_MAX)
         if is_old or is_full or segment.is_sealed or segment.end_offset != chunk.first_offset:
             return self.resources.new_id()
         return segment.file_id

@@ -21,7 +21,7 @@ from leveret.storage.stream.chunk_filter import ChunkFilter
 from leveret.storage.stream.index import BY_OFFSET, BY_TIME, find_entry
 from leveret.storage.stream.read_ahead import ReadAhead
 from leveret.storage.stream.segment import LABEL_BYTES, StreamSegment
-from leveret.storage.stream.state import LogState
+from leveret.storage.stream.state import LogState, UncommittedChunk
 
 _SKIPS_PER_TURN: Final = 2048
 _MERGED_BYTES_MAX: Final = 32 << 10  # A larger chunk gains too little to be worth the copy.
@@ -134,9 +134,8 @@ class LogReader:
         if max_age_ms is not None and not self._is_copy:
             oldest_ms = max(oldest_ms, i64(max(log.resources.scheduler.wall_ms() - max_age_ms, 0)))
         for _ in range(_SKIPS_PER_TURN):
-            if self.offset >= (log.sealed_offset if self._is_copy else log.committed_offset):
-                self._stop_reading_ahead()
-                (log.awaiting_chunk if self._is_copy else log.awaiting_commit)[self] = self._wake
+            if self.offset >= self._end_offset():
+                self._wait_at_end()
                 return None
             segment = self._segment
             if segment is None or segment.is_removed or self._position >= segment.length:
@@ -160,6 +159,16 @@ class LogReader:
             self.advance()
         log.resources.scheduler.call_soon(self._wake)
         return None
+
+    def _end_offset(self) -> i64:
+        return self._log.sealed_offset if self._is_copy else self._log.committed_offset
+
+    def _wait_at_end(self) -> None:
+        log = self._log
+        self._stop_reading_ahead()
+        (log.awaiting_chunk if self._is_copy else log.awaiting_commit)[self] = self._wake
+        if self._segment is None and log.segments:
+            self._go_to_end(log.segments[-1])
 
     def _wants(self, chunk: Chunk, oldest_ms: i64) -> bool:
         return (
@@ -217,16 +226,14 @@ class LogReader:
             bisect_left(log.segments, self.offset + 1, key=_end_offset),
             bisect_left(log.segments, oldest_ms, key=_last_ms),
         )
-        if number == len(log.segments):
-            self.offset = log.sealed_offset if self._is_copy else log.committed_offset
+        if number == len(log.segments) or log.segments[number].first_offset >= self._end_offset():
+            self.offset, self._segment = self._end_offset(), None
             return True
         segment = self._segment = log.segments[number]
         self._chunk_offset, self._position = segment.first_offset, LABEL_BYTES
-        self.offset = max(self.offset, min(segment.first_offset, log.committed_offset))
-        for chunk in log.uncommitted[:1]:
-            if segment.first_offset <= chunk.first_offset <= self.offset:
-                self._chunk_offset, self._position = chunk.first_offset, chunk.position
-                return True
+        self.offset = max(self.offset, segment.first_offset)
+        if segment is log.segments[-1] and self._go_to_recent(segment):
+            return True
         is_at_first = self.offset <= segment.first_offset and oldest_ms <= segment.first_ms
         if is_at_first or self._use_index(segment, oldest_ms, segment.unwritten_index):
             return True
@@ -237,6 +244,26 @@ class LogReader:
         ranges = [(0, int(segment.index_length))]
         log.resources.reader.submit(ReadRequest(segment.index_name(), ranges, use, self._end_seek))
         return False
+
+    def _go_to_end(self, segment: StreamSegment) -> None:
+        """Go to where the next chunk will be, so that following a log takes no read."""
+        if self.offset >= segment.end_offset and not self._log.uncommitted:
+            self._segment = segment
+            self._chunk_offset, self._position = segment.end_offset, segment.length
+        else:
+            self._go_to_recent(segment)
+
+    def _go_to_recent(self, segment: StreamSegment) -> bool:
+        """Go to the uncommitted chunk that begins at `offset`. Return whether there is one."""
+        uncommitted = self._log.uncommitted
+        number = bisect_left(uncommitted, self.offset, key=_first_offset)
+        if number == len(uncommitted) or self.offset < segment.first_offset:
+            return False
+        if uncommitted[number].first_offset != self.offset or (number and not self._is_copy):
+            return False
+        self._segment = segment
+        self._chunk_offset, self._position = self.offset, uncommitted[number].position
+        return True
 
     def _use_index(self, segment: StreamSegment, oldest_ms: i64, index: bytes) -> bool:
         """Move on to the best of an index's entries, and return whether there was one."""
@@ -267,6 +294,10 @@ async def find_offset(log: LogState, time_ms: i64) -> int:
         wakes.append(Future())
     reader.close()
     return reader.offset
+
+
+def _first_offset(chunk: UncommittedChunk) -> int:
+    return chunk.first_offset
 
 
 def _end_offset(segment: StreamSegment) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
-from typing import final
+from typing import Final, final
 
 from leveret.storage.disk import Disk
 from leveret.storage.disk_space import DiskSpace
@@ -13,6 +13,9 @@ from leveret.storage.queue.state import QueueResources
 from leveret.storage.reader import DiskReader
 from leveret.storage.stream.read_ahead import ReadBudget
 from leveret.storage.stream.tail import TailCache
+
+_LIMIT_MAX: Final = 1 << 60
+_SEGMENT_BYTES_MAX: Final = 3_000_000_000  # As in RabbitMQ.
 
 
 @final
@@ -24,6 +27,15 @@ class LogOptions:
     max_age_ms: int | None = None
     segment_bytes: int = 500_000_000
     filter_bytes: int = 16
+
+    def within_range(self) -> "LogOptions":
+        """Return the options, with no number too large for a machine integer or for an index."""
+        return LogOptions(
+            None if self.max_bytes is None else min(self.max_bytes, _LIMIT_MAX),
+            None if self.max_age_ms is None else min(self.max_age_ms, _LIMIT_MAX),
+            min(self.segment_bytes, _SEGMENT_BYTES_MAX),
+            self.filter_bytes,
+        )
 
 
 @final
