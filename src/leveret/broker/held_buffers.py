@@ -21,12 +21,14 @@ class HeldBuffers:
     def __init__(self, bytes_max: i64) -> None:
         self._bytes_max = bytes_max
         self._bytes: i64 = 0
-        self._holders: OrderedDict[BufferHolder, list[bytes]] = OrderedDict()
+        self._holders: OrderedDict[BufferHolder, tuple[list[bytes], int]] = OrderedDict()
         self._holder_counts: dict[int, int] = {}  # By the identity of a buffer.
 
-    def hold(self, holder: BufferHolder, buffers: list[bytes]) -> None:
+    def hold(self, holder: BufferHolder, buffers: list[bytes], other_bytes: i64) -> None:
+        """Count some buffers that others may hold too, and so many bytes that are its own."""
         self.forget(holder)
-        self._holders[holder] = buffers
+        self._holders[holder] = buffers, other_bytes
+        self._bytes += other_bytes
         for buffer in buffers:
             count = self._holder_counts.get(id(buffer), 0)
             self._holder_counts[id(buffer)] = count + 1
@@ -38,7 +40,11 @@ class HeldBuffers:
             oldest.release_buffer()
 
     def forget(self, holder: BufferHolder) -> None:
-        for buffer in self._holders.pop(holder, []):
+        if holder not in self._holders:
+            return
+        buffers, other_bytes = self._holders.pop(holder)
+        self._bytes -= other_bytes
+        for buffer in buffers:
             count = self._holder_counts.pop(id(buffer)) - 1
             if count:
                 self._holder_counts[id(buffer)] = count

@@ -150,7 +150,7 @@ class VirtualHost(VhostView):
         """Delete a queue. With `seal`, it refuses messages while a cluster agrees on that."""
         if if_empty and queue.ready() + queue.delayed():
             raise precondition_failed(f"{queue.description()} not empty").because("not_empty")
-        if if_unused and queue.consumers.all:
+        if if_unused and queue.consumer_count():
             raise precondition_failed(f"{queue.description()} in use").because("in_use")
         self._note_deleter(queue, actor)
         return self.registry.delete_queue(queue, seal=if_empty or seal)

@@ -24,7 +24,7 @@ def contents_of(queue: Queue) -> QueueContents | None:
     local = local_queue(queue)
     if queue.stream is not None and queue.is_local() and queue.down_reason is None:
         # What its consumers have not acknowledged is still among its messages.
-        consumers = len(queue.consumers.all)
+        consumers = queue.consumer_count()
         return QueueContents(queue.ready(), 0, queue.ready_bytes(), 0, 0, consumers, False, False)
     if local is None or queue.down_reason is not None:
         return None

@@ -143,6 +143,10 @@ class QueueBackend(Dispatchable):
 
     # What this node holds
 
+    def remote_reader_count(self) -> i64:
+        """Return how many consumers read a stream on other nodes, if this node leads it."""
+        return 0
+
     def delayed(self) -> i64:
         """Return how many messages wait for their due time or their retry."""
         return 0

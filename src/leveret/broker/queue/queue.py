@@ -184,7 +184,7 @@ class Queue(Destination):
         self.backend.remove(entry)
 
     def reject(self, entry: QueueEntry) -> None:
-        if self.stream is not None:
+        if self.options.stream is not None:
             entry.subqueue.remove(entry)
         elif not self._discard_if_deleted(entry):
             self.backend.reject(entry)
@@ -231,6 +231,10 @@ class Queue(Destination):
     def damage(self) -> DamageError | None:
         """Return what a read has found wrong. A stream still serves its other chunks."""
         return self.backlog.damage or (None if self.stream is None else self.stream.damage())
+
+    def consumer_count(self) -> i64:
+        """Return the number of consumers: on all nodes, if this one serves the queue."""
+        return len(self.consumers.all) + self.backend.remote_reader_count()
 
     def ready(self) -> i64:
         return self.backlog.ready if self.stream is None else self.stream.message_count()
@@ -403,13 +407,14 @@ class Queue(Destination):
         self.delayed_exchange = None
         if self.stream is not None:
             self.stream.drop()
+            self.stream = None
         self.backlog.drop()
 
     def _held_count(self) -> i64:
         return self.ready() + self.delayed() + self.backend.moving_count()
 
     def _discard_if_deleted(self, entry: QueueEntry) -> bool:
-        if not self.deleted or self.stream is not None:
+        if not self.deleted or self.options.stream is not None:
             return False
         self.backend.remove(entry)
         self.discards().count(QUEUE_DELETED)

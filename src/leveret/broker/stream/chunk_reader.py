@@ -8,6 +8,7 @@ from typing import Final
 from mypy_extensions import i64
 
 from leveret.broker.errors import RefusalError, ReplyCode
+from leveret.broker.stream.groups import Presence
 from leveret.broker.stream.state import Reader, StreamState
 from leveret.runtime.future import Future, do_nothing
 from leveret.storage.stream.chunk import Chunk
@@ -44,16 +45,32 @@ class ChunkReader(Reader):
         self._refusal: RefusalError | None = None
         # The rest is for a node that has no copy.
         self._fetched: deque[Chunk] = deque()
+        self.fetched_bytes: i64 = 0
         self._lent: Chunk | None = None  # The last one that `next` has returned.
         self._fetching: Future | None = None
         self._leader_start: i64 = 0
         self._leader_end: i64 = -1  # Until the leader has told.
+        self._presence = Presence() if is_listed else None
         stream.readers[self] = None
+        if self._presence is not None:
+            stream.listed_reader_count += 1
+            stream.join(self._presence)
 
     def next(self) -> Chunk | None:
         """Return the next chunk. Its `file` lasts until the end of the turn, unless retained."""
         local = self._open_local()
         return self._next_fetched() if local is None else local.next()
+
+    def peek(self) -> Chunk | None:
+        """Return the next chunk, and stay at it until `advance`."""
+        local = self._open_local()
+        return self._peek_fetched() if local is None else local.peek()
+
+    def advance(self) -> None:
+        if self._local is not None:
+            self._local.advance()
+        else:
+            self._next_fetched()
 
     def next_wire(self, bytes_max: i64) -> Chunk | None:
         """Like `next`, but merge small chunks of this node's copy, up to that size."""
@@ -89,6 +106,7 @@ class ChunkReader(Reader):
         if fetching is not None:
             fetching.cancel()
         self._lend(None)
+        self.fetched_bytes = 0
         while self._fetched:
             self._release_file(self._fetched.pop())
 
@@ -96,12 +114,16 @@ class ChunkReader(Reader):
         self.move_to(self.next_offset())
 
     def close(self) -> None:
-        self.release_buffer()
+        self.move_to(self.next_offset())
         self._on_ready = do_nothing
         self.stream.readers.pop(self, None)
+        presence, self._presence = self._presence, None
+        if presence is not None:
+            self.stream.listed_reader_count -= 1
+            self.stream.leave(presence)
 
     def on_source_changed(self) -> None:
-        self.release_buffer()
+        self.move_to(self.next_offset())
         self._refusal = None
         self._on_ready()
 
@@ -115,11 +137,18 @@ class ChunkReader(Reader):
             )
         return self._local
 
+    def _peek_fetched(self) -> Chunk | None:
+        if self._fetched:
+            return self._fetched[0]
+        self._next_fetched()
+        return None
+
     def _next_fetched(self) -> Chunk | None:
         chunk = self._fetched.popleft() if self._fetched else None
         self._lend(chunk)
         if chunk is not None:
             self._offset = chunk.end_offset
+            self.fetched_bytes -= chunk.size
         is_idle = self._fetching is None or self._fetching.done
         if not self._fetched and is_idle and self._refusal is None and self.stream.has_leader():
             self._fetching = self.stream.queue.scheduler.spawn(self._fetch())
@@ -139,6 +168,7 @@ class ChunkReader(Reader):
         if failure is None:
             chunks, self._leader_start, self._leader_end = read.result()
             self._fetched.extend(chunks)
+            self.fetched_bytes += sum([chunk.size for chunk in chunks])
         elif isinstance(failure, RefusalError) and failure.code is ReplyCode.PRECONDITION_FAILED:
             self._refusal = failure
         else:

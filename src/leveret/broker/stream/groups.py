@@ -39,6 +39,20 @@ class GroupMember(ABC):
 
 
 @final
+class Presence(GroupMember):
+    """Only makes a reader count as a consumer on the leader, from whichever node it reads."""
+
+    def __init__(self) -> None:
+        super().__init__("")
+
+    def activate(self) -> None:
+        pass
+
+    def deactivate(self) -> Future:
+        return Future(done=True)
+
+
+@final
 class _Group:
     def __init__(self) -> None:
         self.members: dict[GroupMember, None] = {}  # In the order of joining.
@@ -62,11 +76,15 @@ class Groups:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._groups: dict[str, _Group] = {}
+        self.present: dict[GroupMember, None] = {}  # The members that name no group.
         self._changed: dict[str, None] = {}
         self._task = PhaseTask(scheduler, WORK, self._choose_all)
         self._is_reserved = False
 
     def join(self, member: GroupMember) -> None:
+        if not member.group:
+            self.present[member] = None
+            return
         group = self._groups.get(member.group)
         if group is None:
             group = self._groups[member.group] = _Group()
@@ -79,6 +97,7 @@ class Groups:
 
     def leave(self, member: GroupMember) -> None:
         """Take a member out, if it is in. The next one may begin at once."""
+        self.present.pop(member, None)
         group = self._groups.get(member.group)
         if group is not None:
             group.members.pop(member, None)
@@ -99,6 +118,7 @@ class Groups:
     def close(self) -> None:
         self._task.close()
         self._groups.clear()
+        self.present.clear()
 
     def _release(self) -> None:
         self._is_reserved = False

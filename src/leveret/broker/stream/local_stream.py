@@ -69,7 +69,7 @@ class LocalStream(QueueBackend):
         if queue.pending_delete is not None:
             await queue.pending_delete.wait()
             return None
-        return queue.ready(), len(queue.consumers.all)
+        return queue.ready(), queue.consumer_count()
 
     async def purge(self, actor: Actor) -> Removed | None:
         count = await self.leader.purge(actor)
@@ -86,6 +86,9 @@ class LocalStream(QueueBackend):
         return queue.ready(), queue.vhost.delete_queue(
             queue, actor, if_unused=if_unused, if_empty=if_empty, seal=seal
         )
+
+    def remote_reader_count(self) -> i64:
+        return max(len(self.leader.groups.present) - self._stream.listed_reader_count, 0)
 
     def update(self, work_max: i64) -> i64:
         return 0

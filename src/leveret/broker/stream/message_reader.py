@@ -62,8 +62,8 @@ class MessageReader(ChunkReader):
 
     def move_to(self, offset: i64) -> None:
         super().move_to(offset)
-        self._position = offset
-        self._drop_chunk()
+        self._position, self._records = offset, None
+        self._held_chunks.forget(self)
 
     def deliver(self, work_max: i64) -> i64:
         """Deliver until credit, messages or `work_max` run out. Return the work done."""
@@ -85,7 +85,7 @@ class MessageReader(ChunkReader):
                 work += records.unpacked_bytes >> 8
                 records.unpacked_bytes = 0
             if not has_record:
-                self._drop_chunk()
+                self._finish_chunk()
                 continue
             if consumer.filter is not None:
                 work += consumer.filter.cost(records.end - records.at)
@@ -110,28 +110,31 @@ class MessageReader(ChunkReader):
 
     def _open_chunk(self) -> i64:
         """Take the next chunk if there is one, and return the work of skipping through it."""
-        chunk = self.next()
+        chunk = self.peek()
         if chunk is None:
             self.is_waiting = True
             self._position = max(self._position, super().next_offset())  # Past filtered chunks.
             return 0
         self._position = max(self._position, self.start_offset())
         self._records = Records(chunk, self._position, self._wanted)
-        if chunk.file is not None:
-            self.stream.queue.vhost.context.bodies.retain(chunk.file)
         return chunk.entry_count >> 4
 
     def _hold_chunk(self) -> None:
+        """Keep what is left to read, for as long as the node has the memory to spare."""
+        if self._records is not None and self._position >= self._records.chunk.end_offset:
+            self._finish_chunk()
         records = self._records
-        if records is None:
-            return
-        if self._position >= records.chunk.end_offset:
-            self._drop_chunk()
-        else:
-            self._held_chunks.hold(self, [records.chunk.data, records.data])
-
-    def _drop_chunk(self) -> None:
-        records, self._records = self._records, None
-        if records is not None:
+        if records is None and not self.fetched_bytes:
             self._held_chunks.forget(self)
-            self._release_file(records.chunk)
+        else:
+            buffers = [] if records is None else [records.chunk.data, records.data]
+            self._held_chunks.hold(self, buffers, self.fetched_bytes)
+
+    def _finish_chunk(self) -> None:
+        self._records = None
+        self.advance()
+
+    def release_buffer(self) -> None:
+        self._records = None  # The log bounds what its own reader keeps.
+        if self.fetched_bytes:
+            self.move_to(self._position)

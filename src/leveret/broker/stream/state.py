@@ -51,6 +51,7 @@ class StreamState(BaseStream):
         self.leader_node = queue.owner_node  # Empty while there is none.
         self.copy_nodes: tuple[str, ...] = (queue.owner_node,)  # The leader's too.
         self.readers: dict[Reader, None] = {}
+        self.listed_reader_count: i64 = 0
         self._owns_log = False
         self._leader: StreamLeader | None = None
         self._members: dict[GroupMember, None] = {}
@@ -79,8 +80,9 @@ class StreamState(BaseStream):
 
     def join(self, member: GroupMember) -> None:
         """Put a member in its group, under this leader and those that follow."""
-        self.leader.join(member)
         self._members[member] = None
+        if self._leader is not None:
+            self._leader.join(member)
 
     def leave(self, member: GroupMember) -> None:
         if member in self._members:

@@ -53,7 +53,7 @@ class SingleActiveReader(GroupMember):
         reader = self._reader
         if not self._is_cancelled:
             self._stream.queue.consumers.set_active(reader.consumer, is_active=False)
-            reader.release_buffer()
+            reader.move_to(reader.next_offset())
         return reader.finish_tracking()
 
     def cancel(self) -> None:

@@ -5,6 +5,7 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
+from leveret.broker.errors import RefusalError
 from leveret.broker.stream.state import StreamState
 from leveret.runtime.future import Future
 from leveret.runtime.scheduler import NEVER, STORE, PhaseTask, Timer
@@ -73,7 +74,8 @@ class OffsetTracker:
     def _store_unless_storing(self) -> None:
         """Keep one store in flight, so that a busy consumer costs one for each commit."""
         failure = self._storing.error
-        if failure is not None and self._stream.has_leader():
+        is_final = isinstance(failure, RefusalError) and failure.cause == "limit_reached"
+        if failure is not None and self._stream.has_leader() and not is_final:
             self._storing, self._sent_until = Future(done=True), -1
             self._retry.set(self._stream.queue.scheduler.now_ms + _RETRY_MS)
             return

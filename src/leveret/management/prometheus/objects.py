@@ -119,7 +119,7 @@ _QUEUE_METRICS = [
     ),
     *_metrics(
         "queue_consumer_count queue_metrics",
-        ("queue_consumers", "Consumers on queues", lambda q: len(q.consumers.all)),
+        ("queue_consumers", "Consumers on queues", lambda q: q.consumer_count()),
     ),
     *_metrics(
         "queue_metrics",

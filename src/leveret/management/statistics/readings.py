@@ -44,7 +44,7 @@ def local_queues(queues: Iterable[Queue]) -> Iterator[Queue]:
 
 
 def consumer_count(queue: Queue) -> int:
-    return len(queue.consumers.all) if queue.is_local() else 0
+    return queue.consumer_count() if queue.is_local() else 0
 
 
 def consumer_utilisation(queue: Queue) -> float:

@@ -23,8 +23,7 @@ _FLAGS = {
     "quorum_queue": "Queues of type quorum",
     "quorum_queue_non_voters": "A new replica counts only once it has caught up",
     "rabbit_exchange_type_local_random": "Exchanges of type x-local-random",
-    # NServiceBus will not start without this one, which it needs only for dead-lettering.
-    "stream_queue": "At-least-once dead-lettering, which RabbitMQ ties to streams; no streams",
+    "stream_queue": "Queues of type stream",
     "user_limits": "Limits on a user's connections and channels",
     "virtual_host_metadata": "Descriptions and tags of virtual hosts",
 }
