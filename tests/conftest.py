@@ -13,6 +13,7 @@ pytest.register_assert_rewrite(
     "tests.management.client",
     "tests.storage.repair.steps",
     "tests.protocols.stomp.client",
+    "tests.protocols.stream.client",
 )
 
 from tests.cluster.harness import Cluster  # noqa: E402

@@ -186,7 +186,7 @@ class Broker(BrokerContext):
         reached = {
             f"{kind}s_max": self._reached_cluster_limit(kind, 0) for kind in ("queue", "exchange")
         }
-        for protocol in ("amqp", "mqtt", "stomp"):
+        for protocol in ("amqp", "mqtt", "stomp", "stream"):
             limit = self.connections.reached_limit(protocol, self.limits)
             reached[f"{protocol}_connections_max"] = limit
         reached["channels_max"] = self.connections.reached_channel_limit(self.limits)

@@ -16,6 +16,7 @@ class TlsInfo:
     issuer: str = ""
     validity: str = ""
     serial_number: str = ""  # In hexadecimal.
+    server_name: str = ""  # The host that the client has asked for, if any.
 
 
 @dataclass(frozen=True)

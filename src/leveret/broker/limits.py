@@ -26,6 +26,7 @@ class BrokerLimits:
     amqp_connections_max: int | None = None
     mqtt_connections_max: int | None = None
     stomp_connections_max: int | None = None
+    stream_connections_max: int | None = None
     channels_max: int | None = None  # This limit and the next two are for AMQP only.
     connection_channels_max: int = 2047
     channel_consumers_max: int | None = None

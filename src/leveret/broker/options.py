@@ -30,9 +30,15 @@ class BrokerOptions:
     node_tags: dict[str, str] = field(default_factory=dict)  # Labels that the overview shows.
     cluster_tags: dict[str, str] = field(default_factory=dict)
     default_queue_type: str = "classic"  # For a new virtual host that names none.
-    heartbeat_seconds: int = 60  # What an AMQP client is offered.
+    heartbeat_seconds: int = 60  # What a client of AMQP or the stream protocol is offered.
     timestamp_header: str = OFF
     routing_node_header: str = OFF
+    # Where stream clients are told to connect. Empty and 0 leave that to the broker.
+    stream_advertised_host: str = ""
+    stream_advertised_port: int = 0
+    stream_advertised_tls_host: str = ""
+    stream_advertised_tls_port: int = 0
+    stream_frame_bytes_max: int = 1 << 20
 
     def login_rules(self) -> LoginRules:
         anonymous = self.anonymous_user, to_bytes(self.anonymous_password)

@@ -59,6 +59,8 @@ def main() -> None:
 @click.option("--mqtts-port", metavar="PORT", help="MQTT over TLS.")
 @click.option("--web-mqtt-port", metavar="PORT", help="MQTT over WebSocket, at /ws.")
 @click.option("--web-mqtts-port", metavar="PORT", help="MQTT over WebSocket and TLS.")
+@click.option("--stream-port", metavar="PORT", help="The stream protocol, usually on 5552.")
+@click.option("--streams-port", metavar="PORT", help="The stream protocol over TLS.")
 @click.option("--websocket-origins", metavar="ORIGIN,...", help="Pages that may use WebSocket.")
 @click.option("--plugins", metavar="NAME,...", help="Such as defaults,audit.  [default: defaults]")
 @click.option("--definitions", metavar="FILE", help="A definitions file to import at start.")

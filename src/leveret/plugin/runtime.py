@@ -45,6 +45,12 @@ class Runtime(_BrokerAccess, Protocol):
         Every callback that a plugin leaves with the broker should be wrapped in this.
         """
 
+    def listener_address(self, protocol: str) -> tuple[str, int] | None:
+        """Return the host and port of a listener, such as "mqtt/ssl", or None if it is not open.
+
+        In a cluster, one on every interface has the host at which other nodes reach this node.
+        """
+
     def node_for(self, key: str) -> str | None:
         """Return the one running node that should do the work called `key`.
 

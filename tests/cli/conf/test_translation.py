@@ -291,6 +291,21 @@ def test_a_mistake_is_named(translate, text, problem):
             {"web_stomps_port": 15673, "tls_certificate": "/w.pem"},
             [],
         ),
+        (
+            CERTIFICATE + "stream.listeners.tcp.1 = 5552\nstream.listeners.ssl.1 = 5551\n"
+            "stream.advertised_host = a.example\nstream.advertised_tls_port = 443\n"
+            "stream.frame_max = 0\nstream.max_connections = 9\nstream.heartbeat = 5",
+            {
+                "stream_port": 5552,
+                "streams_port": 5551,
+                "stream_advertised_host": "a.example",
+                "stream_advertised_tls_port": 443,
+                "stream_frame_bytes_max": 16 << 20,
+                "stream_connections_max": 9,
+                "tls_certificate": "/c.pem",
+            },
+            ["stream.heartbeat"],
+        ),
         ("stomp.listeners.tcp.1 = 127.0.0.1:61613", {}, ["stomp.listeners.tcp.1"]),
         (
             CERTIFICATE + "listeners.tcp = none\nlisteners.ssl.1 = 5671\nmqtt.listeners.tcp.1 = 1",
@@ -299,7 +314,7 @@ def test_a_mistake_is_named(translate, text, problem):
         ),
     ],
 )
-def test_stomp_and_mqtt_listeners_are_kept_unless_that_would_expose_them(
+def test_the_listeners_of_other_protocols_are_kept_unless_that_would_expose_them(
     translate, text, settings, left_out
 ):
     assert translate(text) == (settings, left_out)

@@ -51,6 +51,7 @@ class Connections:
             "amqp": limits.amqp_connections_max,
             "mqtt": limits.mqtt_connections_max,
             "stomp": limits.stomp_connections_max,
+            "stream": limits.stream_connections_max,
         }.get(protocol)
         return limit if limit is not None and self._by_protocol[protocol] >= limit else None
 

@@ -75,6 +75,9 @@ class DeliverySink(ABC):
     def on_consumer_cancelled(self, subscription: Subscription) -> None:
         """Tell the client that the broker has cancelled one of its consumers."""
 
+    def on_permissions_changed(self) -> None:  # noqa: B027
+        """End whatever the user may no longer do. A consumer that is left ends the session."""
+
     def survives_cancellation(self) -> bool:
         """Return whether the client is told of a cancelled consumer, and can then go on."""
         return False
@@ -223,6 +226,7 @@ class BaseSession(ClientSession):
         return self._remote_consumers_closed
 
     def recheck_consumers(self) -> None:
+        self.client.call_protocol(self.sink.on_permissions_changed)
         try:
             for subscription in self.subscriptions.values():
                 self._require_may_consume(subscription.queue)

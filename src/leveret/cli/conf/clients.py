@@ -4,6 +4,7 @@ from leveret.cli.conf.draft import Draft
 from leveret.cli.conf.values import boolean, limit, one_of, whole_number
 
 _CHANNELS_MAX = 65535
+_STREAM_FRAME_BYTES_MIN, _STREAM_FRAME_BYTES_MAX = 8192, 16 << 20
 # For each setting, the present name of its key and any older one.
 _LIMITS = {
     "vhosts_max": ("vhost_max",),
@@ -12,6 +13,7 @@ _LIMITS = {
     "amqp_connections_max": ("max_connections", "connection_max"),
     "mqtt_connections_max": ("mqtt.max_connections",),
     "stomp_connections_max": ("stomp.max_connections",),
+    "stream_connections_max": ("stream.max_connections",),
     "channels_max": ("channel_max_per_node",),
     "channel_consumers_max": ("consumer_max_per_channel",),
     "consumer_timeout": ("consumer_timeout",),
@@ -37,6 +39,7 @@ def translate_clients(draft: Draft) -> None:
     if (channels := conf.take(key, whole_number)) is not None:
         draft.set("connection_channels_max", channels or _CHANNELS_MAX, key)  # 0 is no limit.
     draft.set("heartbeat_seconds", conf.take("heartbeat", whole_number), "heartbeat")
+    _translate_stream_tuning(draft)
     _translate_queue_type(draft)
     for name, key in _STAMPS.items():
         if (overwrites := conf.take(key, boolean)) is not None:
@@ -47,6 +50,17 @@ def translate_clients(draft: Draft) -> None:
     for key in conf.matching("deprecated_features.permit.*", "*_types.*.enabled"):
         if conf.peek(key, boolean):
             conf.used.add(key)
+
+
+def _translate_stream_tuning(draft: Draft) -> None:
+    conf, key = draft.conf, "stream.frame_max"
+    if (size := conf.take(key, whole_number)) is not None:
+        size = min(size or _STREAM_FRAME_BYTES_MAX, _STREAM_FRAME_BYTES_MAX)  # 0 is no limit.
+        draft.set("stream_frame_bytes_max", max(size, _STREAM_FRAME_BYTES_MIN), key)
+    key = "stream.heartbeat"
+    if conf.peek(key, whole_number) == draft.settings.get("heartbeat_seconds", 60):
+        conf.used.add(key)
+    draft.leave_out(key, "stream clients are offered heartbeat_seconds, as AMQP clients are")
 
 
 def _translate_queue_type(draft: Draft) -> None:

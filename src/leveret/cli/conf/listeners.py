@@ -6,7 +6,8 @@ from leveret.cli.conf.reader import RabbitConf
 from leveret.cli.conf.values import boolean, endpoint, one_of, port, unquoted
 
 TLS_PORTS = (
-    "amqps_port", "https_port", "mqtts_port", "stomps_port", "web_mqtts_port", "web_stomps_port",
+    "amqps_port", "https_port", "mqtts_port", "stomps_port", "streams_port", "web_mqtts_port",
+    "web_stomps_port",
 )  # fmt: skip
 
 _EVERY_INTERFACE = "0.0.0.0"
@@ -16,8 +17,12 @@ def translate_listeners(draft: Draft) -> None:
     _translate_amqp(draft)
     _translate_http(draft)
     _translate_metrics(draft)
-    for name in ("stomp", "mqtt"):
+    for name in ("stomp", "mqtt", "stream"):
         _translate_protocol(draft, name)
+    for suffix in ("host", "port", "tls_host", "tls_port"):
+        key = f"stream.advertised_{suffix}"
+        value = draft.conf.take(key, port) if "port" in suffix else draft.conf.take(key, unquoted)
+        draft.set(key.replace(".", "_"), value, key)
 
 
 def _set_bind_address(draft: Draft, name: str, host: str | None, key: str) -> None:
@@ -113,7 +118,7 @@ def _translate_protocol(draft: Draft, name: str) -> None:
             draft, name, secure, _main_listener_key(conf, f"{name}.listeners.{kind}"), None
         )
         older = [] if secure else [f"{web}.port"]
-        if conf.peek(f"{web}.{kind}.listener", unquoted) != "none":
+        if name != "stream" and conf.peek(f"{web}.{kind}.listener", unquoted) != "none":
             key = conf.first(f"{web}.{kind}.listener", f"{web}.{kind}.port", *older)
             _translate_port(draft, web, secure, key, conf.peek(f"{web}.{kind}.ip", unquoted))
     for plugin in (name, web):

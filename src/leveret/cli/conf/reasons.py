@@ -38,13 +38,16 @@ _REASONS = {
     "log.*": "there is one log, on standard error, with one level and one format",
     "cluster_* net_ticktime distribution.* mirroring_* raft.* queue_*_locator "
     "metadata_store.* quorum_queue.* aten.*": ("it concerns RabbitMQ's clustering"),
-    "mqtt.listeners.* stomp.listeners.*": "each protocol has one plain and one TLS listener",
+    "mqtt.listeners.* stomp.listeners.* stream.listeners.*": (
+        "each protocol has one plain and one TLS listener"
+    ),
     "web_*.ssl.*": "all protocols share the TLS settings",
     "web_*.ip": "WebSocket ports use bind",
     "mqtt.* stomp.* web_*": "Leveret's MQTT and STOMP have no such setting",
     "shovel.*": "shovels are set as parameters",
-    "stream.* amqp1_0.* federation.* session_max_* link_max_* message_interceptors.outgoing.*": (
-        "it is for streams, AMQP 1.0 or federation"
+    "stream.*": "Leveret's streams have no such setting",
+    "amqp1_0.* federation.* session_max_* link_max_* message_interceptors.outgoing.*": (
+        "it is for AMQP 1.0 or federation"
     ),
     "prometheus.*": "metrics_port serves totals in plain HTTP, and the API's ports all metrics",
     "vm_memory_* tcp_listen_options* num_acceptors.* collect_statistics* mnesia_* background_gc_* "

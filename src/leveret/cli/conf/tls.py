@@ -73,6 +73,8 @@ def _translate_certificate_logins(draft: Draft) -> None:
     protocols += [
         name for name in ("mqtt", "stomp") if conf.take(f"{name}.ssl_cert_login", boolean)
     ]
+    if draft.has("streams_port") and (conf.take("stream.ssl_cert_login", boolean) or external):
+        protocols.append("stream")
     if conf.peek("ssl_cert_login_san_type", unquoted) == "other_name":
         draft.leave_out("ssl_cert_login_*", "an other_name cannot log in, so no certificate will")
         protocols = []

@@ -2,10 +2,10 @@
 
 from collections import deque
 from typing import Final, final
-from zlib import crc32
 
 from librt.strings import read_i64_be, read_u16_be, read_u32_be, write_i64_be, write_u32_be
 from mypy_extensions import i64, u32
+from zlib_ng.zlib_ng import crc32
 
 from leveret.client.perf.fast_path import OutputBuffer
 from leveret.client.perf.pacer import PacedPublisher

@@ -44,6 +44,7 @@ class Members:
 
     def __init__(self, options: ClusterOptions, host: BrokerHost, environment: Environment) -> None:
         self.local_name = options.node_name
+        self.advertised_host = options.advertised_host
         self.boot_id = environment.random.randbytes(8).hex()
         self._zone = options.zone
         self.timing = timing = options.timing

@@ -91,6 +91,9 @@ class BaseConnection(ABC):
     def send_blocked(self, alarm: str | None) -> None:  # noqa: B027
         """Tell a publisher that an alarm has begun to block it, or with None that it is over."""
 
+    def on_writable(self) -> None:  # noqa: B027
+        """Go on with output that the protocol paces itself, since the socket can take more."""
+
     # Called by the socket
 
     def feed(self, data: bytes) -> None:
@@ -254,6 +257,8 @@ class BaseConnection(ABC):
     def _on_output_flushed(self) -> None:
         if self.client is not None:
             self.client.set_writable(self.output.wants_deliveries() and not self.link_lost)
+            if self.client.writable:
+                self.on_writable()
         if self.state == OPEN and (
             self.link_lost or not self.heartbeats.is_reading or self.is_waiting()
         ):

@@ -98,6 +98,10 @@ class OutputBuffer:
     def send(self, frames: bytes) -> None:
         self.begin().write(frames)
 
+    def send_shared(self, part: bytes | memoryview) -> None:
+        """Send bytes without copying them, after something that was written through `begin`."""
+        self._queue(part, len(part))
+
     def send_body(self, message: Message, source: Backlog | None) -> None:
         """Send a body unframed, after something that was written through `begin`.
 

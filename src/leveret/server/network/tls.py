@@ -9,6 +9,7 @@ import ssl
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from leveret.broker.endpoint import CertificateField, Endpoint, TlsInfo
 from leveret.server.settings import SettingError, Settings
@@ -30,6 +31,9 @@ _SAN_TYPES = {"DNS": "dns", "IP Address": "ip", "email": "email", "URI": "uri"}
 _NEEDS_ESCAPE = re.compile(r'[,+"\\<>;]|\A[ #]| \Z')  # RFC 4514, section 2.4.
 
 _FileVersions = list[tuple[int, int, int]]
+
+# What each client has asked for with SNI, which a server cannot read after the handshake.
+_server_names: WeakKeyDictionary[ssl.SSLObject, str] = WeakKeyDictionary()
 
 _log = logging.getLogger("leveret.tls")
 
@@ -73,6 +77,7 @@ class ReloadingTlsContext:
             except SettingError as error:  # Perhaps only one of the files is new so far.
                 _log.warning("Keeping the old TLS certificate: %s", error)
         connection.context = self._current
+        _server_names[connection] = (name or "")[:255]
 
     def _switch(self, settings: Settings, versions: _FileVersions, loaded: ssl.SSLContext) -> None:
         if versions != self._loaded_versions:
@@ -125,6 +130,7 @@ def describe_tls(
     """Record the TLS version, the cipher and the client's certificate in `endpoint`."""
     cipher = connection.cipher()
     endpoint.tls = tls = TlsInfo(connection.version() or "", cipher[0] if cipher else "")
+    tls.server_name = _server_names.pop(connection, "")
     certificate: dict[str, Any] | None = connection.getpeercert()  # Only a verified one is given.
     if not certificate:
         return

@@ -66,6 +66,15 @@ class PluginRuntime:
             except PLUGIN_ERRORS as error:
                 self.report_fault("in a callback", error)
 
+    def listener_address(self, protocol: str) -> tuple[str, int] | None:
+        context = self._shared.context
+        for listener in context.listeners:
+            if listener.protocol == protocol:
+                if context.cluster is not None and listener.address in ("0.0.0.0", "::"):
+                    return context.cluster.members.advertised_host, listener.port
+                return listener.address, listener.port
+        return None
+
     def node_for(self, key: str) -> str | None:
         cluster = self._shared.context.cluster
         if cluster is None:

@@ -15,6 +15,8 @@ LIVE_SETTINGS = (
     "group_index_bytes", "parked_bytes_max", "consumer_timeout",
     "vhosts_max", "queues_max", "exchanges_max", "amqp_connections_max", "mqtt_connections_max",
     "stomp_connections_max", "channels_max", "connection_channels_max", "channel_consumers_max",
+    "stream_connections_max", "stream_frame_bytes_max", "stream_advertised_host",
+    "stream_advertised_port", "stream_advertised_tls_host", "stream_advertised_tls_port",
     "default_queue_type", "heartbeat_seconds", "timestamp_header", "routing_node_header",
     "guest_loopback_only", "anonymous_login", "anonymous_login_user", "anonymous_login_pass",
     "password_hashing", "node_tags", "cluster_tags",

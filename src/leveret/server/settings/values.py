@@ -20,8 +20,9 @@ BUILT_IN_PLUGINS = {
     "mqtt": "leveret.protocols.mqtt.plugin",
     "shovel": "leveret.plugins.shovel.plugin",
     "stomp": "leveret.protocols.stomp.plugin",
+    "stream": "leveret.protocols.stream.plugin",
 }
-PROTOCOL_PLUGINS = ("mqtt", "stomp")  # Their ports are settings of their own.
+PROTOCOL_PLUGINS = ("mqtt", "stomp", "stream")  # Their ports are settings of their own.
 PORT_KEYS = ("port", "tls_port", "websocket_port", "websocket_tls_port")
 
 _DEFAULT_PLUGINS = "defaults"  # In the list of plugins, it stands for the built-in ones.
@@ -30,6 +31,7 @@ _HASHING = {"argon2": passwords.ARGON2, "sha256": passwords.SHA256, "sha512": pa
 
 _Text = Annotated[str, Meta(min_length=1, pattern=r"\A[^\x00-\x1f]*\Z")]
 _Name = Annotated[str, Meta(min_length=1, max_length=255)]
+_Host = Annotated[str, Meta(max_length=255, pattern=r"\A[^\s/]*\Z")]
 _Tags = Annotated[dict[_Name, _Name], Meta(max_length=64)]
 _Port = Annotated[int, Meta(ge=0, le=65535)]
 _Amount = Annotated[int, Meta(ge=0, le=1 << 60)]
@@ -74,6 +76,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     mqtts_port: _Port | None = None
     web_mqtt_port: _Port | None = None
     web_mqtts_port: _Port | None = None
+    stream_port: _Port | None = None
+    streams_port: _Port | None = None
+    stream_advertised_host: _Host = ""
+    stream_advertised_port: _Port = 0
+    stream_advertised_tls_host: _Host = ""
+    stream_advertised_tls_port: _Port = 0
+    stream_frame_bytes_max: Annotated[int, Meta(ge=8192, le=16 * MIB)] = MIB
     websocket_origins: list[_Text] = []
     websocket_message_bytes_max: Annotated[int, Meta(ge=1024, le=512 * MIB)] = 16 * MIB
     default_user: _Name = "guest"
@@ -107,6 +116,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     amqp_connections_max: _Amount | None = None
     mqtt_connections_max: _Amount | None = None
     stomp_connections_max: _Amount | None = None
+    stream_connections_max: _Amount | None = None
     channels_max: _Count | None = None
     connection_channels_max: Annotated[int, Meta(ge=1, le=65535)] = (
         BrokerLimits().connection_channels_max
@@ -155,9 +165,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         if plugin in PROTOCOL_PLUGINS:
             names = [f"{web}{plugin}{tls}_port" for web in ("", "web_") for tls in ("", "s")]
             for key, name in zip(PORT_KEYS, names, strict=True):
+                if key in table and not hasattr(self, name):
+                    raise SettingError(f"{plugin} is not served over WebSocket")
                 if key in table:
                     raise SettingError(f"set {name}, not plugin.{plugin}.{key}")
-            return [(name, getattr(self, name)) for name in names]
+            return [(name, getattr(self, name, None)) for name in names]
         ports = []
         for key in PORT_KEYS:
             name = f"plugin.{plugin}.{key}"
@@ -213,6 +225,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             hashing_algorithm=_HASHING[self.password_hashing],
             node_tags=self.node_tags,
             cluster_tags=self.cluster_tags,
+            stream_advertised_host=self.stream_advertised_host,
+            stream_advertised_port=self.stream_advertised_port,
+            stream_advertised_tls_host=self.stream_advertised_tls_host,
+            stream_advertised_tls_port=self.stream_advertised_tls_port,
+            stream_frame_bytes_max=self.stream_frame_bytes_max,
         )
 
     def broker_limits(self) -> BrokerLimits:
@@ -226,6 +243,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             amqp_connections_max=self.amqp_connections_max,
             mqtt_connections_max=self.mqtt_connections_max,
             stomp_connections_max=self.stomp_connections_max,
+            stream_connections_max=self.stream_connections_max,
             channels_max=self.channels_max,
             connection_channels_max=self.connection_channels_max,
             channel_consumers_max=self.channel_consumers_max,

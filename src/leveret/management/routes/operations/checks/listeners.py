@@ -20,6 +20,8 @@ _SPELLINGS = {
     "mqtt/ssl": f"mqtt{_TLS}",
     "stomp": "stomp1[._]?[012]",
     "stomp/ssl": f"stomp{_TLS}",
+    "stream": "rabbitmq[-_]stream",
+    "stream/ssl": f"stream{_TLS}",
     "http": r"http1(\.1)?|http_api|management(_ui)?|ui",
     "http/prometheus": "prometheus",
     "http/web-mqtt": "web[-_]?mqtt",

@@ -1,0 +1,123 @@
+"""A connection of the stream protocol: it splits the input into frames, and closes."""
+
+from struct import pack
+from typing import Final, final
+
+from librt.strings import read_u16_be, read_u32_be
+from mypy_extensions import i64
+
+from leveret.broker.access.logins import Login
+from leveret.broker.broker import Broker
+from leveret.broker.errors import RefusalError, ReplyCode
+from leveret.broker.limits import Budget
+from leveret.broker.link import Link
+from leveret.broker.session.client import Client
+from leveret.protocols.common.connection import CLOSED, CLOSING, OPEN, WORK_PER_REQUEST
+from leveret.protocols.common.serial_connection import SerialConnection
+from leveret.protocols.stream.addresses import Addresses
+from leveret.protocols.stream.codec import keys
+from leveret.protocols.stream.codec.codes import Code, FrameError, code_of
+from leveret.protocols.stream.codec.fields import HEARTBEAT_FRAME, Fields, request, response, string
+from leveret.protocols.stream.commands import Commands
+from leveret.protocols.stream.handshake import HANDSHAKE_FRAME_BYTES_MAX, Handshake
+from leveret.protocols.stream.session import StreamSession
+
+_CLOSE_RESPONSE_START: Final = response(keys.CLOSE, 0, Code.OK)[:8]
+_REASON_LENGTH_MAX: Final = 200
+
+
+@final
+class StreamConnection(SerialConnection):
+    """Handles Publish and Credit in place, and passes other frames to `Handshake` or `Commands`."""
+
+    def __init__(
+        self, addresses: Addresses, kept_chunks: Budget, broker: Broker, link: Link
+    ) -> None:
+        """`kept_chunks` is the node's memory for chunks that have been sent only in part."""
+        super().__init__(broker, link)
+        self.output.heartbeat = HEARTBEAT_FRAME
+        self._addresses = addresses
+        self._kept_chunks = kept_chunks
+        self._frame_bytes_max: i64 = HANDSHAKE_FRAME_BYTES_MAX
+        self._handshake: Handshake | None = Handshake(self, addresses, self._on_open)
+        self._session: StreamSession | None = None
+        self._commands: Commands | None = None
+
+    def handle_next(self) -> bool:
+        source = self.input
+        if not source.ensure(4):
+            return False
+        size = i64(read_u32_be(source.data, source.offset))
+        if size > self._frame_bytes_max:
+            detail = f"a frame has {size} bytes, and may have {self._frame_bytes_max}"
+            raise FrameError(detail, Code.FRAME_TOO_LARGE)
+        if size < 4:
+            raise FrameError("a frame has no key and version")
+        if not source.ensure(4 + size):
+            return False
+        data, at = source.data, source.offset + 8
+        key, version = i64(read_u16_be(data, at - 4)), i64(read_u16_be(data, at - 2))
+        end, session = at + size - 4, self._session
+        if key == keys.PUBLISH and session is not None and 1 <= version <= 2:
+            if not session.admit_publish():
+                return True
+            source.offset = end
+            session.publish(data, at, end, version == 2)
+            return True
+        source.offset = end
+        if version != 1:
+            raise FrameError(f"command {key} has no version {version}")
+        if key == keys.CREDIT and session is not None and end - at == 3:
+            self.work += 1
+            session.add_credit(i64(data[at]), i64(read_u16_be(data, at + 1)))
+        else:
+            self.work += WORK_PER_REQUEST + (size >> 2)
+            if key != keys.HEARTBEAT:
+                self._handle_command(key, Fields(data[at:end]))
+        return True
+
+    def finish_login(self, login: Login) -> None:
+        raise AssertionError("the handshake awaits its logins itself")
+
+    def on_writable(self) -> None:
+        if self._session is not None:
+            self._session.resume_deliveries()
+
+    def refuse(self, refusal: RefusalError) -> None:
+        """Close the socket. As RabbitMQ does, send Close only for a fault of an open connection.
+
+        Some clients take Close for final, and would not reconnect after a shutdown.
+        """
+        if self.state != OPEN or refusal.code == ReplyCode.CONNECTION_FORCED:
+            self.end(CLOSED)
+            self.close_link()
+            return
+        self.end(CLOSING)
+        reason = string(refusal.detail[:_REASON_LENGTH_MAX])
+        self.output.send(request(keys.CLOSE, 1, pack(">H", code_of(refusal)) + reason))
+        self.start_close_timeout()
+
+    def on_input_while_closing(self, data: bytes) -> None:
+        """Look for the response to Close, in input whose frames may no longer be found."""
+        if _CLOSE_RESPONSE_START in data:
+            self.end(CLOSED)
+            self.close_link()
+
+    def release(self) -> None:
+        super().release()
+        if self._session is not None:
+            self._session.release()
+        self._handshake = self._session = self._commands = None
+
+    def _on_open(self, client: Client) -> None:
+        self._frame_bytes_max = self.link.endpoint.frame_bytes_max
+        self._session = StreamSession(self, client, self._kept_chunks)
+        self._commands = Commands(self, self._session, self._addresses)
+
+    def _handle_command(self, key: int, fields: Fields) -> None:
+        handshake = self._handshake
+        assert handshake is not None
+        if self._commands is None or key == keys.SASL_AUTHENTICATE:
+            handshake.receive(key, fields)
+        else:
+            self._commands.handle(key, fields)

@@ -1,0 +1,192 @@
+"""Sends a subscription's chunks as Deliver frames, as they are stored wherever that is possible."""
+
+from collections.abc import Callable
+from typing import Final, final
+
+from librt.strings import write_i64_be, write_u32_be
+from mypy_extensions import i64, u8, u32
+
+from leveret.broker.context import BrokerContext
+from leveret.broker.limits import Budget
+from leveret.broker.stream.chunk_reader import ChunkReader
+from leveret.message.message import Message
+from leveret.protocols.common.output_buffer import COPIED_BODY_BYTES_MAX, OutputBuffer
+from leveret.protocols.stream.codec import keys
+from leveret.protocols.stream.codec.fields import frame
+from leveret.protocols.stream.codec.pieces import ChunkPieces
+from leveret.runtime.future import Future, do_nothing
+from leveret.storage.stream.chunk import Chunk
+
+_DELIVER_START: Final = frame(keys.DELIVER)[4:]
+_DELIVER_2_START: Final = frame(keys.DELIVER, version=2)[4:]
+_DELIVER_HEADER_BYTES_MAX: Final = 17
+# While many sockets are backed up, each is sent no larger a chunk than this.
+_SMALL_CHUNK_BYTES: Final = 64 << 10
+# A reader that is this close to the end gets each chunk by itself, with its exact time.
+_UNMERGED_LAG_MAX: Final = 64
+
+
+@final
+class DeliveryLimits:
+    """What the subscriptions of one connection share."""
+
+    def __init__(
+        self, context: BrokerContext, output: OutputBuffer, frame_bytes_max: i64, kept: Budget
+    ) -> None:
+        """`kept` is the node's memory for chunks that have been sent only in part."""
+        self.context = context
+        self.output = output
+        self.kept = kept
+        self.sends_committed_chunk = False  # Set if the client knows version 2 of Deliver.
+        self._chunk_bytes_max: i64 = frame_bytes_max - _DELIVER_HEADER_BYTES_MAX
+
+    def chunk_bytes_max(self) -> i64:
+        if self.context.output_budget.has_room(0):
+            return self._chunk_bytes_max
+        return min(self._chunk_bytes_max, i64(_SMALL_CHUNK_BYTES))
+
+
+@final
+class ChunkSender:
+    """Sends what a reader finds. A chunk is cut if it is too large, or starts before the reader."""
+
+    def __init__(
+        self,
+        subscription_id: i64,
+        reader: ChunkReader,
+        limits: DeliveryLimits,
+        on_ready: Callable[[], None],
+    ) -> None:
+        self.reader = reader
+        self._id = subscription_id
+        self._limits = limits
+        self._on_ready = on_ready
+        self._pieces: ChunkPieces | None = None  # The rest of a chunk that is being cut.
+        self._kept_bytes: i64 = 0
+        # A chunk whose one message has its body in a file waits for the checksum of that file.
+        self._file_chunk: Chunk | None = None
+        self._file_header: Future[bytes] | None = None
+
+    def next_offset(self) -> i64:
+        """Return the offset of the next message to send."""
+        if self._file_chunk is not None:
+            return self._file_chunk.first_offset
+        return self.reader.next_offset() if self._pieces is None else self._pieces.offset
+
+    def error(self) -> Exception | None:
+        return self.reader.error() if self._file_header is None else self._file_header.error
+
+    def send_next(self) -> i64:
+        """Send one frame, and return how many messages it has. After 0, `on_ready` is called."""
+        reader, bytes_max = self.reader, self._limits.chunk_bytes_max()
+        if self._pieces is not None and self._pieces.offset < reader.start_offset():
+            self._drop_pieces(reader.start_offset())  # The stream has been truncated meanwhile.
+        if self._pieces is not None:
+            return self._send_piece(self._pieces, bytes_max)
+        if self._file_chunk is not None:
+            return self._send_file_chunk(self._file_chunk)
+        wanted = reader.next_offset()
+        chunk = reader.next_wire(bytes_max) if reader.lag() > _UNMERGED_LAG_MAX else reader.next()
+        if chunk is None:
+            return 0
+        if chunk.file is not None:
+            return self._begin_file_chunk(chunk)
+        wanted = max(wanted, reader.start_offset())
+        data, at, end = chunk.data, chunk.wire_at, chunk.entries_end
+        if end - at > bytes_max or chunk.first_offset < wanted:
+            self._pieces = ChunkPieces(data, at, end, min(wanted, chunk.end_offset - 1))
+            return self._send_piece(self._pieces, bytes_max)
+        self._send(chunk.first_offset, data, at, end)
+        return chunk.end_offset - chunk.first_offset
+
+    def pause(self) -> None:
+        """Note that no more can be sent for now. The rest of a chunk is kept within a limit."""
+        pieces, kept = self._pieces, self._limits.kept
+        if pieces is None or self._kept_bytes:
+            return
+        if kept.has_room(len(pieces.data)):
+            self._kept_bytes = len(pieces.data)
+            kept.used += self._kept_bytes
+        else:
+            self._drop_pieces(pieces.offset)
+
+    def close(self) -> None:
+        self._on_ready = do_nothing
+        self._forget_pieces()
+        self._forget_file_chunk()
+        self.reader.close()
+
+    def _send_piece(self, pieces: ChunkPieces, bytes_max: i64) -> i64:
+        first_offset = pieces.offset
+        piece = pieces.take(bytes_max)
+        self._send(first_offset, piece, 0, len(piece))
+        if pieces.is_empty():
+            self._forget_pieces()
+        return pieces.offset - first_offset
+
+    def _drop_pieces(self, offset: i64) -> None:
+        self._forget_pieces()
+        self.reader.move_to(offset)
+
+    def _forget_pieces(self) -> None:
+        self._limits.kept.used -= self._kept_bytes
+        self._pieces, self._kept_bytes = None, 0
+
+    def _send(self, first_offset: i64, data: bytes, at: i64, end: i64) -> None:
+        output, size = self._limits.output, end - at
+        self._begin_frame(first_offset, size)
+        if size <= COPIED_BODY_BYTES_MAX:
+            output.send(data[at:end])
+        elif 2 * size < len(data):  # A slow socket must not keep much more alive than it sends.
+            output.send_shared(data[at:end])
+        else:
+            output.send_shared(memoryview(data)[at:end])
+
+    def _begin_frame(self, first_offset: i64, chunk_bytes: i64) -> None:
+        out = self._limits.output.begin()
+        if self._limits.sends_committed_chunk:
+            write_u32_be(out, u32(13 + chunk_bytes))
+            out.write(_DELIVER_2_START)
+            out.append(u8(self._id))
+            write_i64_be(out, max(first_offset, self._committed_chunk_offset()))
+        else:
+            write_u32_be(out, u32(5 + chunk_bytes))
+            out.write(_DELIVER_START)
+            out.append(u8(self._id))
+
+    def _committed_chunk_offset(self) -> i64:
+        log = self.reader.stream.log
+        return self.reader.end_offset() - 1 if log is None else log.committed_chunk_offset
+
+    def _begin_file_chunk(self, chunk: Chunk) -> i64:
+        assert chunk.file is not None
+        context = self._limits.context
+        context.bodies.retain(chunk.file)
+        self._file_chunk = chunk
+        self._file_header = context.store.streams.file_chunk_header(chunk)
+        self._file_header.then(self._on_file_header)
+        return 0
+
+    def _on_file_header(self) -> None:
+        self._on_ready()
+
+    def _send_file_chunk(self, chunk: Chunk) -> i64:
+        header, file, output = self._file_header, chunk.file, self._limits.output
+        assert header is not None
+        assert file is not None
+        if not header.done or header.error is not None:
+            return 0
+        head, tail = header.result() + chunk.head(), chunk.tail()
+        self._begin_frame(chunk.first_offset, len(head) + file.size + len(tail))
+        output.send(head)
+        body = Message(b"", b"", b"")
+        body.file = file
+        output.send_body(body, None)
+        output.send(tail)
+        self._forget_file_chunk()
+        return 1
+
+    def _forget_file_chunk(self) -> None:
+        chunk, self._file_chunk, self._file_header = self._file_chunk, None, None
+        if chunk is not None and chunk.file is not None:
+            self._limits.context.bodies.release(chunk.file)
