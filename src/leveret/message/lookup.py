@@ -20,6 +20,13 @@ def text_property(properties: bytes, number: i64) -> bytes:
     return properties[at + 1 : at + 1 + properties[at]]
 
 
+def octet_property(properties: bytes, number: i64) -> i64:
+    """Return the delivery mode or the priority, or -1 if it is absent."""
+    if not _has(properties, number):
+        return -1
+    return properties[_offset_of(properties, number)]
+
+
 def header(properties: bytes, name: bytes) -> bytes:
     """Return a header's encoded value, or empty bytes if it is absent."""
     at = header_offset(properties, name)

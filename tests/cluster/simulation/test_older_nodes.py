@@ -38,6 +38,31 @@ def test_an_unused_delayed_exchange_is_deleted_by_asking_its_owner_for_a_count()
     play(OlderOwner)
 
 
+def test_a_filter_that_an_older_node_would_ignore_is_refused():
+    class OlderOwner(Script):
+        async def run(self):
+            owner, other = self.world.nodes["a"], self.world.nodes["b"]
+            with Connection(self.world, owner, "script") as connection:
+                await connection.call(spec.Queue.Declare(0, "q", durable=True))
+            clocks = other._process.broker.scheduler.peer_clocks
+            real, clocks.may_be_outdated = clocks.may_be_outdated, lambda: True
+            clocks.note_outdated("a")
+            for method, problem in (
+                (spec.Basic.Consume(0, "q", arguments={"x-sql-filter": "a"}), "yet to be upgraded"),
+                (spec.Queue.Declare(0, "r", arguments={"x-admit-sql-filter": "a"}), "every member"),
+            ):
+                with (
+                    Connection(self.world, other, "script") as connection,
+                    pytest.raises(ClosedError, match=problem),
+                ):
+                    await connection.call(method)
+            clocks.may_be_outdated = real
+            with Connection(self.world, owner, "script") as connection:
+                await connection.call(spec.Queue.Delete(0, "q"))
+
+    play(OlderOwner)
+
+
 def test_a_quorum_queue_stores_nothing_new_while_an_older_node_may_lead_it():
     """Release 0.1 serves only the main subqueue, misreads failures, and stops at new keys."""
 

@@ -99,6 +99,12 @@ def test_a_consumer_that_never_acknowledges_is_found_among_others(
     assert api.names(f"queues/{vhost}?needs_attention=true") == ["q"]
 
 
+def test_messages_that_no_filter_matches(api, vhost, findings, open_channel):
+    fill(api, vhost, 2, {}, {"colour": "red"})
+    open_channel().basic_consume("q", print, arguments={"x-sql-filter": "colour = 'blue'"})
+    assert findings() == {"unmatched": {"messages": 2}}
+
+
 def test_messages_that_a_get_holds_need_attention(api, vhost, findings, open_channel):
     fill(api, vhost, 1, {})
     open_channel().basic_get("q")

@@ -16,13 +16,17 @@ from leveret.broker.definitions.declarations import (
     require_below_limit,
     require_unreserved_name,
 )
-from leveret.broker.definitions.earlier_release import require_type_known_to_all
+from leveret.broker.definitions.earlier_release import (
+    require_all_upgraded,
+    require_type_known_to_all,
+)
 from leveret.broker.definitions.policies import Policies
 from leveret.broker.definitions.registry import DefinitionRegistry
 from leveret.broker.definitions.removals import Removals
 from leveret.broker.discards import Discards
 from leveret.broker.errors import RefusalError, ReplyCode, describe, no_such, precondition_failed
 from leveret.broker.events.actor import BROKER, Actor
+from leveret.broker.filters.arguments import ADMISSION_FILTERS
 from leveret.broker.queue.backoff import require_ordered_bounds
 from leveret.broker.queue.consumers import Waitlist
 from leveret.broker.queue.dispatcher import Dispatcher
@@ -206,6 +210,9 @@ class VirtualHost(VhostView):
         if options.backoff is not None:
             require_ordered_bounds(Arguments(arguments, subject))
         declaration.require_valid_flags(subject, options)
+        has_filter = any(argument in options.arguments.fields for argument in ADMISSION_FILTERS)
+        if has_filter and declaration.exclusive_owner is None:  # Release 0.1 would ignore it.
+            require_all_upgraded(self.context, "only an exclusive queue can have a filter")
         return options
 
     # Exchanges and bindings

@@ -12,13 +12,14 @@ from mypy_extensions import i64
 
 from leveret.message.amqp10 import codes, reading
 from leveret.message.amqp10.encoder import MessageEncoder
-from leveret.message.amqp10.kept import has_sections
+from leveret.message.amqp10.kept import KeptSections, has_sections
 from leveret.message.amqp10.reading import ABSENT
-from leveret.message.amqp10.sections import Sections
+from leveret.message.amqp10.sections import DURABLE, Sections
 from leveret.message.amqp10.values import value_at
-from leveret.message.lookup import header
+from leveret.message.hidden_fields import sections_offset
+from leveret.message.lookup import header, octet_property
 from leveret.message.message import Message
-from leveret.message.properties import SHORT_BYTES_MAX
+from leveret.message.properties import DELIVERY_MODE, PRIORITY, SHORT_BYTES_MAX
 from leveret.message.table import MalformedError, Timestamp, decode_value
 
 # A standard field's number is its index in the properties section, or this plus that in the header.
@@ -45,7 +46,8 @@ class MessageFields:
         self._message: Message | None = None
         self._sections: Sections | None = None
         self._encoded = Sections()
-        self._encoder = MessageEncoder()
+        self._kept = KeptSections()
+        self._encoder: MessageEncoder | None = None
 
     def open_message(self, message: Message) -> None:
         self._message = message
@@ -64,9 +66,9 @@ class MessageFields:
 
     def standard_field(self, number: i64) -> object:
         try:
-            sections = self._open_sections()
             if number >= IN_HEADER:
-                return _value(sections.data, sections.header_field(number - IN_HEADER))
+                return self._header_field(number - IN_HEADER)
+            sections = self._open_sections()
             return _value(sections.data, sections.property_field(number))
         except MalformedError:
             return None
@@ -76,14 +78,20 @@ class MessageFields:
         if message is not None and not has_sections(message):
             return _header_value(header(message.properties, name.short_string))
         try:
-            return _value(self._open_sections().data, self._find(name))
+            at = self._find(name)
+            if at == ABSENT and message is not None and name.may_be_annotation:
+                return _header_value(header(message.properties, name.short_string))
+            return _value(self._open_sections().data, at)
         except MalformedError:
             return None
 
     def has_application_property(self, name: PropertyName) -> bool:
         message = self._message
-        if message is not None and not has_sections(message):
-            return len(header(message.properties, name.short_string)) > 0
+        if message is not None and (name.may_be_annotation or not has_sections(message)):
+            if len(header(message.properties, name.short_string)):
+                return True
+            if not has_sections(message):
+                return False
         try:
             return self._find(name) != ABSENT
         except MalformedError:
@@ -97,10 +105,35 @@ class MessageFields:
         return at
 
     def _open_sections(self) -> Sections:
+        """Return the sections. Of a `Message`, only those of its bare message are certain."""
         if self._sections is None:
-            assert self._message is not None
-            self._sections = self._encoder.sections(self._message, False, 0)
+            message = self._message
+            assert message is not None
+            if has_sections(message):
+                self._load_kept(message.hidden_fields)
+                self._sections = self._encoded
+            else:
+                self._encoder = self._encoder or MessageEncoder()
+                self._sections = self._encoder.sections(message, False, 0)
         return self._sections
+
+    def _load_kept(self, hidden: bytes) -> None:
+        """Load a 1.0 publisher's properties in place. The body that follows them is cut short."""
+        self._kept.load(hidden, sections_offset(hidden))
+        end = self._kept.bare_at
+        while end < len(hidden) and reading.read_descriptor(hidden, end) < codes.DATA:
+            end = reading.skip(hidden, end, len(hidden))
+        self._encoded.load(hidden, self._kept.bare_at, end)
+
+    def _header_field(self, index: i64) -> object:
+        """Return the priority, or whether the message is durable."""
+        message = self._message
+        if message is None:
+            return _value(self._encoded.data, self._encoded.header_field(index))
+        octet = octet_property(message.properties, DELIVERY_MODE if index == DURABLE else PRIORITY)
+        if index == DURABLE:
+            return octet == 2
+        return None if octet < 0 else int(octet)
 
 
 def _value(data: bytes, at: i64) -> object:

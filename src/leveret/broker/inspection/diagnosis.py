@@ -13,6 +13,7 @@ from leveret.broker.inspection.hung_consumers import (
     is_within_usual_wait,
     wait_ms,
 )
+from leveret.broker.queue.features.filtering import Filtering
 from leveret.broker.queue.features.groups import Groups
 from leveret.broker.queue.features.registry import known_arguments
 from leveret.broker.queue.local.local_queue import feature_of, local_queue
@@ -151,6 +152,12 @@ def _flow_findings(queue: Queue, is_progressing: Callable[[Queue], bool]) -> Ite
 
 def _consumer_findings(queue: Queue, is_progressing: bool) -> Iterator[Finding]:
     active = [consumer for consumer in _sample_of(queue) if consumer.active_ring is not None]
+    if filtering := feature_of(queue, Filtering):
+        others = [consumer for consumer in active if not filtering.is_waiting(consumer)]
+        if active and not others:
+            yield finding("unmatched", messages=queue.ready())
+            return
+        active = others
     is_progressing = is_progressing or any(map(is_within_usual_wait, active))
     if any(consumer.next is not None for consumer in active):
         # A consumer has credit. Unless groups block it, it waits only for its turn or the disk.

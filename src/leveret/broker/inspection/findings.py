@@ -138,6 +138,11 @@ SENTENCES: dict[str, tuple[Severity, str]] = {
         "The queue has {messages} waiting behind an earlier message of the same group, which is"
         " unacknowledged or waiting for a retry.",
     ),
+    "unmatched": (
+        "warning",
+        "The queue has {messages} ready that no consumer's filter matches. Add a consumer for"
+        " them, or give the queue a message TTL.",
+    ),
     "groups_busy": (
         "info",
         "Every group has a message in progress, so more consumers would not help.",

@@ -4,6 +4,7 @@ from typing import Final, final
 
 from leveret.broker.arguments import Arguments
 from leveret.broker.errors import RefusalError
+from leveret.broker.filters.arguments import ADMISSION_FILTERS
 from leveret.broker.queue.backoff import BACKOFF_ARGUMENTS, read_backoff
 from leveret.broker.queue.priorities import NO_PRIORITIES, QUORUM_PRIORITIES, Priorities
 from leveret.broker.queue.stream_options import STREAM_ARGUMENTS, StreamOptions
@@ -41,6 +42,7 @@ COMPARED_ARGUMENTS: Final = (
     "x-delivery-limit",
     "x-consumer-timeout",
     "x-park",
+    *ADMISSION_FILTERS,
     *_UNCHECKED_IN_FORMAT_1,
 )
 # These tune RabbitMQ's own storage or placement, and change nothing here.

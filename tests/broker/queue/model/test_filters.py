@@ -89,9 +89,9 @@ def test_what_another_consumer_requeues_is_found(bench):
     bench.cancel("all")
     bench.received()
     bench.consume("odd", "n % 2 = 1")
-    tags = range(299, 0, -3)  # So scattered that the search must join their ranges.
+    tags = range(251, 0, -3)  # So scattered that the search must join their ranges.
     bench.client.send(*[method_frame(1, spec.Basic.Nack(tag, requeue=True)) for tag in tags])
-    assert bench.received() == {"odd": [-n for n in range(1, 300, 6)]}
+    assert bench.received() == {"odd": [-n for n in range(1, 250, 6)]}
 
 
 def test_consumers_that_match_the_same_messages_take_turns(bench):

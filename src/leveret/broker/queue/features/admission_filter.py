@@ -4,7 +4,7 @@ It suits a queue that serves one subscriber, such as that of a JMS topic. There,
 would leave the other messages to pile up.
 """
 
-from typing import ClassVar, final
+from typing import final
 
 from mypy_extensions import i64
 
@@ -19,8 +19,6 @@ from leveret.message.message import Message
 @final
 class AdmissionFilter(Feature):
     """Passes over a message that does not match, as a binding would. That counts as no discard."""
-
-    ARGUMENTS: ClassVar[tuple[str, ...]] = ADMISSION_FILTERS
 
     def __init__(self, queue: FeatureContext) -> None:
         self._scheduler = queue.scheduler

@@ -34,6 +34,7 @@ const CONSUMER_FINDINGS = [
   "consumer_not_reading",
   "consumer_not_acknowledging",
   "groups_blocked",
+  "unmatched",
 ];
 
 const isKnown = (queue) => queue.messages_ready !== null;

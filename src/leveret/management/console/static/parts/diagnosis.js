@@ -35,6 +35,7 @@ const TITLES = {
   held_without_consumer: t("Held without a consumer"),
   consumer_not_reading: t("Consumer not reading"),
   groups_blocked: t("Group blocked"),
+  unmatched: t("No filter matches"),
   groups_busy: t("Busy"),
   consumers_busy: t("Busy"),
   not_acknowledging: t("Awaiting acks"),
