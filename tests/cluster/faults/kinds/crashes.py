@@ -72,6 +72,8 @@ def kill_two_leaders(rig):
     second = rig.random.choice(rig.others(first))
     kill(rig, first)
     pause_randomly(rig, 0.1)
+    if rig.is_etcd_builtin:  # It loses its quorum too, so the third node may pause.
+        rig.before_fault(*rig.nodes)
     kill(rig, second)
     rig.cluster.start(first, second)
     rig.expect_service(rig.nodes)
