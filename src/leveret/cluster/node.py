@@ -29,7 +29,7 @@ from leveret.cluster.restore.backups import BackupDetector
 from leveret.cluster.restore.detector import RestoreDetector
 from leveret.cluster.restore.etcd_snapshot import encode_snapshot
 from leveret.cluster.restore.orphans import OrphanedQueues
-from leveret.cluster.restore.rebuild import in_generation
+from leveret.cluster.restore.rebuild import in_generation, nodes_yet_to_rejoin
 from leveret.cluster.tasks import BrokerHost
 from leveret.runtime.future import next_turn, wait_all
 
@@ -62,6 +62,7 @@ class ClusterNode:
         self._is_etcd_restored = options.accepts_restored_etcd
         self._cluster_name = options.etcd.prefix.strip("/").replace("/", "@", 1)
         self._remote_alarm: str | None = None
+        self._awaited_nodes: list[str] = []  # After a rebuild of the store.
         self.members = members = Members(options, host, environment)
         self._protection = members.metadata.protection
         broker.dispatcher.halted = True  # Until the node has joined.
@@ -85,6 +86,7 @@ class ClusterNode:
         members.on_resume.append(self._resume)
         members.routing_lease.publish_hold.on_change.append(self._hold_publishes)
         members.monitor.local_alarm = lambda: broker.flow_control.local_alarm
+        members.on_reevaluated.append(self._await_nodes_after_rebuild)
         members.on_reevaluated.append(self._apply_peer_alarms)
 
     async def join(self) -> None:
@@ -202,15 +204,27 @@ class ClusterNode:
             broker.dispatcher.halted = False
             broker.dispatcher.run()
 
+    def _await_nodes_after_rebuild(self) -> None:
+        awaited = nodes_yet_to_rejoin(self.members)
+        if awaited != self._awaited_nodes:
+            self._awaited_nodes = awaited
+            self._hold_publishes(self.members.routing_lease.publish_hold.scope)
+            for name in awaited:
+                _log.warning("Publishers wait until node %r has rejoined or is forgotten.", name)
+
     def _hold_publishes(self, scope: HoldScope) -> None:
+        if self._awaited_nodes:
+            scope = HoldScope.ALL
         self._broker.flow_control.set_routing_paused(
             scope is not HoldScope.NOTHING, scope is HoldScope.ALL_BUT_BY_QUEUE_NAME
         )
 
     def _apply_peer_alarms(self) -> None:
-        """Block this node's publishers while any other node has a resource alarm."""
+        """Block this node's publishers while another node has a resource alarm, or is awaited."""
         peers = self.members.peers.values()
         alarm = next((f"{peer.alarm} on node '{peer.name}'" for peer in peers if peer.alarm), None)
+        if self._awaited_nodes:
+            alarm = f"waiting for node '{self._awaited_nodes[0]}' to join the rebuilt etcd"
         if alarm != self._remote_alarm:
             self._remote_alarm = alarm
             self._broker.flow_control.set_remote_alarm(alarm)

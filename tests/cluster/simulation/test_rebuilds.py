@@ -36,8 +36,8 @@ def test_forgetting_a_node_loses_only_what_it_alone_had(before):
     assert [simulate(seed, focus).failure for seed in range(6)] == [""] * 6
 
 
-class ForgottenNodeReturns(Script):
-    """Rebuilds the store on node c and forgets node b, which has the only replica of a message."""
+class Rebuild(Script):
+    """Plays a rebuild of the store on node c, and checks that one published order is kept."""
 
     async def run(self):
         world = self.world
@@ -64,7 +64,7 @@ class ForgottenNodeReturns(Script):
     async def count(self, name):
         return (await self.call("c", spec.Queue.Declare(0, name, passive=True))).message_count
 
-    async def rebuild_without(self, forgotten):
+    async def rebuild(self):
         survivor = self.world.nodes["c"]
         for node in self.world.nodes.values():
             node.kill()
@@ -72,7 +72,6 @@ class ForgottenNodeReturns(Script):
         survivor.must_rebuild = True
         survivor.start()
         await asyncio.sleep(2 * self.world.lease)
-        await survivor.forget(forgotten)
 
     async def freeze_while_joining(self, node, key):
         """Start a node, and freeze it once it has written that key, before it has joined."""
@@ -85,12 +84,13 @@ class ForgottenNodeReturns(Script):
 
 
 def test_a_queue_that_a_forgotten_node_writes_back_is_not_led_by_its_empty_former_owner():
-    class EmptyOwner(ForgottenNodeReturns):
+    class EmptyOwner(Rebuild):
         async def play(self, a, b, c):
             await c.stop()
             await self.declare()
             await self.publish("a")
-            await self.rebuild_without(b)
+            await self.rebuild()
+            await c.forget(b)
             a.replace_disk()
             self.world.node_without_disk = a
             a.start()
@@ -104,13 +104,14 @@ def test_a_queue_that_a_forgotten_node_writes_back_is_not_led_by_its_empty_forme
 
 
 def test_a_forgotten_node_keeps_its_messages_if_an_election_ends_while_it_joins():
-    class LateElection(ForgottenNodeReturns):
+    class LateElection(Rebuild):
         async def play(self, a, b, c):
             await self.declare()
             await a.stop()
             await c.stop()
             await self.publish("b")
-            await self.rebuild_without(b)
+            await self.rebuild()
+            await c.forget(b)
             await self.freeze_while_joining(b, "gap")
             await c.forget(a)  # The election has been waiting for it.
             await asyncio.sleep(1)
@@ -118,3 +119,18 @@ def test_a_forgotten_node_keeps_its_messages_if_an_election_ends_while_it_joins(
             await asyncio.sleep(2 * self.world.lease)
 
     play(LateElection)
+
+
+def test_a_node_that_missed_a_binding_routes_nothing_until_the_others_have_rejoined():
+    class StaleFounder(Rebuild):
+        async def play(self, a, b, c):
+            await c.stop()
+            await self.declare()
+            await self.rebuild()
+            publishing = self.world.spawn(self.publish("c"))
+            await asyncio.sleep(1)
+            a.start()
+            b.start()
+            await publishing
+
+    play(StaleFounder)

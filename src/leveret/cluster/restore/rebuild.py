@@ -1,8 +1,13 @@
-"""The changes to a node's own record that a rebuild of the metadata store makes."""
+"""What a rebuild of the metadata store changes in a node's own record, and whom it waits for."""
 
 from msgspec.structs import replace
 
 from leveret.broker.records import NodeRecord
+from leveret.cluster.definitions.keys import starts_key
+from leveret.cluster.membership.members import Members
+from leveret.cluster.membership.records import NODE_PREFIX
+from leveret.cluster.metadata.operations import revision_of
+from leveret.cluster.restore.rollbacks import RollbackLog
 
 
 def with_rebuild_ordered(record: NodeRecord, wall_ms: int, newest_seen: int = 0) -> NodeRecord:
@@ -20,3 +25,19 @@ def in_generation(record: NodeRecord, generation: int) -> NodeRecord:
     if generation == record.generation:
         return record
     return replace(record, generation=generation, revision=0)
+
+
+def nodes_yet_to_rejoin(members: Members) -> list[str]:
+    """Return the nodes that a rebuilt store lists, but that have not joined it.
+
+    Each may have definitions that the store lacks, so a message could miss a queue until it joins.
+    """
+    entries = members.mirror.entries
+    absent = [
+        name
+        for name, peer in members.peers.items()
+        if members.generation and not peer.is_live and starts_key(name) not in entries
+    ]
+    # A new node has no count of starts at first either, but it has registered itself.
+    repairs = RollbackLog.read(entries).repair_revisions if absent else []
+    return [name for name in absent if revision_of(entries.get(NODE_PREFIX + name)) in repairs]

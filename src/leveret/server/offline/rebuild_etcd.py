@@ -138,6 +138,6 @@ def _describe(record: NodeRecord, nodes: dict[str, MemberRecord]) -> list[str]:
     return [
         f"Node '{record.name}' finds no etcd that holds its cluster of {', '.join(sorted(nodes))}.",
         "The new etcd gets the newest definitions and replicas of the nodes that join it.",
-        "Replicated queues stay down until each of those nodes has joined, or is forgotten.",
+        "Publishers and replicated queues wait until each of those has joined, or is forgotten.",
         "Nodes that are only cut off from this one may still be serving. Stop them first.",
     ]
