@@ -51,6 +51,7 @@ class BrokerContext:
         self.deduplication_budget = Budget(limits.deduplication_keys_max)
         self.group_index_budget = Budget(limits.group_index_bytes)
         self.partial_body_budget = Budget(limits.partial_body_bytes)
+        self.held_frame_budget = Budget(limits.held_frame_bytes)
         self.output_budget = Budget(limits.unsent_bytes)
         self.held_chunks = HeldBuffers(_HELD_CHUNK_BYTES_MAX)
 

@@ -41,6 +41,8 @@ class BrokerLimits:
     group_index_bytes_share: int = 64 * KIB
     # Bodies still arriving stay in memory up to this sum. Others stream to disk.
     partial_body_bytes: int = 16 * MIB
+    # Past this sum of AMQP 1.0 frames that wait for queues, a connection with many is not read.
+    held_frame_bytes: int = 64 * MIB
     # Past this sum of bytes that sockets have not taken, each client is sent less at a time.
     unsent_bytes: int = 16 * MIB
     # A commit or removal that exceeds these takes several turns, and holds its journal batch open.

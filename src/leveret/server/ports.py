@@ -4,10 +4,14 @@ import logging
 import ssl
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
+from leveret.broker.broker import Broker
 from leveret.management.context import METRICS_PROTOCOL
 from leveret.management.service import Service
+from leveret.plugin import Link
 from leveret.protocols.amqp091.connection import Connection
+from leveret.protocols.common.connection import BaseConnection
 from leveret.server.errors import StartError
 from leveret.server.network.client_socket import ClientSocket, ServedProtocol, Sockets
 from leveret.server.network.listeners import Listeners, ProtocolFactory
@@ -15,11 +19,24 @@ from leveret.server.network.websocket import WebSockets
 from leveret.server.plugins.registry import Plugin
 from leveret.server.settings import Settings
 
-_AMQP = ServedProtocol("amqp", Connection)
 _SETTINGS_WITHOUT_OPTION = ("amqps_port", "https_port", "plugin.")
 _DEFAULT_METRICS_PORT = 15692
 
 _log = logging.getLogger("leveret")
+
+
+def _connect_amqp(broker: Broker, link: Link) -> Connection:
+    """Return a connection of AMQP 0-9-1, which makes way for one of 1.0 if its client asks."""
+    return Connection(broker, link, partial(cast(ClientSocket, link).switch_protocol, _connect_1_0))
+
+
+def _connect_1_0(broker: Broker, link: Link) -> BaseConnection:
+    from leveret.protocols.amqp10 import connection  # Only once it has a client.
+
+    return connection.Connection(broker, link)
+
+
+_AMQP = ServedProtocol("amqp", _connect_amqp)
 
 
 @dataclass(frozen=True)

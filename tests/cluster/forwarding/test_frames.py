@@ -244,7 +244,7 @@ def test_only_a_first_frame_announces_a_revision(bodies):
     assert decoded(frame(3, 1) + frame(3), bodies) == [("revision", [1])]
 
 
-@pytest.mark.parametrize("kind", [0, 4, 16, 26, 41, 255])
+@pytest.mark.parametrize("kind", [0, 4, 19, 29, 99, 255])
 def test_an_unknown_kind_is_malformed(kind, bodies):
     with pytest.raises(MalformedError, match=f"kind {kind}"):
         decoded(frame(kind), bodies)

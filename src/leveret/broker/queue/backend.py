@@ -224,6 +224,9 @@ class BaseStream(Dispatchable):
     def unsubscribe(self, consumer: Consumer) -> Future | None: ...
 
     @abstractmethod
+    def count_unread(self, consumer: Consumer) -> int: ...
+
+    @abstractmethod
     async def drain(self, consumer: Consumer) -> int | None: ...
 
     @abstractmethod

@@ -16,7 +16,7 @@ from leveret.broker.queue.dispatcher import Dispatchable
 from leveret.broker.queue.redelivery import Undelivered
 from leveret.broker.queue.utilisation import Utilisation
 from leveret.message.message import Message
-from leveret.runtime.future import Future, next_turn
+from leveret.runtime.future import Future
 from leveret.storage.entry import QueueEntry
 
 UNLIMITED: Final = 1 << 40
@@ -78,7 +78,6 @@ class Consumer(ABC):
         if self.link_credit > 0 and self.active_ring is not None:
             assert self.queue_consumers is not None
             await self.queue_consumers.begin_drain(self)
-            await next_turn()  # The queue may be in the middle of a dispatch.
 
     def end_drain(self) -> None:
         """End `until_drained`, since the queue has no more for it, or it can take no more."""

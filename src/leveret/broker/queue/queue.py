@@ -11,6 +11,7 @@ exception is `Destination.last_routing_id`, which is the router's own mark.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import final
 
 from mypy_extensions import i64
@@ -86,6 +87,7 @@ class Queue(Destination):
         self.state = QueueState.NEW
         self.pending_delete: Future | None = None  # Done when a deletion has succeeded or failed.
         self.down_reason: str | None = None
+        self._deletion_listeners: dict[Callable[[], None], None] | None = None
 
         self.owner_node: str = owner_node or vhost.context.node_name
         self.is_replicated = False  # If it is, `owner_node` is its leader.
@@ -179,6 +181,13 @@ class Queue(Destination):
         if self.stream is not None:
             return await self.stream.drain(consumer)
         return await self.backend.drain(consumer)
+
+    async def count_available(self, consumer: Consumer) -> int | None:
+        """Return how many messages wait for a consumer: those ready, or a stream's unread ones."""
+        if self.stream is not None:
+            return self.stream.count_unread(consumer)
+        counts = await self.backend.count()
+        return None if counts is None else counts[0]
 
     def remove(self, entry: QueueEntry) -> None:
         self.backend.remove(entry)
@@ -383,9 +392,21 @@ class Queue(Destination):
         self.pending_delete = None
         self.transition(QueueEvent.ABORT_DELETE)
 
+    def add_deletion_listener(self, listener: Callable[[], None]) -> None:
+        if self._deletion_listeners is None:
+            self._deletion_listeners = {}
+        self._deletion_listeners[listener] = None
+
+    def remove_deletion_listener(self, listener: Callable[[], None]) -> None:
+        if self._deletion_listeners is not None:
+            self._deletion_listeners.pop(listener, None)
+
     def mark_deleted(self) -> None:
         """Cancel the consumers. Dead letters go on leaving until `drop`."""
         self.transition(QueueEvent.DELETE)
+        listeners, self._deletion_listeners = self._deletion_listeners, None
+        for listener in listeners or ():
+            listener()
         if self.stream is not None:
             self.stream.on_deleted()
         self.consumers.cancel_all()

@@ -419,7 +419,7 @@ class Subscription(Consumer):
 
     def modify(self, entry: QueueEntry, outcome: i64, headers: bytes) -> None:
         """Reject or requeue a delivery as `settle` does, and merge a table into its headers."""
-        if entry.is_stale() or self.queue.deleted:
+        if entry.is_stale() or self.queue.deleted or self.queue.options.stream is not None:
             self.settle(entry, outcome)
             return
         if self.remote_consumer is not None:
@@ -434,7 +434,7 @@ class Subscription(Consumer):
     def _count_if_failed(self, entry: QueueEntry, outcome: i64) -> None:
         """Count a failed delivery for AMQP 1.0's `delivery-count`, as RabbitMQ would."""
         is_abandoned = outcome == REQUEUE_ON_CLOSE and self.queue.options.quorum
-        if outcome == REQUEUE_AS_FAILURE or is_abandoned:
+        if (outcome == REQUEUE_AS_FAILURE or is_abandoned) and self.queue.options.stream is None:
             self.queue.backend.count_failure(entry)
 
     def return_credit(self, entry: QueueEntry) -> None:

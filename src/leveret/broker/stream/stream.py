@@ -71,6 +71,10 @@ class Stream(StreamState):
             self.unsubscribe(consumer)
             consumer.cancel_by_broker()
 
+    def count_unread(self, consumer: Consumer) -> int:
+        reader = self.message_readers.get(consumer)
+        return 0 if reader is None else int(reader.lag())
+
     async def drain(self, consumer: Consumer) -> int | None:
         reader = self.message_readers.get(consumer)
         if reader is None:

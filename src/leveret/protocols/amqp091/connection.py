@@ -1,5 +1,6 @@
 """One AMQP connection: splits its input into frames, and passes each to its channel."""
 
+from collections.abc import Callable
 from typing import Final, final
 
 from librt.strings import read_u16_be, read_u32_be
@@ -39,6 +40,8 @@ from leveret.protocols.common.connection import (
 
 _SILENT_HALF_INTERVALS_MAX: Final = 5
 _HELD_BYTES_MAX: Final = 256 << 10
+# Where the headers of AMQP 1.0 itself, of its TLS layer and of its SASL layer first differ.
+_AMQP10_HEADER_STARTS: Final = (b"AMQP\x00\x01", b"AMQP\x02", b"AMQP\x03")
 _CLOSE_OK_FRAME: Final = methods.CONNECTION_CLOSE_OK.frame(0)
 _CLOSE_METHOD: Final = b"\x00\x0a\x00\x32"
 
@@ -47,8 +50,12 @@ _CLOSE_METHOD: Final = b"\x00\x0a\x00\x32"
 class Connection(ChannelConnection):
     """Parses frames, opens and closes channels, and handles the methods of channel 0."""
 
-    def __init__(self, broker: Broker, link: Link) -> None:
+    def __init__(
+        self, broker: Broker, link: Link, on_amqp10: Callable[[bytes], None] | None = None
+    ) -> None:
+        """Expect a client. If it speaks AMQP 1.0, `on_amqp10` takes over with all that it sent."""
         super().__init__(broker, link)
+        self._on_amqp10 = on_amqp10
         self.output.heartbeat = HEARTBEAT_FRAME
         self.channels: dict[int, Channel] = {}
         self._last_channel: Channel | None = None
@@ -175,6 +182,10 @@ class Connection(ChannelConnection):
                 if not source.ensure(count):
                     return False
                 if source.data[source.offset + count - 1] != PROTOCOL_HEADER[count - 1]:
+                    begun = source.data[source.offset : source.offset + count]
+                    if self._on_amqp10 is not None and begun in _AMQP10_HEADER_STARTS:
+                        self._on_amqp10(self.give_up_socket())
+                        return False
                     self.output.send(PROTOCOL_HEADER)
                     raise DisconnectError("it does not speak AMQP 0-9-1")
             source.offset += len(PROTOCOL_HEADER)

@@ -202,6 +202,15 @@ class BaseConnection(ABC):
         self.input = InputBuffer()
         self._resume.schedule()
 
+    def give_up_socket(self) -> bytes:
+        """End a connection that has sent nothing, and return its input, for another to go on."""
+        unread = self.input.take_all()
+        self.end(CLOSED)
+        self._resume.close()
+        self.output.discard()
+        self.output.release()
+        return unread
+
     def close_link(self) -> None:
         """Close the socket after all that was sent so far."""
         self.output.close()

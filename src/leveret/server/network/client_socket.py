@@ -75,6 +75,11 @@ class ClientSocket(asyncio.Protocol):
             self._on_fault(error)
             self._call(self._end_after_fault)
 
+    def switch_protocol(self, connect: Connect, received: bytes) -> None:
+        """Replace a connection that has given up the socket, and feed the new one its input."""
+        self._connection = connect(self._sockets.broker, self)
+        self._connection.feed(received)
+
     def pause_writing(self) -> None:
         self._paused = True
 

@@ -26,7 +26,7 @@ from leveret.cluster.forwarding.client.inbox import CreditWindow, Inbox
 from leveret.cluster.forwarding.client.peer_client import ConsumerFrameHandler, PeerClient
 from leveret.cluster.forwarding.handlers import Reply
 from leveret.message.message import Message
-from leveret.runtime.future import Future, next_turn
+from leveret.runtime.future import Future
 from leveret.runtime.scheduler import Timer
 from leveret.storage.bodies import BodyFiles
 from leveret.storage.entry import QueueEntry
@@ -222,7 +222,6 @@ class RemoteConsumer(ConsumerFrameHandler):
             if self._progress is None:
                 self._progress = Future()
             await self._progress
-            await next_turn()
 
     def _note_progress(self) -> None:
         if self._progress is not None:

@@ -1,0 +1,1 @@
+"""The nodes that a link's address may stand for."""

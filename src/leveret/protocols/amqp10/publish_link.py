@@ -1,0 +1,145 @@
+"""A link whose messages are published: to an exchange, to a queue, or by their own addresses."""
+
+from typing import final
+
+from mypy_extensions import i64
+
+from leveret.broker.queue.queue import Queue
+from leveret.broker.session.publisher import Publisher
+from leveret.message.amqp10.decoder import MessageDecoder
+from leveret.message.message import NO_ADDRESS, Message
+from leveret.protocols.amqp10 import errors
+from leveret.protocols.amqp10.assembler import MessageAssembler
+from leveret.protocols.amqp10.errors import AmqpError, queue_deleted
+from leveret.protocols.amqp10.incoming import IncomingLink
+from leveret.protocols.amqp10.link import LinkSession
+from leveret.protocols.amqp10.performatives import (
+    Accepted,
+    Attach,
+    TransactionalState,
+    decode,
+    encode,
+)
+from leveret.protocols.amqp10.rejections import local_refusal
+from leveret.protocols.amqp10.termini import TargetNode
+from leveret.protocols.amqp10.transfers import ACCEPTED_STATE, RELEASED_STATE
+from leveret.runtime.future import Future
+
+
+def _no_return(message: Message) -> None:
+    """Stand in for a return to the publisher, which the outcome `released` replaces."""
+
+
+@final
+class PublishLink(IncomingLink):
+    """Publishes each message, and gives it the outcome that its queues decide."""
+
+    def __init__(self, session: LinkSession, attach: Attach, handle: i64, node: TargetNode) -> None:
+        super().__init__(session, attach, handle, node, session.connection.body_bytes_max)
+        client = session.core.client
+        self._target = node
+        self._queue = node.queue
+        self._has_fixed_route = node.route is not None
+        self._address = node.route or NO_ADDRESS
+        self._router = client.vhost.router
+        self._publisher = Publisher(client, session.core.counts, _no_return)
+        self._decoder = MessageDecoder()
+        self._assembler: MessageAssembler | None = None
+        # The last state that a transfer had, its transaction if any, and the answer to it.
+        self._last_state = b""
+        self._txn_id: bytes | None = None
+        self._accepted_in_transaction = b""
+        session.publisher_count += 1
+        if node.queue is not None:
+            node.queue.add_deletion_listener(self._on_queue_deleted)
+
+    def admit(self) -> Future | None:
+        blocked = self.connection.admit_publish()
+        if blocked is not None and self._queue is not None:
+            flow_control = self.connection.broker.flow_control
+            return None if flow_control.allows_routing_by_queue_name() else blocked
+        return blocked
+
+    def take_whole(self, data: bytes, at: i64, end: i64) -> None:
+        self._publish(self._decoder.decode(self._address, data, at, end))
+
+    def add_piece(self, data: bytes, at: i64, end: i64) -> Future | None:
+        if self._assembler is None:
+            self._assembler = MessageAssembler(self.connection.broker, self._decoder)
+        return self._assembler.add(data, at, end)
+
+    def take_pieces(self) -> None:
+        assert self._assembler is not None
+        self._publish(self._assembler.complete(self._address))
+
+    def drop_pieces(self) -> None:
+        if self._assembler is not None:
+            self._assembler.release()
+            self._assembler = None
+
+    def reject(self, error: AmqpError) -> None:
+        if self._has_fixed_route and error.condition == errors.NOT_FOUND:  # Its exchange is gone.
+            self.settle(RELEASED_STATE)
+            self.fail(error)
+        else:
+            super().reject(error)
+
+    def stop(self) -> Future | None:
+        if self._queue is not None:
+            self._queue.remove_deletion_listener(self._on_queue_deleted)
+        super().stop()
+        self.session.publisher_count -= 1
+        self.session.update_window()
+        return None
+
+    def _publish(self, message: Message) -> None:
+        connection, publisher = self.connection, self._publisher
+        if not self._has_fixed_route:
+            message.address = self._target.route_of(self._decoder.sections)
+        if self.state is not None and self._add_to_transaction(self.state, message):
+            return
+        publisher.options.wants_commit = not self.is_settled
+        queues = publisher.route(message)
+        publisher.publish_to(queues, message)
+        outcome = publisher.outcome
+        connection.work += 1 + outcome.copies + self._router.take_work()
+        if not queues:
+            publisher.handle_unroutable(message, not self.is_settled)
+            self.settle(RELEASED_STATE)
+        elif self.is_settled:
+            pass
+        elif outcome.refused:
+            self._reject_for_queue(queues, message)
+        else:
+            self.outcomes.add(
+                self.delivery_id, ACCEPTED_STATE, self.settles, outcome.commit, queues
+            )
+            if outcome.commit is not None:
+                # Extra work ends the turn sooner, so this batch is synced while the next is read.
+                connection.work += len(message.body) >> 7
+        if outcome.pause is not None and self.is_attached:
+            self.holder.wait_for(outcome.pause)
+        connection.dispatch_if_due()
+
+    def _reject_for_queue(self, queues: list[Queue], message: Message) -> None:
+        self.reject(local_refusal(queues, message.size()))
+
+    def _add_to_transaction(self, state: bytes, message: Message) -> bool:
+        """Add a message to the transaction that its state names. Return False if it names none."""
+        if state != self._last_state:
+            decoded, self._txn_id = decode(state)[0], None
+            if isinstance(decoded, TransactionalState):
+                self._txn_id = decoded.txn_id
+                accepted = TransactionalState(self._txn_id, Accepted())
+                self._accepted_in_transaction = encode(accepted)
+            self._last_state = state
+        if self._txn_id is None:
+            return False
+        self.session.nodes.transactions.publish(self._txn_id, self.session.core, message)
+        self.connection.work += 4 + self._router.take_work()
+        self.settle(self._accepted_in_transaction)
+        return True
+
+    def _on_queue_deleted(self) -> None:
+        assert self._queue is not None
+        self.fail(queue_deleted(self._queue.description()))

@@ -1,0 +1,122 @@
+"""What a link needs of the node at its end: the interface between the links and `nodes`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from leveret.broker.queue.queue import Queue
+from leveret.broker.session.session import Session
+from leveret.message.amqp10.sections import Sections
+from leveret.message.message import Message
+from leveret.protocols.amqp10.performatives import Attach, Coordinator, Source, Target
+from leveret.runtime.future import Future
+
+
+class Node:
+    """The broker's end of one link."""
+
+    def __init__(self) -> None:
+        self.properties: dict[str, object] | None = None  # These two go into the `attach` reply.
+        self.offered_capabilities: tuple[str, ...] = ()
+
+    def release(self, closed: bool) -> Future | None:
+        """Free what was made for the link, which has ended. The `detach` waits for the future.
+
+        `closed` is True only if the client has closed the link, rather than detached or lost it.
+        """
+        return None
+
+
+class Service(ABC):
+    """A target that takes requests, one at a time, such as `/management`."""
+
+    bytes_max = 1 << 20
+
+    @abstractmethod
+    async def handle(self, message: bytes) -> bytes:
+        """Carry out an encoded message, and return its encoded delivery state.
+
+        A `RefusalError` detaches the link. The coroutine is cancelled if the link ends first.
+        """
+
+
+class TargetNode(Node):
+    """Where a client's messages go: to a service, by a fixed route, or else by `route_of`."""
+
+    def __init__(
+        self,
+        terminus: Target | Coordinator,
+        *,
+        route: bytes | None = None,
+        queue: Queue | None = None,
+        service: Service | None = None,
+    ) -> None:
+        super().__init__()
+        self.terminus = terminus
+        self.route = route  # As `Message.address`.
+        self.queue = queue  # The one that `route` names, if any. Its deletion ends the link.
+        self.service = service
+
+    def route_of(self, sections: Sections) -> bytes:
+        """Return the `Message.address` for a message's `to` or `subject`, or refuse it."""
+        raise NotImplementedError
+
+
+class Replies(ABC):
+    """A source that answers the requests of another link."""
+
+    @abstractmethod
+    def attach(self, send: Callable[[bytes], None]) -> None:
+        """Take the function that sends an encoded message, settled, as soon as there is credit."""
+
+
+class SourceNode(Node):
+    """Where a client's messages come from: a queue, or the replies of a service."""
+
+    def __init__(
+        self,
+        terminus: Source,
+        *,
+        queue_name: str = "",
+        arguments: bytes = b"",
+        is_exclusive: bool = False,
+        replies: Replies | None = None,
+    ) -> None:
+        super().__init__()
+        self.terminus = terminus
+        self.queue_name = queue_name
+        self.arguments = arguments  # The consumer's, as a field table.
+        self.is_exclusive = is_exclusive  # No other consumer may join it.
+        self.replies = replies
+
+
+class Transactions(ABC):
+    """The open transactions of one connection. Each call may raise a `RefusalError`."""
+
+    @abstractmethod
+    def publish(self, txn_id: bytes, session: Session, message: Message) -> None:
+        """Add a message to a transaction. A refusal rejects the message."""
+
+    @abstractmethod
+    def settle(
+        self, txn_id: bytes, session: Session, first_tag: int, last_tag: int, outcome: int
+    ) -> None:
+        """Add the unsettled deliveries in a range to a transaction. A refusal ends the session."""
+
+    @abstractmethod
+    def on_session_closing(self, session: Session) -> None:
+        """Give a session back its deliveries, which it is about to requeue."""
+
+
+class Nodes(ABC):
+    """Finds the nodes that one connection's links ask for. A `RefusalError` refuses the link."""
+
+    transactions: Transactions
+
+    @abstractmethod
+    async def open_target(self, attach: Attach, session: Session) -> TargetNode: ...
+
+    @abstractmethod
+    async def open_source(self, attach: Attach, session: Session) -> SourceNode: ...
+
+    def close(self) -> None:  # noqa: B027
+        """Free what the connection still holds. Its links and sessions have ended."""
