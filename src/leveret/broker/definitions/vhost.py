@@ -46,8 +46,6 @@ from leveret.broker.routing.exchange import (
     make_matcher,
 )
 from leveret.broker.routing.router import Router
-from leveret.broker.stream.local_stream import LocalStream
-from leveret.broker.stream.stream import Stream
 from leveret.message.message import Message
 from leveret.runtime.future import Future
 
@@ -365,12 +363,13 @@ class VirtualHost(VhostView):
     def _start(self, queue: Queue) -> None:
         """Put a queue in service, once it has its policies."""
         queue.transition(QueueEvent.START)
-        stream = None if queue.options.stream is None else Stream(queue)
+        if queue.options.stream is not None:
+            from leveret.broker.stream.starting import start_stream
+
+            start_stream(queue, self.registry.placement.on_queue_started)
+            return
         self.registry.placement.on_queue_started(queue)
-        if stream is not None and queue.is_local():
-            stream.open_own_log()
-            LocalStream(stream).start()
-        elif queue.is_local():
+        if queue.is_local():
             make_local_queue(queue, queue.backlog).start()
 
     # The methods of `VhostView`, which queues call

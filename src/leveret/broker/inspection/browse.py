@@ -5,7 +5,6 @@ from functools import partial
 
 from leveret.broker.errors import precondition_failed
 from leveret.broker.inspection.bodies import BodyChunks
-from leveret.broker.inspection.stream_browse import visit_messages
 from leveret.broker.queue.features.delays import Delays
 from leveret.broker.queue.local.local_queue import feature_of, local_queue
 from leveret.broker.queue.local.order import PriorityOrder
@@ -13,7 +12,6 @@ from leveret.broker.queue.local.parking_queue import ParkingQueue
 from leveret.broker.queue.parking import parked_at
 from leveret.broker.queue.queue import Queue
 from leveret.broker.stream.start import FIRST, Start
-from leveret.broker.stream.stream import stream_of
 from leveret.message.message import BodyFile, Message
 from leveret.runtime.future import next_turn
 from leveret.runtime.scheduler import NEVER
@@ -69,12 +67,13 @@ class Browse:
         self._bytes = 0
         self.found: list[BrowsedMessage] = []
         self.damage: DamageError | None = None
-        stream = stream_of(queue)
-        if stream is None or delayed or not count:
+        if queue.stream is None or delayed or not count:
             listing = self._run(offset, count, delayed)
         else:
+            from leveret.broker.inspection.stream_browse import visit_messages
+
             add = partial(self._add_from_stream, count)
-            listing = visit_messages(stream, start or Start(FIRST), offset, add)
+            listing = visit_messages(queue, start or Start(FIRST), offset, add)
         self.done = queue.scheduler.spawn(listing)
 
     async def _add_from_stream(self, count: int, message: Message, offset: int, ms: int) -> bool:

@@ -2,12 +2,13 @@
 
 from collections.abc import Awaitable, Callable
 
+from leveret.broker.queue.queue import Queue
 from leveret.broker.stream.chunk_reader import ChunkReader
 from leveret.broker.stream.messages import MessageMaker
 from leveret.broker.stream.records import Records
 from leveret.broker.stream.seeking import Wakeup, require_intact
 from leveret.broker.stream.start import NEXT, Start
-from leveret.broker.stream.state import StreamState
+from leveret.broker.stream.stream import stream_of
 from leveret.message.message import Message
 from leveret.runtime.future import next_turn
 
@@ -17,9 +18,10 @@ _MESSAGES_PER_TURN = 512
 Visit = Callable[[Message, int, int], Awaitable[bool]]
 
 
-async def visit_messages(stream: StreamState, start: Start, skip: int, visit: Visit) -> None:
+async def visit_messages(queue: Queue, start: Start, skip: int, visit: Visit) -> None:
     """Call `visit` for each message from `skip` after `start`, up to the stream's present end."""
-    queue, wakeup = stream.queue, Wakeup()
+    stream, wakeup = stream_of(queue), Wakeup()
+    assert stream is not None
     first, end = await stream.seek(start) + skip, await stream.seek(Start(NEXT))
     reader, maker = (
         ChunkReader(stream, first, wakeup.wake, is_listed=False),

@@ -31,7 +31,9 @@ _UNIT_MS: Final = {
     "m": 60_000,
     "s": 1000,
 }
-_AGE_MS_MAX: Final = 1000 * 365 * _DAY_MS  # A longer age is taken as this, so that it fits.
+# Higher limits are taken as these, so that sums with them fit in 64 bits.
+_AGE_MS_MAX: Final = 1000 * 365 * _DAY_MS
+_BYTES_MAX: Final = 1 << 60
 
 
 @final
@@ -39,7 +41,8 @@ class StreamOptions:
     """A stream's retention and layout. Making one refuses any argument that is invalid."""
 
     def __init__(self, arguments: Arguments) -> None:
-        self.bytes_max = arguments.non_negative_integer("x-max-length-bytes")
+        size = arguments.non_negative_integer("x-max-length-bytes")
+        self.bytes_max = None if size is None else min(size, _BYTES_MAX)
         age = arguments.text("x-max-age")
         self.age_ms_max = None if age is None else parse_age_ms(age)
         if age is not None and self.age_ms_max is None:

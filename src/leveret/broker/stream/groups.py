@@ -8,12 +8,15 @@ from abc import ABC, abstractmethod
 from functools import partial
 from typing import Final, final
 
+from mypy_extensions import mypyc_attr
+
 from leveret.runtime.future import Future
 from leveret.runtime.scheduler import WORK, PhaseTask, Scheduler
 
 NO_PARTITION: Final = -1
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class GroupMember(ABC):
     """A consumer that gets messages only while it is the active one of those with its name.
 
