@@ -73,7 +73,7 @@ class LocalStream(QueueBackend):
 
     async def purge(self, actor: Actor) -> Removed | None:
         count = await self.leader.purge(actor)
-        self._queue.backlog.damage = None  # That of a large body, which has gone now.
+        self._log.damage = self._queue.backlog.damage = None  # What was damaged has gone.
         return count, None
 
     async def delete(

@@ -109,12 +109,21 @@ def _delivery_counters(kind: str, families: str) -> list[Metric]:
     )
 
 
+def _all_bytes(queue: Queue) -> int:
+    """Return the size of the ready and the unsettled. A stream's ready ones include the others."""
+    return queue.ready_bytes() + (queue.unacked_bytes if queue.stream is None else 0)
+
+
 _QUEUE_METRICS = [
     *_metrics(
         "queue_coarse_metrics",
         ("queue_messages_ready", "Messages ready for delivery", lambda q: q.ready()),
         ("queue_messages_unacked", "Messages delivered and not settled", lambda q: q.unacked),
-        ("queue_messages", "Messages ready or unacknowledged", lambda q: q.ready() + q.unacked),
+        (
+            "queue_messages",
+            "Messages ready or unacknowledged",
+            lambda q: sum(readings.lengths_of(q)),
+        ),
         ("queue_messages_delayed", "Messages awaiting a due time or retry", lambda q: q.delayed()),
     ),
     *_metrics(
@@ -125,7 +134,7 @@ _QUEUE_METRICS = [
         "queue_metrics",
         ("queue_messages_ready_bytes", "Bodies of ready messages", lambda q: q.ready_bytes()),
         ("queue_messages_unacked_bytes", "Bodies of unsettled ones", lambda q: q.unacked_bytes),
-        ("queue_messages_bytes", "Bodies of both", lambda q: q.ready_bytes() + q.unacked_bytes),
+        ("queue_messages_bytes", "Bodies of both", _all_bytes),
         ("queue_process_memory_bytes", "Memory that messages take", queue_memory),
         ("queue_dead_letters_held", "Dead letters awaiting a target", lambda q: q.outgoing_count()),
         (
