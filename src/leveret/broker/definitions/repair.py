@@ -35,6 +35,11 @@ RECOVERED_PREFIX = "leveret.recovered."
 
 # A queue with priorities serves every subqueue that it finds, whatever made those subqueues.
 _RECOVERED_ARGUMENTS = encode_table({"x-max-priority": 255})
+_RECOVERED_STREAM_ARGUMENTS = encode_table({"x-queue-type": "stream"})
+
+
+def _type_of(queue: QueueRecord) -> object:
+    return value_in(split_table(queue.arguments), "x-queue-type")
 
 
 def _describe(record: Record) -> str:
@@ -127,16 +132,23 @@ class SurvivingDefinitions(Definitions):
         queue = self.queues.get(queue_id)
         if queue is None or queue_id in self._replicas:
             return True
-        return value_in(split_table(queue.arguments), "x-queue-type") == "quorum"
+        return _type_of(queue) == "quorum"
+
+    def stream_ids(self) -> list[int]:
+        node = self._records.get((NodeRecord,))
+        if isinstance(node, NodeRecord) and node.cluster:
+            return []  # There, each copy of a stream is a replica.
+        return [queue.id for queue in self.queues.values() if _type_of(queue) == "stream"]
 
     def add_recovered_queue(self, queue_id: int) -> None:
-        record = QueueRecord(
-            queue_id,
-            self.vhost_of(queue_id),
-            self.queue_name(queue_id),
-            False,
-            _RECOVERED_ARGUMENTS,
-        )
+        self._add_recovered(queue_id, _RECOVERED_ARGUMENTS)
+
+    def add_recovered_stream(self, log_id: int) -> None:
+        self._add_recovered(log_id, _RECOVERED_STREAM_ARGUMENTS)
+
+    def _add_recovered(self, queue_id: int, arguments: bytes) -> None:
+        vhost, name = self.vhost_of(queue_id), self.queue_name(queue_id)
+        record = QueueRecord(queue_id, vhost, name, False, arguments)
         self._records[identity(record)] = self.queues[queue_id] = record
 
     def rows(self) -> Changes:

@@ -20,7 +20,7 @@ from leveret.storage.catalog.rows import (
 )
 from leveret.storage.disk import LocalDisk
 from leveret.storage.errors import DamageError
-from leveret.storage.layout import BODIES, CATALOG, CATALOG_JOURNAL, JOURNAL, SEGMENTS
+from leveret.storage.layout import BODIES, CATALOG, CATALOG_JOURNAL, JOURNAL, SEGMENTS, STREAMS
 from leveret.storage.repair.catalog_pages import readable_rows
 from leveret.storage.repair.directory import Directory
 from leveret.storage.repair.report import Report, pluralize
@@ -54,7 +54,7 @@ def read_catalog(directory: Directory, report: Report) -> Rows:
 
 
 def _is_new(directory: Directory) -> bool:
-    files = directory.numbered(SEGMENTS) or directory.numbered(BODIES)
+    files = any(directory.numbered(folder) for folder in (SEGMENTS, BODIES, STREAMS))
     return not files and directory.numbered(JOURNAL) in ({}, {0: 0})
 
 

@@ -41,6 +41,14 @@ class Definitions(ABC):
         """Define a new queue for a backlog that has lost its definition."""
 
     @abstractmethod
+    def add_recovered_stream(self, log_id: int) -> None:
+        """Define a new stream for a log that has lost its definition."""
+
+    @abstractmethod
+    def stream_ids(self) -> list[int]:
+        """Return the streams whose only copy is in this directory."""
+
+    @abstractmethod
     def mark_replicas_damaged(self, may_be_incomplete: Callable[[int], bool]) -> None:
         """Keep each replica whose backlog may be incomplete from ever counting as in sync."""
 

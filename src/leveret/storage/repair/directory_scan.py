@@ -27,6 +27,7 @@ from leveret.storage.repair.journal import JournalSalvage
 from leveret.storage.repair.orphans import OrphanSegments
 from leveret.storage.repair.report import Report, pluralize
 from leveret.storage.repair.segments import SegmentRepairer
+from leveret.storage.repair.streams import StreamRepairer
 from leveret.storage.segments.segment import finish_row
 from leveret.storage.store import Store
 from leveret.storage.subqueue_keys import (
@@ -64,6 +65,8 @@ class DirectoryScan:
         state = decode_state(rows.values[STATE_KEY]) if STATE_KEY in rows.values else None
         replay = store.new_replay()
         replay.restore(rows.values)
+        store.stream_replay.writes_segments = False
+        store.stream_replay.restore(rows.values)
         history = None if rows.names_every_segment else History(store.bodies)
         gaps = JournalSalvage(directory, replay, report, history).run(state)
         replay.finish(stopped_cleanly=state is not None and state.stopped_cleanly and not gaps)
@@ -82,12 +85,22 @@ class DirectoryScan:
             else:
                 reason = orphans.reasons.get(backlog.id, "a queue has lost its definition")
                 self._recover_queue(backlog, definitions, reason)
+        self._keep_streams(definitions)
         definitions.mark_replicas_damaged(
             lambda queue_id: self._has_unknown_losses or queue_id in self._with_losses
         )
         self.rows.update(definitions.rows())
         report.queues = definitions.queue_count()
         self._start_new_journal()
+
+    def _keep_streams(self, definitions: Definitions) -> None:
+        streams = StreamRepairer(
+            self._directory, self._store, self.report, definitions, self._segments
+        )
+        streams.run(has_unknown_losses=self._has_unknown_losses)
+        self.rows.update(streams.rows)
+        self.files |= streams.files
+        self._with_losses |= streams.with_losses
 
     def _write_replayed_to_segments(self) -> None:
         for backlog in self._store.backlogs.values():

@@ -119,4 +119,7 @@ def _guess_contents(gap: Gap, file: File, offset: int, size: int) -> None:
             keys = backlog.subqueues.keys() - METADATA_SUBQUEUES
             if count := sum(backlog.subqueues[key].ready for key in keys):
                 gap.messages[backlog.id] = count
+        for log in store.streams.logs.values():
+            if count := sum(each.end_offset - each.first_offset for each in log.segments):
+                gap.messages[log.id] = count
         gap.definitions = list(replay.definitions.values())

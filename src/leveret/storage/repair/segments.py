@@ -115,12 +115,16 @@ class SegmentRepairer:
         new.extend_file(writer, store.limits.block_bytes)
         return new
 
+    def body_finding(self, body: BodyFile) -> Finding | None:
+        """Return the damage of a body file, which is read and reported only once."""
+        if body.id not in self._bodies:
+            damage = self._damage_in(body)
+            self._bodies[body.id] = None if damage is None else self._report.add(damage)
+        return self._bodies[body.id]
+
     def _drop_damaged_bodies(self, segment: Segment, queue: str) -> None:
         for slot, body in list(segment.bodies.items()):
-            if body.id not in self._bodies:
-                damage = self._damage_in(body)
-                self._bodies[body.id] = None if damage is None else self._report.add(damage)
-            finding = self._bodies[body.id]
+            finding = self.body_finding(body)
             if finding is not None:
                 self._report.add_loss(finding, queue, 1)
                 del segment.bodies[slot]

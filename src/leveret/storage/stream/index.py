@@ -23,6 +23,11 @@ def encode_entry(file_id: int, offset: int, timestamp_ms: int, position: int) ->
     return fields + crc32(fields, file_id & 0xFFFFFFFF).to_bytes(4, "big")
 
 
+def is_valid_entry(index: bytes, at: i64, file_id: int) -> bool:
+    checksum = crc32(index[at : at + _FIELDS.size], file_id & 0xFFFFFFFF)
+    return index[at + _FIELDS.size : at + ENTRY_BYTES] == checksum.to_bytes(4, "big")
+
+
 def find_entry(index: bytes, file_id: int, key: i64, bound: i64) -> tuple[int, int] | None:
     """Return the offset and position in the last entry whose key is below `bound`, if any."""
     found: tuple[int, int] | None = None
@@ -31,11 +36,8 @@ def find_entry(index: bytes, file_id: int, key: i64, bound: i64) -> tuple[int, i
     while low < high:
         middle = (low + high) >> 1
         at = middle * ENTRY_BYTES
-        offset, timestamp_ms, position = _FIELDS.unpack_from(index, at)
-        is_valid = index[at : at + ENTRY_BYTES] == encode_entry(
-            file_id, offset, timestamp_ms, position
-        )
-        if is_valid and read_i64_be(index, at + key) < bound:
+        if is_valid_entry(index, at, file_id) and read_i64_be(index, at + key) < bound:
+            offset, _, position = _FIELDS.unpack_from(index, at)
             found, low = (offset, position), middle + 1
         else:
             high = middle

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from leveret.storage.stream.log import StreamReplicator
 from leveret.storage.stream.resources import LogOptions
+from tests.storage.simulation.errors import require
 from tests.storage.simulation.streams.model import CheckedReader, Model, framed
 
 PLAIN, SIZED, AGED, LEADER, FOLLOWER = LOG_IDS = range(1, 6)
@@ -78,6 +79,13 @@ class Workload:
     def read(self):
         for reader in self.readers:
             reader.read(self.model_of(reader.log.id), self._random.choice([0, 1, 5, 100]))
+
+    def read_to_the_end(self):
+        """Read what is at hand, and return whether that was all."""
+        for reader in self.readers:
+            reader.read(self.model_of(reader.log.id))
+            require(reader.reader.error is None, "a message was lost", reader.reader.error)
+        return all(reader.is_done() for reader in self.readers)
 
     def _update(self, log_id, **fields):
         self.models[log_id] = replace(self.models[log_id], **fields)

@@ -173,6 +173,8 @@ class World:
         random = self._random
         try:
             self._work(random.choice([0, 5, 40, 90]))
+            if random.random() < 0.2:
+                self._host.run_until(self._workload.read_to_the_end, "the readers to catch up")
             if random.random() < 0.25:
                 self._stop()
                 self.reached["clean stop"] += 1
