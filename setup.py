@@ -87,6 +87,8 @@ INTERPRETED = (
     "storage/catalog/",
     "storage/disk.py",
     "storage/repair/",
+    "storage/stream/checkpoint.py",
+    "storage/stream/replay.py",
 )
 # Every message passes through these modules, whose many small functions are worth inlining.
 INLINED = (
@@ -157,6 +159,7 @@ INLINED = (
     "storage/queue/state.py",
     "storage/queue/subqueue.py",
     "storage/store.py",
+    "storage/stream/open_chunk.py",
 )
 # The C compiler finds these steps of a publish and a delivery too large to inline, because of their
 # error paths. Yet the calls are a noticeable part of what a small message costs.

@@ -38,9 +38,9 @@ def report(scenarios, names):
 
 
 @contextlib.contextmanager
-def fresh_broker():
+def fresh_broker(**settings):
     with tempfile.TemporaryDirectory() as folder:
-        broker = BrokerProcess(Path(folder, "data")).start()
+        broker = BrokerProcess(Path(folder, "data"), **settings).start()
         try:
             yield broker
             assert "Traceback" not in broker.log(), broker.log()

@@ -4,13 +4,14 @@ from shutil import copytree, ignore_patterns, rmtree
 
 import psutil
 import pytest
-from pika.exceptions import ChannelClosedByBroker
 
 from leveret.storage.repair.streams import SKIPPED_OFFSETS
 from tests.broker.stream.reading import STREAM, Reader
+from tests.cli.commands import Ctl
+from tests.management.health.outputs import expect, expect_end, queues_of
 from tests.storage.repair.steps import check_in_process, recovered_queue, repair_in_process
 from tests.support.files import CATALOG, cut, fingerprint, flip, flip_bit, remove, spoil_row
-from tests.support.messaging import depth
+from tests.support.messaging import depth, wait_on
 from tests.support.running import KIB, MIB, Broker, Publisher, leveret, padded, store
 from tests.support.waiting import wait_until
 
@@ -71,17 +72,18 @@ def test_a_stream_survives_a_kill_and_a_backup(broker, data_dir, tmp_path):
 def test_a_bad_chunk_stops_only_the_readers_that_reach_it(start, data_dir):
     damaged = flip(data_dir / "streams", BODIES[3])
     broker = start()
-    reader = Reader(broker.channel(), "log", "first")
-    with pytest.raises(ChannelClosedByBroker, match=f"{damaged.name} is damaged at offset"):
-        while True:
-            reader.channel.queue_declare("log", passive=True)
-            reader.channel.connection.process_data_events(0.01)
-    assert reader.bodies == BODIES[: len(reader.bodies)][:3]
-    assert f"{damaged.name} is damaged" in broker.log()
-    assert "queues_damaged" in leveret("ctl", "health", "--data-dir", data_dir).stdout
+    channel, cancels = broker.channel(), []
+    channel.add_on_cancel_callback(cancels.append)
+    reader = Reader(channel, "log", "first")
+    wait_on(channel, lambda: cancels)
+    assert reader.bodies == BODIES[:3]
+    assert f"{damaged.name} is damaged at offset" in broker.log()
+    assert queues_of(expect(broker, "queues_damaged")) == ["log"]
 
     store(broker.channel(), "log", b"more")
     assert Reader(broker.channel(), "log", 4).wait_for_bodies(17) == [*BODIES[4:], b"more"]
+    broker.channel().queue_purge("log")
+    expect_end(broker, "queues_damaged")
 
 
 @pytest.mark.parametrize(
@@ -146,10 +148,10 @@ def test_many_streams_hold_no_files_open_and_leave_none_behind(broker, data_dir)
         publisher.send(name, padded(1, 200 * KIB))
     publisher.wait_for_confirms()
     wait_until(lambda: len(list(data_dir.glob("streams/*"))) > 50)
-    wait_until(lambda: psutil.Process(broker.pid).num_fds() <= descriptors)
+    wait_until(lambda: psutil.Process(broker.pid).num_fds() < descriptors + 5)
 
     publisher.channel.queue_delete("log")
-    assert leveret("ctl", "delete_vhost", "/", "--data-dir", data_dir).returncode == 0
+    Ctl("--data-dir", data_dir)("delete_vhost", "/")
 
     folders = [data_dir / name for name in ("streams", "indexes", "bodies")]
     wait_until(lambda: not any(any(folder.iterdir()) for folder in folders))

@@ -4,7 +4,6 @@ Invariant: `start_offset <= committed_offset <= end_offset`. What is below `comm
 changes. Offsets have gaps only between segments, and only after a repair.
 """
 
-import logging
 from collections.abc import Callable
 from typing import Final, final
 
@@ -22,7 +21,6 @@ from leveret.storage.stream.resources import LogOptions, StreamResources
 from leveret.storage.stream.segment import LABEL_BYTES, StreamSegment
 from leveret.storage.stream.tracking import Mark, ReplacedMarks, Tracking
 
-_log: Final = logging.getLogger("leveret.storage")
 _DEFAULT_OPTIONS: Final = LogOptions()
 
 
@@ -90,7 +88,6 @@ class LogState:
         """Record the first damage found. It stops only the readers that reach it."""
         if self.damage is None:
             self.damage = damage
-            _log.error("A stream cannot be read whole: %s; see 'leveret check --repair'", damage)
             self.on_damage()
 
     def add_chunk(self, chunk: Chunk, file_id: i64) -> None:
