@@ -12,7 +12,7 @@ from functools import partial
 from typing import Final, final
 
 from librt.strings import write_i64_be, write_u32_be
-from mypy_extensions import i64, u8, u32
+from mypy_extensions import i64, mypyc_attr, u8, u32
 
 from leveret.message.message import BodyFile
 from leveret.runtime.future import Future, do_nothing
@@ -44,6 +44,7 @@ _SEGMENT_MS_MIN: Final = 1000
 _SEGMENTS_ABOUT_MAX: Final = 1000  # Past this many, segments grow with the log.
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class StreamReplicator:
     """Sends a leader's changes to the other copies. It hears of each within its journal batch."""
 
