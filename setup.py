@@ -66,6 +66,7 @@ INTERPRETED = (
     "message/amqp10/types.py",
     "protocols/amqp10/attaching.py",
     "protocols/amqp10/composites.py",
+    "protocols/amqp10/filters.py",
     "protocols/amqp10/handshake.py",
     "protocols/amqp10/nodes/",
     "protocols/amqp10/performatives.py",
