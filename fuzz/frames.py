@@ -74,7 +74,7 @@ def mutate(data, random, mutate_bytes):
 
 def converse(host, unsent, random):
     piece_bytes_max = random.choice([1, 16, 200, 200, 1 << 16])
-    for _ in range(20_000):
+    for _ in range(20_000 + 2 * sum(map(len, unsent.values()))):
         if not unsent:
             return
         socket = random.choice(list(unsent))
@@ -107,7 +107,7 @@ def _pause(host, socket, random):
 
 def require_nothing_left(broker):
     assert not broker.clients, "a client outlives its socket"
-    for budget in ("unacked", "transaction", "partial_body", "output"):
+    for budget in ("unacked", "transaction", "partial_body", "held_frame", "output"):
         assert getattr(broker, f"{budget}_budget").used == 0, f"the {budget} budget leaks"
     vhost = broker.vhosts["/"]
     assert not vhost.reply_queues, "a reply queue outlives its consumer"

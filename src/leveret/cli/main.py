@@ -51,6 +51,8 @@ def main() -> None:
 @click.option("--amqp-port", metavar="PORT", help="0 takes a free port.  [default: 5672]")
 @click.option("--http-port", metavar="PORT", help="Of the HTTP API.  [default: 15672]")
 @click.option("--metrics-port", metavar="PORT", help="Or off.  [default: 15692, if it is free]")
+@click.option("--web-amqp-port", metavar="PORT", help="AMQP over WebSocket, usually on 15678.")
+@click.option("--web-amqps-port", metavar="PORT", help="AMQP over WebSocket and TLS.")
 @click.option("--stomp-port", metavar="PORT", help="Serves STOMP, usually on 61613.")
 @click.option("--stomps-port", metavar="PORT", help="STOMP over TLS.")
 @click.option("--web-stomp-port", metavar="PORT", help="STOMP over WebSocket, at /ws.")

@@ -77,6 +77,11 @@ class PortOpener:
         for plugin in plugins:
             if plugin.protocol is not None:
                 await self._open_plugin_ports(plugin.name, plugin.protocol)
+        web_amqp = self.websockets.wrap(amqp, ("amqp",), None, serves_root=True)
+        if settings.web_amqp_port is not None:
+            await self._listen("http/web-amqp", "web_amqp_port", web_amqp, None)
+        if settings.web_amqps_port is not None:
+            await self._listen("https/web-amqp", "web_amqps_port", web_amqp, self.messaging_tls)
         if self.messaging_tls:
             await self._listen("amqp/ssl", "amqps_port", amqp, self.messaging_tls)
         if not settings.tls_only:

@@ -40,6 +40,7 @@ class _InnerProtocol:
     factory: Callable[[], asyncio.Protocol]
     subprotocols: tuple[str, ...]
     message_end: MessageEnd | None
+    paths: tuple[str, ...]  # Without their slashes.
 
 
 class WebSockets:
@@ -77,13 +78,17 @@ class WebSockets:
         factory: Callable[[], asyncio.Protocol],
         subprotocols: tuple[str, ...],
         message_end: MessageEnd | None,
+        *,
+        serves_root: bool = False,
     ) -> Callable[[], asyncio.Protocol]:
         """Return a protocol factory that serves `factory`'s protocol over WebSocket.
 
         With `message_end`, each of its frames is one message, which is text if it is UTF-8.
-        Without, the protocol is a stream of bytes in binary messages.
+        Without, the protocol is a stream of bytes in binary messages. With `serves_root`, the path
+        may be `/` too.
         """
-        inner = _InnerProtocol(factory, subprotocols, message_end)
+        paths = ("ws", *subprotocols, *[""] * serves_root)
+        inner = _InnerProtocol(factory, subprotocols, message_end, paths)
         return lambda: _Socket(self, inner)
 
     def abort(self) -> None:
@@ -165,7 +170,7 @@ class _Socket(web.RequestHandler):
 
     async def answer(self, request: web.BaseRequest) -> web.StreamResponse:
         inner, sockets = self._inner, self._sockets
-        if request.path.strip("/") not in ("ws", *inner.subprotocols):
+        if request.path.strip("/") not in inner.paths:
             return self._refuse(404, "the path is /ws")
         trust = sockets.origins.trust_of(request)
         if trust is Trust.NONE:

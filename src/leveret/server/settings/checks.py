@@ -48,6 +48,10 @@ def require_consistent(settings: Settings, given: Container[str]) -> None:
                 raise SettingError(f"{name} needs tls_certificate too")
             if "tls" not in key and settings.tls_only:
                 raise SettingError(f"{name} is a port without TLS, which tls_only forbids")
+    if settings.web_amqps_port is not None and not settings.tls_certificate:
+        raise SettingError("web_amqps_port needs tls_certificate too")
+    if settings.web_amqp_port is not None and settings.tls_only:
+        raise SettingError("web_amqp_port is a port without TLS, which tls_only forbids")
     for origin in settings.websocket_origins:
         if not _ORIGIN.fullmatch(origin):
             raise SettingError(

@@ -68,6 +68,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     https_only: bool = False
     amqps_port: _Port = 5671
     https_port: _Port = 15671
+    web_amqp_port: _Port | None = None
+    web_amqps_port: _Port | None = None
     stomp_port: _Port | None = None
     stomps_port: _Port | None = None
     web_stomp_port: _Port | None = None
