@@ -8,6 +8,7 @@ from mypy_extensions import i64
 
 from leveret.broker.errors import RefusalError, ReplyCode, precondition_failed
 from leveret.broker.filters.arguments import size_without_filter
+from leveret.broker.queue.queue import Queue
 from leveret.broker.session.client import Client
 from leveret.broker.session.consumer_timeouts import ConsumerTimeouts
 from leveret.broker.session.queue_operations import readable_queue
@@ -41,6 +42,9 @@ class Session(BaseSession):
         super().__init__(client, sink, number)
         self.unconfirmed: i64 = 0  # How many publishes await their confirm.
         self.transaction: Transaction | None = None
+        # In AMQP 1.0 a session may declare several transactions, and add to those of others.
+        self.named_transactions: dict[Transaction, None] = {}
+        self.before_close: Callable[[], Future] | None = None  # Takes its deliveries from them.
         self._getter: Subscription | None = None  # Reused by `get`s from the same queue.
         self._settling: Future | None = None  # A settlement that takes several turns.
         self._closed: Future | None = None
@@ -58,17 +62,21 @@ class Session(BaseSession):
         auto_ack: bool = False,
         exclusive: bool = False,
         arguments: bytes = b"",
+        reply_queue: Queue | None = None,
         check: Callable[[], None] = do_nothing,
     ) -> Subscription:
         """Start a consumer. An empty tag asks for a generated one.
 
         Deliveries start at the next dispatch, so a caller that awaits this can answer first.
-        `check` runs at the start and after every wait, and may refuse the request.
+        `check` runs at the start and after every wait, and may refuse the request. A caller that
+        has made a queue for direct reply-to passes it as `reply_queue`.
         """
         while True:
             check()
             self._require_room_for_consumer(tag, arguments)
-            if queue_name == DIRECT_REPLY_TO:
+            if reply_queue is not None and not reply_queue.deleted:
+                queue = reply_queue
+            elif queue_name == DIRECT_REPLY_TO:
                 if size_without_filter(arguments) < len(arguments):
                     raise precondition_failed("a direct reply-to consumer cannot have a filter")
                 queue, arguments = self.publisher.open_reply_queue(auto_ack), b""
@@ -246,6 +254,9 @@ class Session(BaseSession):
         if self._timeouts is not None:
             self._timeouts.stop()
         cancels = [self.cancel(tag) for tag in reversed(list(self.subscriptions))]
+        before_close, self.before_close = self.before_close, None
+        if before_close is not None:
+            await before_close().wait()
         if self.transaction is not None:
             await self.transaction.applying.wait()
             self.transaction.rollback()

@@ -33,6 +33,7 @@ from leveret.storage.entry import QueueEntry
 
 # Nothing has been applied by then. Other nodes know this refusal by its text.
 LEADER_CHANGED: Final = "a queue of the transaction has changed its leader"
+NO_ROOM: Final = "partial tx completion"  # RabbitMQ's text, although nothing has been applied.
 
 _IN_DOUBT: Final = "a queue has changed its leader; the commit may or may not have happened"
 _OPERATIONS_PER_MOVE: Final = 16  # Dead-lettering costs about this many publishes.
@@ -308,7 +309,7 @@ class Transaction:
                     incoming.setdefault(queue, []).append(publish.message)
         for queue, messages in incoming.items():
             if queue.is_sealed() or not queue.backend.has_room_for(messages):
-                raise precondition_failed("partial tx completion")
+                raise precondition_failed(NO_ROOM)
 
 
 # Returns the commit of a transaction that involves other nodes, or None for any other.

@@ -161,6 +161,7 @@ async def _consume(
         auto_ack=attach.snd_settle_mode == SETTLED,
         exclusive=node.is_exclusive,
         arguments=_consumer_arguments(attach, node),
+        reply_queue=node.reply_queue,
     )
     return ConsumerLink(session, attach, reply.handle, node, sink, subscription)
 

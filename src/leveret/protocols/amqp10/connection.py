@@ -241,9 +241,7 @@ class Connection(LinkConnection):
         for holder in list(self.holders):
             holder.close()
         self.broker.connections.amqp_channel_count -= len(sessions)
-        if self._nodes is not None:
-            self._nodes.close()
-            self._nodes = None
+        self._nodes = None
 
     async def _answer_close(self) -> None:
         while self.holders:  # The close must not overtake the frames before it.

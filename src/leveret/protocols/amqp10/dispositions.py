@@ -4,6 +4,7 @@ A delivery's id is its tag in the broker's session, less one, cut to 32 bits.
 """
 
 from bisect import bisect_left
+from functools import partial
 
 from mypy_extensions import i64
 
@@ -73,15 +74,29 @@ def _apply_other_state(
     if not isinstance(given, Accepted | Rejected | Released | Modified):
         if not disposition.is_settled:
             return None
+        session.nodes.transactions.note_settled(session.core, range(first, last + 1))
         given = Released()  # The default outcome.
-    outcome, headers, settling = _outcome_of(given), _headers_of(given), None
+    outcome, headers = _outcome_of(given), _headers_of(given)
+    echoed = b"" if disposition.is_settled else encode(_without_details(given))
     if txn_id is None:
         settling = session.core.settle_between(first, last, outcome, headers)
-    else:
-        session.nodes.transactions.settle(txn_id, session.core, first, last, outcome)
-    if not disposition.is_settled:
-        _echo(session, disposition, encode(_without_details(given, txn_id)))
-    return settling
+        _echo(session, disposition, echoed)
+        return settling
+    if headers:
+        raise AmqpError(
+            errors.NOT_IMPLEMENTED, "an outcome in a transaction cannot add annotations"
+        )
+    on_commit = None if disposition.is_settled else partial(_settle_committed, session, echoed)
+    tags = range(first, last + 1)
+    session.nodes.transactions.settle(txn_id, session.core, tags, outcome, on_commit)
+    return None
+
+
+def _settle_committed(session: LinkSession, state: bytes, tag: int) -> None:
+    """Settle a delivery for a client that has left that to the commit of its transaction."""
+    if not session.has_ended:
+        out = session.connection.output.begin()
+        write_disposition(out, session.channel, False, tag - 1, tag - 1, True, state)
 
 
 def _outcome_of(state: object) -> i64:
@@ -105,15 +120,13 @@ def _headers_of(state: object) -> bytes:
     return join_table(headers_of_annotations(encoded))
 
 
-def _without_details(
-    outcome: Accepted | Rejected | Released | Modified, txn_id: bytes | None
-) -> object:
+def _without_details(outcome: Accepted | Rejected | Released | Modified) -> object:
     """Return a client's state without its error or annotations, so that it fits any frame."""
     if isinstance(outcome, Modified):
         outcome = Modified(outcome.delivery_failed, outcome.undeliverable_here)
     elif isinstance(outcome, Rejected):
         outcome = Rejected()
-    return outcome if txn_id is None else TransactionalState(txn_id, outcome)
+    return outcome
 
 
 def _echo(session: LinkSession, disposition: DispositionFields, state: bytes) -> None:

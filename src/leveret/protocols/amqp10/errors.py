@@ -65,6 +65,8 @@ def as_amqp_error(failure: Exception) -> AmqpError:
     if isinstance(failure, AmqpError):
         return failure
     refusal = as_refusal(failure)
+    if refusal.detail.endswith(" in exclusive use"):  # For 0-9-1, RabbitMQ calls it access refused.
+        return AmqpError(RESOURCE_LOCKED, refusal.detail)
     return AmqpError(_CONDITIONS.get(refusal.code, INTERNAL_ERROR), refusal.detail)
 
 

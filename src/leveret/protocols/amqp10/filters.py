@@ -6,8 +6,6 @@ Every filter is applied, or the link is refused. So the answer to an attach echo
 from collections.abc import Mapping
 from typing import Final
 
-from leveret.protocols.amqp10.errors import INVALID_FIELD, NOT_IMPLEMENTED, AmqpError
-
 from leveret.broker.errors import RefusalError
 from leveret.broker.filters.arguments import ADMISSION_FILTERS, CONSUMER_FILTERS
 from leveret.broker.filters.lexer import Dialect, quoted
@@ -17,6 +15,7 @@ from leveret.broker.stream import arguments as stream
 from leveret.message.amqp10.reading import I64_MAX
 from leveret.message.amqp10.types import Array, Described, Timestamp
 from leveret.message.table import Fields, encode_value
+from leveret.protocols.amqp10.errors import INVALID_FIELD, NOT_IMPLEMENTED, AmqpError
 
 _FILTERS_MAX: Final = 16
 

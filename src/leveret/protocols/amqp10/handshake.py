@@ -18,6 +18,7 @@ from leveret.protocols.amqp10.frames import (
     FRAME_BYTES_MIN,
     SASL_HEADER,
 )
+from leveret.protocols.amqp10.nodes.addresses import TOPIC_PREFIX
 from leveret.protocols.amqp10.performatives import (
     SASL_AUTH,
     SASL_OK,
@@ -36,7 +37,7 @@ from leveret.protocols.common.sasl import plain_credentials
 PROTOCOL: Final = "AMQP 1-0"
 
 _IDLE_TIME_OUT_MS_MIN: Final = 100
-_CAPABILITIES: Final = ("LINK_PAIR_V1_0", "ANONYMOUS-RELAY", "DELAYED_DELIVERY")
+_CAPABILITIES: Final = ("LINK_PAIR_V1_0", "ANONYMOUS-RELAY", "DELAYED_DELIVERY", "SHARED-SUBS")
 
 
 class Handshake:
@@ -133,6 +134,7 @@ class Handshake:
             "version": RABBITMQ_LEVEL,
             "implementation": "Leveret",
             "implementation_version": __version__,
+            "topic-prefix": TOPIC_PREFIX,
         }
         if endpoint.frame_bytes_max >= 4 * FRAME_BYTES_MIN:
             properties |= {

@@ -88,9 +88,12 @@ class IncomingLink(Link):
         """Refuse the delivery in progress. A settled one has no outcome, so it ends the link."""
         self.connection.work += WORK_PER_REQUEST
         if not self.is_settled:
-            self.settle(encode(Rejected(self.connection.error_for(error))))
+            self.settle(self.rejected_state(error))
         if self.is_settled or error.condition == errors.UNAUTHORIZED_ACCESS:
             self.fail(error)
+
+    def rejected_state(self, error: AmqpError) -> bytes:
+        return encode(Rejected(self.connection.error_for(error)))
 
     def settle(self, state: bytes) -> None:
         """Give the delivery in progress an outcome that waits for nothing."""

@@ -196,9 +196,12 @@ class Link:
 
     async def _answer_detach(self, closed: bool) -> None:
         await wait_all([self.caught_up()])
-        await wait_all(self.end(closed))
+        endings = self.end(closed)
+        await wait_all(endings)
         if not self._has_sent_detach:
-            self._send_detach(Detach(self.handle, closed))
+            failures = [each.error for each in endings if each is not None and each.error]
+            error = self.connection.error_for(failures[0]) if failures else None
+            self._send_detach(Detach(self.handle, closed, error))
 
     def _send_detach(self, detach: Detach) -> None:
         self._has_sent_detach = True

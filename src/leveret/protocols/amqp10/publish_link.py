@@ -8,14 +8,17 @@ from leveret.broker.queue.queue import Queue
 from leveret.broker.session.publisher import Publisher
 from leveret.message.amqp10.decoder import MessageDecoder
 from leveret.message.message import NO_ADDRESS, Message
+from leveret.message.table import MalformedError
 from leveret.protocols.amqp10 import errors
 from leveret.protocols.amqp10.assembler import MessageAssembler
-from leveret.protocols.amqp10.errors import AmqpError, queue_deleted
+from leveret.protocols.amqp10.errors import AmqpError, as_amqp_error, queue_deleted
 from leveret.protocols.amqp10.incoming import IncomingLink
 from leveret.protocols.amqp10.link import LinkSession
 from leveret.protocols.amqp10.performatives import (
     Accepted,
     Attach,
+    Rejected,
+    Released,
     TransactionalState,
     decode,
     encode,
@@ -84,6 +87,15 @@ class PublishLink(IncomingLink):
         else:
             super().reject(error)
 
+    def rejected_state(self, error: AmqpError) -> bytes:
+        outcome, txn_id = Rejected(self.connection.error_for(error)), self._fail_transaction(error)
+        return encode(outcome if txn_id is None else TransactionalState(txn_id, outcome))
+
+    def fail(self, failure: Exception) -> None:
+        if self.is_attached:  # The transfers that are on their way will be dropped.
+            self._fail_transaction(as_amqp_error(failure))
+        super().fail(failure)
+
     def stop(self) -> Future | None:
         if self._queue is not None:
             self._queue.remove_deletion_listener(self._on_queue_deleted)
@@ -96,7 +108,7 @@ class PublishLink(IncomingLink):
         connection, publisher = self.connection, self._publisher
         if not self._has_fixed_route:
             message.address = self._target.route_of(self._decoder.sections)
-        if self.state is not None and self._add_to_transaction(self.state, message):
+        if self.state is not None and self._add_to_transaction(message):
             return
         publisher.options.wants_commit = not self.is_settled
         queues = publisher.route(message)
@@ -105,7 +117,7 @@ class PublishLink(IncomingLink):
         connection.work += 1 + outcome.copies + self._router.take_work()
         if not queues:
             publisher.handle_unroutable(message, not self.is_settled)
-            self.settle(RELEASED_STATE)
+            self.settle(ACCEPTED_STATE if self._target.accepts_unroutable else RELEASED_STATE)
         elif self.is_settled:
             pass
         elif outcome.refused:
@@ -124,21 +136,39 @@ class PublishLink(IncomingLink):
     def _reject_for_queue(self, queues: list[Queue], message: Message) -> None:
         self.reject(local_refusal(queues, message.size()))
 
-    def _add_to_transaction(self, state: bytes, message: Message) -> bool:
-        """Add a message to the transaction that its state names. Return False if it names none."""
-        if state != self._last_state:
-            decoded, self._txn_id = decode(state)[0], None
+    def _transaction_id(self) -> bytes | None:
+        """Return the transaction that the latest delivery names, if any."""
+        state = self.state
+        if state is not None and state != self._last_state:
+            self._last_state, self._txn_id = state, None
+            decoded = decode(state)[0]
             if isinstance(decoded, TransactionalState):
                 self._txn_id = decoded.txn_id
-                accepted = TransactionalState(self._txn_id, Accepted())
-                self._accepted_in_transaction = encode(accepted)
-            self._last_state = state
-        if self._txn_id is None:
+                self._accepted_in_transaction = encode(TransactionalState(self._txn_id, Accepted()))
+        return None if state is None else self._txn_id
+
+    def _add_to_transaction(self, message: Message) -> bool:
+        """Add a message to the transaction that its state names. Return False if it names none."""
+        txn_id = self._transaction_id()
+        if txn_id is None:
             return False
-        self.session.nodes.transactions.publish(self._txn_id, self.session.core, message)
+        is_routed = self.session.nodes.transactions.publish(txn_id, message)
         self.connection.work += 4 + self._router.take_work()
-        self.settle(self._accepted_in_transaction)
+        if is_routed or self._target.accepts_unroutable:
+            self.settle(self._accepted_in_transaction)
+        else:
+            self.settle(encode(TransactionalState(txn_id, Released())))
         return True
+
+    def _fail_transaction(self, error: AmqpError) -> bytes | None:
+        """Keep the latest delivery's transaction from committing without it. Return its id."""
+        try:
+            txn_id = self._transaction_id()
+        except MalformedError:
+            return None
+        if txn_id is not None:
+            self.session.nodes.transactions.fail(txn_id, error.detail)
+        return txn_id
 
     def _on_queue_deleted(self) -> None:
         assert self._queue is not None

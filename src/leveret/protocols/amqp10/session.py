@@ -169,7 +169,6 @@ class Session(LinkSession):
             self.connection.link_count -= len(links)
             self.links, self.own_handles, self._last_link, self._request = {}, {}, None, None
             self._sink.on_failure = None
-            self.nodes.transactions.on_session_closing(self.core)
             for link in links:
                 link.end(False)
         return self.core.close()

@@ -22,6 +22,7 @@ class Node:
         """Free what was made for the link, which has ended. The `detach` waits for the future.
 
         `closed` is True only if the client has closed the link, rather than detached or lost it.
+        If the future fails, its error goes into the `detach`.
         """
         return None
 
@@ -55,6 +56,8 @@ class TargetNode(Node):
         self.route = route  # As `Message.address`.
         self.queue = queue  # The one that `route` names, if any. Its deletion ends the link.
         self.service = service
+        # Whether a message that reaches no queue is accepted. `route_of` may set it for each.
+        self.accepts_unroutable = False
 
     def route_of(self, sections: Sections) -> bytes:
         """Return the `Message.address` for a message's `to` or `subject`, or refuse it."""
@@ -87,24 +90,37 @@ class SourceNode(Node):
         self.arguments = arguments  # The consumer's, as a field table.
         self.is_exclusive = is_exclusive  # No other consumer may join it.
         self.replies = replies
+        self.reply_queue: Queue | None = None  # Direct reply-to's, which its name does not find.
 
 
 class Transactions(ABC):
-    """The open transactions of one connection. Each call may raise a `RefusalError`."""
+    """The open transactions of one connection."""
 
     @abstractmethod
-    def publish(self, txn_id: bytes, session: Session, message: Message) -> None:
-        """Add a message to a transaction. A refusal rejects the message."""
+    def publish(self, txn_id: bytes, message: Message) -> bool:
+        """Add a message to a transaction, or refuse it. Return whether it has any queue."""
+
+    @abstractmethod
+    def fail(self, txn_id: bytes, reason: str) -> None:
+        """Make the commit of a transaction fail, since some of its work was refused."""
 
     @abstractmethod
     def settle(
-        self, txn_id: bytes, session: Session, first_tag: int, last_tag: int, outcome: int
+        self,
+        txn_id: bytes,
+        session: Session,
+        tags: range,
+        outcome: int,
+        on_commit: Callable[[int], None] | None,
     ) -> None:
-        """Add the unsettled deliveries in a range to a transaction. A refusal ends the session."""
+        """Add the outcome of deliveries to a transaction. A refusal ends the session.
+
+        If the client has not settled them, `on_commit` is called with each tag after a commit.
+        """
 
     @abstractmethod
-    def on_session_closing(self, session: Session) -> None:
-        """Give a session back its deliveries, which it is about to requeue."""
+    def note_settled(self, session: Session, tags: range) -> None:
+        """Note that the client has settled deliveries, which a transaction may hold."""
 
 
 class Nodes(ABC):
@@ -117,6 +133,3 @@ class Nodes(ABC):
 
     @abstractmethod
     async def open_source(self, attach: Attach, session: Session) -> SourceNode: ...
-
-    def close(self) -> None:  # noqa: B027
-        """Free what the connection still holds. Its links and sessions have ended."""

@@ -179,6 +179,9 @@ class DistributedCommit:
                 frames.write_commit(peer.writer.begin(), request_id, transaction_id)
                 commits[peer] = peer.reply_to(request_id)
         await wait_all(commits.values())
+        for peer, commit in commits.items():  # Before any error, so that a partial commit shows.
+            if publishes and commit.error is None:
+                self._transaction.committed_remotely.update(self._parts[peer].queues)
         is_whole = True
         for peer, commit in commits.items():
             error, queues = commit.error, self._parts[peer].queues
@@ -189,8 +192,6 @@ class DistributedCommit:
                 detail = f"{peer.link_lost_error().detail}; the commit may or may not have happened"
                 raise RefusalError(ReplyCode.INTERNAL_ERROR, detail)
             commit.result()
-            if publishes:
-                self._transaction.committed_remotely.update(queues)
         return is_whole
 
     def _require_same_leaders(self) -> None:

@@ -1,1 +1,4 @@
-"""The nodes that a link's address may stand for."""
+"""What is at the broker's end of a link: queues, exchanges, `/management` and the coordinator.
+
+Start at `connection_nodes`, which answers each `attach`.
+"""

@@ -1,52 +1,40 @@
-"""Finds the queues that one connection's links name."""
+"""Finds the node for each link of a connection."""
 
-from urllib.parse import unquote
-
-from leveret.broker.access.permissions import WRITE
 from leveret.broker.broker import Broker
 from leveret.broker.session.client import Client
 from leveret.broker.session.session import Session
-from leveret.message.message import Message, make_address
-from leveret.protocols.amqp10 import errors
-from leveret.protocols.amqp10.errors import AmqpError
-from leveret.protocols.amqp10.performatives import Attach, Target
-from leveret.protocols.amqp10.termini import Nodes, SourceNode, TargetNode, Transactions
-
-
-class _NoTransactions(Transactions):
-    def publish(self, txn_id: bytes, session: Session, message: Message) -> None:
-        raise AmqpError("amqp:transaction:unknown-id", "there is no such transaction")
-
-    def settle(
-        self, txn_id: bytes, session: Session, first_tag: int, last_tag: int, outcome: int
-    ) -> None:
-        raise AmqpError("amqp:transaction:unknown-id", "there is no such transaction")
-
-    def on_session_closing(self, session: Session) -> None:
-        pass
+from leveret.protocols.amqp10.nodes.addresses import MANAGEMENT, invalid_field
+from leveret.protocols.amqp10.nodes.coordinator import CoordinatorNode
+from leveret.protocols.amqp10.nodes.management import LinkPairs
+from leveret.protocols.amqp10.nodes.sources import open_source
+from leveret.protocols.amqp10.nodes.targets import open_target
+from leveret.protocols.amqp10.nodes.transactions import LocalTransactions
+from leveret.protocols.amqp10.performatives import Attach, Coordinator
+from leveret.protocols.amqp10.termini import Nodes, SourceNode, TargetNode
 
 
 class ConnectionNodes(Nodes):
-    """Takes the address `/queues/NAME`."""
+    """Holds what a connection's links share: its transactions and its pairs of management links."""
+
+    transactions: LocalTransactions
 
     def __init__(self, broker: Broker, client: Client, container_id: str) -> None:
         self._client = client
-        self.transactions = _NoTransactions()
+        self._container_id = container_id
+        self._pairs = LinkPairs()
+        self.transactions = LocalTransactions(broker)
 
     async def open_target(self, attach: Attach, session: Session) -> TargetNode:
-        if not isinstance(attach.target, Target):
-            raise AmqpError(errors.NOT_IMPLEMENTED, "the target must be a queue")
-        self._client.require_permission(WRITE, "exchange", "")
-        queue = self._client.vhost.queue(_queue_name(attach.target.address))
-        return TargetNode(attach.target, route=make_address("", queue.name), queue=queue)
+        target = attach.target
+        if target is None:
+            raise invalid_field("a sender's link needs a target")
+        if isinstance(target, Coordinator):
+            return CoordinatorNode(self.transactions, session, attach)
+        if target.address == MANAGEMENT:
+            return self._pairs.open_target(session, attach.name, target)
+        return await open_target(self._client, target)
 
     async def open_source(self, attach: Attach, session: Session) -> SourceNode:
-        if attach.source is None or attach.source.filter:
-            raise AmqpError(errors.NOT_IMPLEMENTED, "the source must be a queue, with no filter")
-        return SourceNode(attach.source, queue_name=_queue_name(attach.source.address))
-
-
-def _queue_name(address: str | None) -> str:
-    if address is None or not address.startswith("/queues/"):
-        raise AmqpError(errors.INVALID_FIELD, "the address must be /queues/NAME")
-    return unquote(address.removeprefix("/queues/"))
+        if attach.source is not None and attach.source.address == MANAGEMENT:
+            return self._pairs.open_source(session, attach.name, attach.source)
+        return await open_source(self._client, self._container_id, attach)
