@@ -223,6 +223,34 @@ def restored_list_of_replicas_is_trusted():
     _replace("cluster.replica_group:ReplicaGroup.reset_for_recovery", lambda _, group: group)
 
 
+# Streams
+
+
+@_mutation("streams", "partition power_cut", "stream message", seed=0)
+def stream_follower_reads_what_is_uncommitted():
+    def append(original, replica, index, operations):
+        original(replica, index, operations)
+        replica.commit(index)
+
+    _replace("cluster.replication.stream.replica:StreamReplica.append", append)
+
+
+@_mutation("streams", "partition", "offset", seed=0)
+def stream_follower_keeps_its_tail():
+    path = "cluster.replication.stream.catch_up:common_end"
+    _replace(path, lambda _, _epochs, end, _leader_epochs, leader_end: min(end, leader_end))
+
+
+@_mutation("streams", "lost_disk", "the copies of the stream differ", seed=0)
+def stream_catch_up_leaves_out_the_tracking():
+    _return("storage.stream.log:StreamLog.apply_snapshot", None)
+
+
+@_mutation("streams", "partition", "had two active members", seed=0)
+def stream_leader_ignores_earlier_leases():
+    _return("cluster.replication.stream.group_leases:GroupLeases.wait_out_earlier_leases", None)
+
+
 # Others
 
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from tests.cluster.simulation.checks import accounting, check_history
 from tests.cluster.simulation.clients.consumer import Consumer
 from tests.cluster.simulation.clients.publisher import Publisher
+from tests.cluster.simulation.clients.stream import STREAM
 from tests.cluster.simulation.faults import FAULTS, Fault
 from tests.cluster.simulation.history import (
     PARKING_QUEUE,
@@ -134,7 +135,7 @@ async def _drain_queues(world):
 
     def find_missing():
         for name in world.metadata.queue_names():
-            if name.startswith("mqtt-"):  # Its own client drains it.
+            if name.startswith("mqtt-") or name == STREAM:  # Its own clients read it.
                 continue
             queue = history.queues.get(name)
             require(queue, "the queue {!r} was never declared", name)
@@ -167,7 +168,7 @@ def _find_unrecovered(world):
             return f"{node} did not recover"
     for name, group in world.metadata.groups().items():
         queue = world.history.queues.get(name)
-        wanted = group["nodes"] if queue and queue.may_move else world.nodes
+        wanted = group["nodes"] if name == STREAM or (queue and queue.may_move) else world.nodes
         is_whole = group["leader"] and set(group["in_sync"].values()) == set(wanted)
         if not is_whole and not (queue and queue.lost_all_replicas):
             return f"the replicas of {name!r} did not recover: {group}"

@@ -9,6 +9,7 @@ from tests.cluster.simulation.machines.process import (
     is_refusal_to_join,
     is_storage_failure,
 )
+from tests.cluster.simulation.machines.streams import StreamAccess
 from tests.storage.simulation.disk import SimulatedDisk
 
 _RESTART_SECONDS = 0.3
@@ -112,6 +113,9 @@ class Node:
         if self.is_serving:
             return await self._process.run(partial(self._process.move, source, destination, count))
         return None
+
+    def stream(self, name):
+        return StreamAccess(self._process, name)
 
     def accept_client(self, socket, protocol="amqp"):
         if self._process is not None and self._process.has_joined:

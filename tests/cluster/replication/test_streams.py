@@ -1,0 +1,87 @@
+"""Streams on a real cluster, through pika: placement, failover, founding and leaving."""
+
+import pytest
+
+from tests.cluster.clients import api_of, durable
+from tests.cluster.harness import Cluster
+from tests.cluster.restore.commands import leveret
+from tests.support.messaging import Inbox, depth, numbered, publish
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.leveret_only
+
+STREAM = {"x-queue-type": "stream"}
+LARGE = bytes(range(256)) * 8192  # It is kept in a file.
+
+
+def reader(channel, stream, **arguments):
+    channel.basic_qos(prefetch_count=10_000)
+    named = {f"x-{name.replace('_', '-')}": value for name, value in arguments.items()}
+    return Inbox(channel, stream, arguments={"x-stream-offset": "first"} | named)
+
+
+def offsets_and_bodies(inbox, count):
+    return [(each.headers["x-stream-offset"], each.body) for each in inbox.wait_for(count)]
+
+
+def test_a_stream_is_read_on_every_node_through_a_failover(tmp_path, on):
+    with Cluster(tmp_path, lease=3) as cluster:
+        first, *others = cluster.nodes
+        everywhere = durable(on(first), STREAM)
+        stream = durable(on(first), STREAM | {"x-initial-cluster-size": 2})
+        assert len(cluster.groups()[everywhere].in_sync) == 3
+        group = cluster.groups()[stream]
+        assert (group.leader, len(group.nodes), group.minimum) == (first.name, 2, 2)
+        follower, outsider = sorted(others, key=lambda node: node.name not in group.nodes)
+        inboxes = [reader(on(node), stream) for node in (follower, outsider)]
+        bodies = [*numbered(5), LARGE]
+        publish(on(outsider), stream, *bodies)
+        for inbox in inboxes:
+            assert offsets_and_bodies(inbox, 6) == list(enumerate(bodies))
+
+        path = f"queues/quorum/%2F/{stream}/replicas/add"
+        api_of(follower).post(path, node=outsider.name)
+        wait_until(lambda: len(cluster.groups()[stream].in_sync) == 3)
+        flood = on.flood(outsider, stream)
+        flood.wait_for(flood.confirmed)
+        first.kill()
+        flood.wait_for(flood.confirmed)
+        flood.stop()
+
+        count = depth(on(follower), stream)
+        first.start()
+        inboxes.append(reader(on(first), stream))
+        seen, *seen_elsewhere = [offsets_and_bodies(inbox, count) for inbox in inboxes]
+        assert seen_elsewhere == [seen, seen]
+        assert [offset for offset, _ in seen] == list(range(count))
+        assert not flood.nacked
+        assert {int(body) for _, body in seen[6:]} == set(flood.confirmed)
+
+
+def test_a_single_broker_brings_its_streams_into_a_cluster_and_a_node_takes_them_out(tmp_path, on):
+    with Cluster(tmp_path, size=0, lease=3) as cluster:
+        founder, joiner = cluster.add(), cluster.add()
+        etcd = founder.settings.pop("etcd")
+        founder.start()
+        channel = on(founder)
+        stream = durable(channel, STREAM)
+        publish(channel, stream, b"gone")
+        channel.queue_purge(stream)
+        publish(channel, stream, b"alone", LARGE)
+        founder.kill()
+
+        founder.settings["etcd"] = etcd
+        founder.start()
+        joiner.start()
+        wait_until(lambda: cluster.groups()[stream].minimum == 2)
+        publish(on(joiner), stream, b"together")
+        joiner.kill()
+
+        report = leveret(joiner, "leave-cluster", "--yes")
+        assert "Its replicas become queues: 1, with 3 messages." in report
+        assert "is sound" in leveret(joiner, "check")
+        del joiner.settings["etcd"]
+        joiner.start()
+        publish(on(joiner), stream, b"alone again")
+        bodies = [b"alone", LARGE, b"together", b"alone again"]
+        assert offsets_and_bodies(reader(on(joiner), stream), 4) == list(enumerate(bodies, 1))
