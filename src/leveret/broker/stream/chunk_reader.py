@@ -79,7 +79,11 @@ class ChunkReader(Reader):
 
     def error(self) -> Exception | None:
         """Return why nothing more can be read, such as damage."""
-        return self._refusal if self._local is None else self._local.error
+        log = self.stream.log
+        if self._local is None or log is None:
+            return self._refusal
+        # A cluster replaces a damaged copy, and has the reader go on from another.
+        return None if len(log.replica_state) else self._local.error
 
     def next_offset(self) -> i64:
         return self._offset if self._local is None else self._local.offset
