@@ -226,16 +226,16 @@ def restored_list_of_replicas_is_trusted():
 # Streams
 
 
-@_mutation("streams", "partition power_cut", "stream message", seed=0)
-def stream_follower_reads_what_is_uncommitted():
-    def append(original, replica, index, operations):
-        original(replica, index, operations)
-        replica.commit(index)
+@_mutation("streams", "partition", "was read from one disk", seed=0)
+def stream_is_read_before_the_commit():
+    def seal(original, writer):
+        original(writer)
+        writer._log.commit(writer._log.end_offset)
 
-    _replace("cluster.replication.stream.replica:StreamReplica.append", append)
+    _replace("cluster.replication.stream.entries:EntryWriter._seal", seal)
 
 
-@_mutation("streams", "partition", "offset", seed=0)
+@_mutation("streams", "partition", "names messages", seed=1)
 def stream_follower_keeps_its_tail():
     path = "cluster.replication.stream.catch_up:common_end"
     _replace(path, lambda _, _epochs, end, _leader_epochs, leader_end: min(end, leader_end))
@@ -246,7 +246,7 @@ def stream_catch_up_leaves_out_the_tracking():
     _return("storage.stream.log:StreamLog.apply_snapshot", None)
 
 
-@_mutation("streams", "partition", "had two active members", seed=0)
+@_mutation("streams", "partition", "had two active members", seed=25)
 def stream_leader_ignores_earlier_leases():
     _return("cluster.replication.stream.group_leases:GroupLeases.wait_out_earlier_leases", None)
 
