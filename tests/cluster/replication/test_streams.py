@@ -1,16 +1,20 @@
-"""Streams on a real cluster, through pika: placement, failover, founding and leaving."""
+"""Streams on a real cluster, through pika and STOMP: placement, failover, founding and leaving."""
+
+from contextlib import closing
 
 import pytest
 
 from tests.cluster.clients import api_of, durable
 from tests.cluster.harness import Cluster
 from tests.cluster.restore.commands import leveret
+from tests.protocols.stomp.client import Stomp, port_of
 from tests.support.messaging import Inbox, depth, numbered, publish
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.leveret_only
 
 STREAM = {"x-queue-type": "stream"}
+GROUP = {"single_active_consumer": True, "stream_consumer_name": "billing"}
 LARGE = bytes(range(256)) * 8192  # It is kept in a file.
 
 
@@ -25,7 +29,7 @@ def offsets_and_bodies(inbox, count):
 
 
 def test_a_stream_is_read_on_every_node_through_a_failover(tmp_path, on):
-    with Cluster(tmp_path, lease=3) as cluster:
+    with Cluster(tmp_path, lease=3, stomp_port=0) as cluster:
         first, *others = cluster.nodes
         everywhere = durable(on(first), STREAM)
         stream = durable(on(first), STREAM | {"x-initial-cluster-size": 2})
@@ -39,6 +43,15 @@ def test_a_stream_is_read_on_every_node_through_a_failover(tmp_path, on):
         for inbox in inboxes:
             assert offsets_and_bodies(inbox, 6) == list(enumerate(bodies))
 
+        with closing(Stomp(port_of(outsider))) as stomp:
+            options = {"ack": "client", "prefetch_count": 1, "x_stream_offset": "offset=4"}
+            stomp.log_in().subscribe(f"/amq/queue/{stream}", **options)
+            assert stomp.message().body == b"4"
+
+        publish(on(outsider), everywhere, b"acked", b"unacked")
+        active = reader(on(first), everywhere, **GROUP)
+        active.channel.basic_ack(active.wait_for(2)[0].tag)
+        standby = reader(on(outsider), everywhere, **GROUP)
         path = f"queues/quorum/%2F/{stream}/replicas/add"
         api_of(follower).post(path, node=outsider.name)
         wait_until(lambda: len(cluster.groups()[stream].in_sync) == 3)
@@ -48,6 +61,7 @@ def test_a_stream_is_read_on_every_node_through_a_failover(tmp_path, on):
         flood.wait_for(flood.confirmed)
         flood.stop()
 
+        assert offsets_and_bodies(standby, 1) == [(1, b"unacked")]
         count = depth(on(follower), stream)
         first.start()
         inboxes.append(reader(on(first), stream))

@@ -99,6 +99,27 @@ def test_a_deposed_leader_cuts_its_tail_and_is_not_rebuilt():
     play(DeposedLeader)
 
 
+def test_an_append_that_waits_out_a_hand_over_does_not_overtake_one_that_is_lost():
+    class FailedHandOver(Scenario):
+        async def play(self):
+            await self.declare()
+            await self.append(self.a, b"confirmed")
+            stream, mend = self.a.stream(STREAM), self.isolate(self.a)
+            appends = [self.world.spawn(stream.try_append("script", {1: b"lost"}))]
+            await asyncio.sleep(0.01)
+            self.world.spawn(self.a.drain())
+            await asyncio.sleep(0.01)
+            appends.append(self.world.spawn(stream.try_append("script", {2: b"next"})))
+            await asyncio.sleep(0.6 * self.world.lease)
+            mend()
+            await self.settle()
+
+            assert await asyncio.gather(*appends) == [False, False]
+            assert await self.b.stream(STREAM).publisher_sequence("script") == 0
+
+    play(FailedHandOver)
+
+
 def test_a_replica_catches_up_from_disk_while_retention_moves_the_start():
     class LongAbsence(Scenario):
         arguments = ("x-max-length-bytes", 20 << 20), ("x-stream-max-segment-size-bytes", 1 << 20)

@@ -46,7 +46,7 @@ class LocalStream(QueueBackend):
         self._queue.counts.publish += 1
         if options.wants_commit:
             outcome.add_commit(self._log.committed())
-        if self._log.replicator is not None and self._log.replicator.is_behind():
+        if self._log.replicator is not None and self._log.replicator.is_behind:
             outcome.add_pause(self._log.committed())
         return None
 

@@ -48,6 +48,11 @@ _SEGMENTS_ABOUT_MAX: Final = 1000  # Past this many, segments grow with the log.
 class StreamReplicator:
     """Sends a leader's changes to the other copies. It hears of each within its journal batch."""
 
+    def __init__(self) -> None:
+        # These are read for every message, so they are fields that compiled code can reach.
+        self.open_commit: Future | None = None  # What `committed` returns, until the batch ends.
+        self.is_behind = False  # So much is uncommitted that publishers should wait.
+
     @abstractmethod
     def on_chunk(self, chunk: Chunk) -> None:
         """Take a chunk, for the followers' `append_stored`."""
@@ -63,10 +68,6 @@ class StreamReplicator:
     @abstractmethod
     def committed(self) -> Future:
         """Return a future that is done when all changes so far are committed."""
-
-    @abstractmethod
-    def is_behind(self) -> bool:
-        """Return whether so much is uncommitted that publishers should wait."""
 
 
 @final
@@ -96,7 +97,9 @@ class StreamLog(LogState):
     def committed(self) -> Future:
         """Return a future that is done when the log so far is committed: on one node, synced."""
         replicator = self.replicator
-        return self.resources.journal.committed() if replicator is None else replicator.committed()
+        if replicator is None:
+            return self.resources.journal.committed()
+        return replicator.committed() if replicator.open_commit is None else replicator.open_commit
 
     def offset_at(self, time_ms: i64) -> Future[int]:
         """Return the first offset from a time on, or else the committed offset."""

@@ -23,6 +23,7 @@ class Mirror(StreamReplicator):
     """Copies a leader's changes to a follower in the same store, and so in the same batch."""
 
     def __init__(self, leader, follower):
+        super().__init__()
         self._leader, self._follower = leader, follower
 
     def on_chunk(self, chunk):

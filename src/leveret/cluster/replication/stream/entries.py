@@ -80,6 +80,7 @@ class EntryWriter(StreamReplicator):
         state: ReplicaState,
         send: Callable[[int, Operations], None],
     ) -> None:
+        super().__init__()
         self._store = store
         self._log = log
         self._state = state
@@ -101,6 +102,7 @@ class EntryWriter(StreamReplicator):
             entry.size += chunk.file.size
             self._store.bodies.retain(chunk.file)
             self._files.append(chunk.file)
+        self._count_bytes(0)
 
     def on_change(self, change: bytes) -> None:
         self._open_entry().size += len(change)
@@ -115,10 +117,6 @@ class EntryWriter(StreamReplicator):
     def committed(self) -> Future:
         """Return the commit of an entry that is not sent yet, which proves that this node leads."""
         return self._open_entry().committed
-
-    def is_behind(self) -> bool:
-        open_bytes = 0 if self._open is None else self._open.size
-        return is_too_much_uncommitted(self._store.resources, self._sealed_bytes, open_bytes)
 
     # For the replica
 
@@ -149,12 +147,13 @@ class EntryWriter(StreamReplicator):
         if self._open is None:
             self._state.index += 1
             self._open = Uncommitted(self._state.index)
+            self.open_commit = self._open.committed
             self._state.save(self._log)
             self._store.journal.when_sealed(self._seal)
         return self._open
 
     def _seal(self) -> None:
-        entry, self._open = self._open, None
+        entry, self._open, self.open_commit = self._open, None, None
         if entry is None:
             return
         entry.end_offset, entry.start_offset = self._log.end_offset, self._state.start_offset
@@ -173,4 +172,6 @@ class EntryWriter(StreamReplicator):
 
     def _count_bytes(self, size: int) -> None:
         self._sealed_bytes += size
-        self._store.resources.uncommitted_bytes += size
+        resources, open_bytes = self._store.resources, 0 if self._open is None else self._open.size
+        resources.uncommitted_bytes += size
+        self.is_behind = is_too_much_uncommitted(resources, self._sealed_bytes, open_bytes)

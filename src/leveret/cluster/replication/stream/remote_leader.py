@@ -62,8 +62,10 @@ class RemoteLeader(StreamLeader):
 
     def follow(self, node: str, epoch: int) -> None:
         """Send all requests to the leader of that epoch from now on."""
-        self.node, self.epoch = node, epoch
+        had_leader, self.node, self.epoch = bool(self.node), node, epoch
         self._lose_leader()
+        if had_leader:  # Those that wait may be behind one that the last leader has failed.
+            self._fail_appends()
 
     def set_local(self, local: StreamLeader | None) -> None:
         """Note that this node has begun to serve the stream, or with None that it has stopped."""
@@ -131,7 +133,8 @@ class RemoteLeader(StreamLeader):
     # Held requests
 
     def _call(self, request: Request, result_type: Any) -> Future[Any]:
-        if len(self._held) >= _HELD_REQUESTS_MAX:
+        # Publishers limit their own appends, of which none may fail before an earlier one.
+        if len(self._held) >= _HELD_REQUESTS_MAX and not isinstance(request, requests.Append):
             detail = f"{_HELD_REQUESTS_MAX} requests wait for {self._queue.description()}"
             return failed(RefusalError(ReplyCode.RESOURCE_ERROR, detail))
         if not self._held:
@@ -177,8 +180,11 @@ class RemoteLeader(StreamLeader):
             self._searching_since_ms = self._scheduler.now_ms
             for held in self._held:
                 held.attempt = None
-            appends = [held for held in self._held if isinstance(held.request, requests.Append)]
-            self._fail(appends, not_found(f"{self._queue.description()} has lost its leader"))
+            self._fail_appends()
+
+    def _fail_appends(self) -> None:
+        appends = [held for held in self._held if isinstance(held.request, requests.Append)]
+        self._fail(appends, not_found(f"{self._queue.description()} has lost its leader"))
 
     def _find_leader(self) -> None:
         """Ask the node that etcd names whether it serves the stream, until requests give up."""
