@@ -22,6 +22,7 @@ add_routes(
 OPEN = {"/api/auth", "/api/openapi.json", "/api/version", "/metrics"}
 # These refuse the connection and the classic queue that `path_of` makes.
 REFUSING = {"/api/connections/{name}/sessions", "/api/queues/quorum/{vhost}/{name}/status"}
+REFUSING |= {route.path for route in ROUTES if "/stream/connections/{vhost}/" in route.path}
 # What a user with only the management tag may change, given the right to the object.
 SELF_SERVICE = re.compile(r"/api/(dry-run/)?((queues|exchanges|bindings|connections)/|token$)")
 BODY = {

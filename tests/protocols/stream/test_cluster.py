@@ -19,7 +19,7 @@ GROUP = {"single-active-consumer": "true", "name": "group"}
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     cluster = Cluster(tmp_path_factory.mktemp("streams"), size=2, lease=3, stream_port=0)
-    cluster.add(stream_advertised_host="localhost")
+    cluster.add(stream_advertised_host="127.0.0.1")
     with cluster:
         yield cluster
 
@@ -35,7 +35,7 @@ def clients(cluster):
 
 def test_every_node_names_the_addresses_that_each_advertises(cluster, clients):
     first, second, third = addresses = [client.advertised for client in clients]
-    hosts = "127.0.0.1", "127.0.0.1", "localhost"
+    hosts = "localhost", "localhost", "127.0.0.1"
     assert addresses == list(zip(hosts, map(port_of, cluster.nodes), strict=True))
     assert clients[2].create("everywhere", {"queue-leader-locator": "client-local"}) == OK
     for client in clients:

@@ -1,6 +1,7 @@
 """Logging in, tuning, frames that cannot be understood, and closing."""
 
 from struct import pack
+from urllib.parse import quote
 
 import pytest
 
@@ -18,7 +19,7 @@ from tests.protocols.stream.client import (
     publish_frame,
     text,
 )
-from tests.support.operator import PASSWORD, unique
+from tests.support.operator import PASSWORD, Operator, unique
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.leveret_only
@@ -31,7 +32,7 @@ def test_a_client_opens_and_closes(dial, broker, tune_key):
     assert "PLAIN" in client.mechanisms
     assert client.authenticate() == client.tune_and_open(tune_key=tune_key) == OK
     assert client.offered == (1 << 20, 60)
-    assert client.advertised == ("127.0.0.1", port_of(broker))
+    assert client.advertised == ("localhost", port_of(broker))
     assert client.call(Key.CLOSE, pack(">H", OK) + text("bye")) == OK
     assert client.next_frame() is None
 
@@ -151,9 +152,23 @@ def test_a_connection_and_its_consumer_are_listed_and_can_be_closed(dial, operat
     assert (connection["protocol"], connection["user_provided_name"]) == ("stream", name)
     (consumer,) = listed_at(f"consumers/{operator.vhost}")
     assert (consumer["consumer_tag"], consumer["active"]) == ("stream.subid-7", True)
+    (reader,) = listed_at(f"stream/consumers/{operator.vhost}")
+    expected = {"subscription_id": 7, "consumed": 2, "credits": 999, "offset": 1, "offset_lag": 0}
+    assert expected.items() <= reader.items()
+    (writer,) = listed_at(f"stream/publishers/{operator.vhost}/s")
+    assert (writer["published"], writer["confirmed"], writer["errored"]) == (2, 2, 0)
+    path = f"stream/connections/{operator.vhost}/{quote(connection['name'])}"
+    assert (listed_at(f"{path}/publishers"), listed_at(f"{path}/consumers")) == ([writer], [reader])
+    assert listed_at(path)["name"] == listed_at(f"stream/connections/{operator.vhost}")[0]["name"]
+    assert operator.request("GET", path.replace(operator.vhost, "%2F"))[0] == 404
+    other = Operator(operator.broker, (operator.add_user(tags="management"), PASSWORD))
+    assert (other.request("GET", "stream/publishers")[1], other.request("GET", path)[0]) == (
+        [],
+        401,
+    )
     queue = listed_at(f"queues/{operator.vhost}/s")
     counts = queue["message_stats"]
     assert (queue["consumers"], counts["publish"], counts["deliver_no_ack"]) == (1, 2, 2)
-    operator.delete(f"connections/{connection['name'].replace(' ', '%20')}")
+    operator.delete(f"connections/{quote(connection['name'])}")
     assert client.next_frame() is None
     assert operator.request("GET", f"consumers/{operator.vhost}")[1] == []

@@ -12,6 +12,7 @@ from tests.protocols.stream.client import (
     OK,
     PRECONDITION,
     Key,
+    at_offset,
     entry,
     frame,
     publish_frame,
@@ -116,6 +117,16 @@ def test_small_chunks_are_merged_for_a_reader_that_is_behind(client):
         client.publish(b"%d" % number)
     client.subscribe("s", credit=1)
     assert client.chunk().messages == [b"%d" % number for number in range(200)]
+
+
+def test_a_filter_cuts_what_it_does_not_want_from_both_ends_of_a_chunk(client):
+    values = ["green", None, "red", "green", "red", None]
+    client.send(b"".join(publish_frame(0, [entry(b"m")], 0, value) for value in values))
+    client.confirms(len(values))
+    client.subscribe("s", properties={"filter.0": "red"})
+    assert (list(client.receive(3)), client.unasked()) == ([2, 3, 4], [])
+    client.subscribe("s", at_offset(5), properties={"filter.0": "red"}, id=1)
+    assert client.unasked() == []
 
 
 def test_heartbeats_are_sent_and_a_silent_client_is_dropped(node):

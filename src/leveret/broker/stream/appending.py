@@ -10,7 +10,7 @@ from leveret.message.amqp10.encoder import COUNT_IN_HEADERS, MessageEncoder
 from leveret.message.amqp10.writing import write_slice
 from leveret.message.lookup import header
 from leveret.message.message import Message
-from leveret.storage.stream.chunk import ENTRIES_MAX
+from leveret.storage.stream.chunk import ENTRIES_WANTED
 from leveret.storage.stream.log import StreamLog
 
 _FILTER_VALUE: Final = b"\x15x-stream-filter-value"
@@ -71,7 +71,7 @@ class PublishedEntries:
                 end = at + SUB_ENTRY_HEADER_BYTES + i64(read_u32_be(data, at + 7))
             else:
                 end = at + 4 + i64(read_u32_be(data, at))
-            is_full = self._entry_count == ENTRIES_MAX
+            is_full = self._entry_count == ENTRIES_WANTED
             if is_full or len(self._entries) + end - at > _BYTES_PER_APPEND:
                 self._flush()
             if records and (not self._publisher or self._is_new(data, id_at)):

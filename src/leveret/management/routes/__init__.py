@@ -27,12 +27,19 @@ from leveret.management.routes.operations import (
     replicas,
     settings,
 )
-from leveret.management.routes.topology import bindings, clients, exchanges, maps, queues
+from leveret.management.routes.topology import (
+    bindings,
+    clients,
+    exchanges,
+    maps,
+    queues,
+    stream_clients,
+)
 
 _MODULES = (
     node, checks, vhosts, users, parameters, exchanges, queues, bindings, messages, clients,
     inspection, delayed, definitions, backup, metrics, plugins, maps, tokens, members, replicas,
-    relocation, moves, features, logins, permissions, audit, settings,
+    relocation, moves, features, logins, permissions, audit, settings, stream_clients,
 )  # fmt: skip
 
 ROUTES = Routes(route for module in _MODULES for route in module.routes)

@@ -103,7 +103,8 @@ class Addresses:
         if is_tls:
             host = options.stream_advertised_tls_host or options.stream_advertised_host
             return Address(host or default.host, options.stream_advertised_tls_port or default.port)
+        host = "localhost" if default.host == "127.0.0.1" else default.host  # As clients expect.
         return Address(
-            options.stream_advertised_host or default.host,
+            options.stream_advertised_host or host,
             options.stream_advertised_port or default.port,
         )

@@ -17,6 +17,8 @@ from leveret.protocols.stream.codec.pieces import ChunkPieces
 from leveret.runtime.future import Future, do_nothing
 from leveret.storage.stream.chunk import Chunk
 
+SKIPPED: Final = -1
+
 _DELIVER_START: Final = frame(keys.DELIVER)[4:]
 _DELIVER_2_START: Final = frame(keys.DELIVER, version=2)[4:]
 _DELIVER_HEADER_BYTES_MAX: Final = 17
@@ -48,7 +50,11 @@ class DeliveryLimits:
 
 @final
 class ChunkSender:
-    """Sends what a reader finds. A chunk is cut if it is too large, or starts before the reader."""
+    """Sends what a reader finds.
+
+    A chunk is cut if it is too large, if it starts before the reader, or if it starts or ends with
+    messages that the filter does not want.
+    """
 
     def __init__(
         self,
@@ -56,7 +62,10 @@ class ChunkSender:
         reader: ChunkReader,
         limits: DeliveryLimits,
         on_ready: Callable[[], None],
+        filter_values: set[bytes],
     ) -> None:
+        """No `filter_values` is no filter. An empty value wants the messages that have none."""
+        self._filter_values = filter_values
         self.reader = reader
         self._id = subscription_id
         self._limits = limits
@@ -77,7 +86,10 @@ class ChunkSender:
         return self.reader.error() if self._file_header is None else self._file_header.error
 
     def send_next(self) -> i64:
-        """Send one frame, and return how many messages it has. After 0, `on_ready` is called."""
+        """Send one frame, and return how many messages it has, or pass a chunk as `SKIPPED`.
+
+        After 0, `on_ready` is called when there may be more.
+        """
         reader, bytes_max = self.reader, self._limits.chunk_bytes_max()
         if self._pieces is not None and self._pieces.offset < reader.start_offset():
             self._drop_pieces(reader.start_offset())  # The stream has been truncated meanwhile.
@@ -86,18 +98,28 @@ class ChunkSender:
         if self._file_chunk is not None:
             return self._send_file_chunk(self._file_chunk)
         wanted = reader.next_offset()
-        chunk = reader.next_wire(bytes_max) if reader.lag() > _UNMERGED_LAG_MAX else reader.next()
+        may_merge = reader.lag() > _UNMERGED_LAG_MAX and not self._filter_values
+        chunk = reader.next_wire(bytes_max) if may_merge else reader.next()
         if chunk is None:
             return 0
+        first, last = self._wanted_entries(chunk)
+        if first > last:
+            return SKIPPED
         if chunk.file is not None:
             return self._begin_file_chunk(chunk)
         wanted = max(wanted, reader.start_offset())
         data, at, end = chunk.data, chunk.wire_at, chunk.entries_end
-        if end - at > bytes_max or chunk.first_offset < wanted:
-            self._pieces = ChunkPieces(data, at, end, min(wanted, chunk.end_offset - 1))
-            return self._send_piece(self._pieces, bytes_max)
-        self._send(chunk.first_offset, data, at, end)
-        return chunk.end_offset - chunk.first_offset
+        is_all_wanted = last - first + 1 == chunk.entry_count
+        if is_all_wanted and end - at <= bytes_max and chunk.first_offset >= wanted:
+            self._send(chunk.first_offset, data, at, end)
+            return chunk.end_offset - chunk.first_offset
+        pieces = ChunkPieces(data, at, end, wanted)
+        if not is_all_wanted:
+            pieces.keep_entries(first, last + 1)
+        if pieces.is_empty():
+            return SKIPPED
+        self._pieces = pieces
+        return self._send_piece(pieces, bytes_max)
 
     def pause(self) -> None:
         """Note that no more can be sent for now. The rest of a chunk is kept within a limit."""
@@ -115,6 +137,19 @@ class ChunkSender:
         self._forget_pieces()
         self._forget_file_chunk()
         self.reader.close()
+
+    def _wanted_entries(self, chunk: Chunk) -> tuple[i64, i64]:
+        """Return the indexes of the first and the last entry that pass the filter."""
+        first: i64 = 0
+        last: i64 = chunk.entry_count - 1
+        wanted = self._filter_values
+        if wanted:
+            values = chunk.filter_values() or [b""] * int(chunk.entry_count)
+            while first <= last and values[first] not in wanted:
+                first += 1
+            while last > first and values[last] not in wanted:
+                last -= 1
+        return first, last
 
     def _send_piece(self, pieces: ChunkPieces, bytes_max: i64) -> i64:
         first_offset = pieces.offset

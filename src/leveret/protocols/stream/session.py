@@ -165,14 +165,21 @@ class StreamSession(DeliverySink, Subscriber):
     def _deliver(self) -> None:
         """Let the subscriptions send a chunk each in turn, for as long as the socket takes them."""
         ready, output = self._ready, self._connection.output
+        scheduler = self._connection.broker.scheduler
+        began_ms = scheduler.now_ms
         for _ in range(_CHUNKS_PER_TURN):
-            if not ready or not self.client.writable or not output.wants_deliveries():
-                break
+            if not ready:
+                return
+            if not self.client.writable or not output.wants_deliveries():
+                for waiting in ready:
+                    waiting.pause()
+                return
             subscription = ready.popitem(last=False)[0]
             if subscription.send_next():
                 ready[subscription] = None
-        for subscription in ready:
-            subscription.pause()
+            if subscription.filter_values and scheduler.has_used_time_slice(began_ms):
+                break
+        self._delivery.schedule()
 
     def send_consumer_update(self, subscription: StreamSubscription, is_active: bool) -> int:
         self._last_update = correlation_id = self._last_update % 0x7FFFFFFF + 1

@@ -13,7 +13,7 @@ from leveret.broker.stream.groups import GroupMember
 from leveret.broker.stream.start import Start
 from leveret.broker.stream.state import StreamState
 from leveret.message.table import to_bytes
-from leveret.protocols.stream.delivery import ChunkSender, DeliveryLimits
+from leveret.protocols.stream.delivery import SKIPPED, ChunkSender, DeliveryLimits
 from leveret.runtime.future import Future
 from leveret.storage.stream.chunk_filter import ChunkFilter
 
@@ -59,6 +59,7 @@ class StreamSubscription(GroupMember):
         self.listed = listed
         self.stream = stream
         self.properties = properties
+        self.filter_values = _filter_values(properties)
         self.credit = credit  # In chunks.
         self.consumed: i64 = 0
         self.is_single_active = properties.get("single-active-consumer") == "true"
@@ -82,15 +83,10 @@ class StreamSubscription(GroupMember):
         return sender.reader.lag() + sender.reader.next_offset() - sender.next_offset()
 
     def begin_at(self, offset: int) -> None:
-        values = [value for key, value in self.properties.items() if key.startswith("filter.")]
-        chunk_filter = None
-        if values:
-            chunk_filter = ChunkFilter(
-                [to_bytes(value) for value in values],
-                self.properties.get("match-unfiltered") == "true",
-            )
+        values = self.filter_values
+        chunk_filter = ChunkFilter(sorted(values), b"" in values) if values else None
         reader = ChunkReader(self.stream, offset, self._on_ready, chunk_filter, self.group)
-        self._sender = ChunkSender(self.id, reader, self._limits, self._on_ready)
+        self._sender = ChunkSender(self.id, reader, self._limits, self._on_ready, values)
         self._on_ready()
 
     def add_credit(self, credit: i64) -> None:
@@ -105,6 +101,8 @@ class StreamSubscription(GroupMember):
         if sender is None or self.credit <= 0:
             return False
         count = sender.send_next()
+        if count == SKIPPED:
+            return True
         if not count:
             self._drop_if_failed(sender.error())
             return False
@@ -180,3 +178,11 @@ class StreamSubscription(GroupMember):
         stopped, self._stopped = self._stopped, None
         if stopped is not None:
             stopped.resolve()
+
+
+def _filter_values(properties: dict[str, str]) -> set[bytes]:
+    """Return the values that a subscription wants, with an empty one for messages without any."""
+    values = {to_bytes(value) for key, value in properties.items() if key.startswith("filter.")}
+    if values and properties.get("match-unfiltered") == "true":
+        values.add(b"")
+    return values

@@ -14,6 +14,8 @@ from zlib_ng.zlib_ng import crc32
 from leveret.message.message import BodyFile
 
 ENTRIES_MAX: Final = 0xFFFF
+# A chunk takes no more once it has this many, so that a reader from the last one gets few.
+ENTRIES_WANTED: Final = 4096
 WIRE_HEADER_BYTES: Final = 48
 PREFIX_BYTES: Final = 16
 HEADER_BYTES: Final = 64

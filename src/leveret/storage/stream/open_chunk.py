@@ -7,7 +7,7 @@ from mypy_extensions import i64
 
 from leveret.message.message import BodyFile
 from leveret.storage.stream.chunk import (
-    ENTRIES_MAX,
+    ENTRIES_WANTED,
     HAS_FILE,
     HAS_UNFILTERED,
     Chunk,
@@ -33,7 +33,7 @@ class OpenChunk:
     def has_room(self, entry_count: i64, size: i64, bytes_max: i64) -> bool:
         return (
             len(self.entries) + size <= bytes_max
-            and self.header.entry_count + entry_count <= ENTRIES_MAX
+            and self.header.entry_count + entry_count <= ENTRIES_WANTED
         )
 
     def set_filter_values(self, values: list[bytes]) -> None:

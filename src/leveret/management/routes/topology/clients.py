@@ -42,7 +42,8 @@ async def _named(call: Call, name: str) -> Client:
     raise ForwardError(call.other_nodes)
 
 
-async def _clients(call: Call) -> list[Client]:
+async def clients_in_path(call: Call) -> list[Client]:
+    """Return the connections that the path selects, and that the user may see."""
     if "name" in call.path:
         return [await _named(call, call.path["name"])]
     if "user" in call.path:
@@ -61,7 +62,7 @@ async def _clients(call: Call) -> list[Client]:
 async def list_connections(call: Call) -> Listing[views.Connection]:
     """List open connections."""
     return Listing(
-        await _clients(call),
+        await clients_in_path(call),
         views.connection_view,
         order=lambda client: (client.vhost.name, views.connection_name(client)),
         cheap_fields={
@@ -91,7 +92,7 @@ async def list_sessions(call: Call) -> None:
 async def close_connections(call: Call) -> None:
     """Close a user's connections, citing `X-Reason`. Only administrators may close others'."""
     closings = []
-    async for client in call.slicer.iterate(await _clients(call)):
+    async for client in call.slicer.iterate(await clients_in_path(call)):
         _require_own_unless(call, call.user.has_tag(ADMINISTRATOR), client.user.name)
         closings.append(_close(call, client))
     if closings:
@@ -130,7 +131,7 @@ def _close(call: Call, client: Client) -> Future:
 async def list_channels(call: Call) -> Listing[views.Channel]:
     """List open channels."""
     return Listing(
-        sessions_of(await _clients(call)),
+        sessions_of(await clients_in_path(call)),
         views.channel_view,
         order=lambda session: (
             session.client.vhost.name,

@@ -23,8 +23,18 @@ class ChunkPieces:
         self._time_and_epoch = data[at + 8 : at + 24]
         self._at = at + WIRE_HEADER_BYTES
         self._end = end
+        self._index: i64 = 0  # Of the entry at `_at`.
         while self._at < end and self.offset + self._entry_messages() <= wanted:
             self._skip_entry()
+
+    def keep_entries(self, first: i64, end: i64) -> None:
+        """Leave out the chunk's entries before the index `first`, and those from `end` on."""
+        while self._index < first:
+            self._skip_entry()
+        at, offset, index = self._at, self.offset, self._index
+        while self._index < end:
+            self._skip_entry()
+        self._end, self._at, self.offset, self._index = self._at, at, offset, index
 
     def is_empty(self) -> bool:
         return self._at >= self._end
@@ -54,3 +64,4 @@ class ChunkPieces:
     def _skip_entry(self) -> None:
         self.offset += self._entry_messages()
         self._at += self._entry_bytes()
+        self._index += 1
