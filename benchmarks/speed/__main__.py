@@ -37,6 +37,7 @@ def parse(arguments):
     add("--seconds", type=float, default=1.5, help="measured in each round (default: 1.5)")
     add("--rabbitmq", metavar="URL", help="a running one, for what needs only AMQP; or 'none'")
     add("--rabbitmq-pid", type=int, metavar="PID", help="of that one, for its use of CPU")
+    add("--rabbitmq-stream-port", type=int, metavar="PORT", help="of that one, for streams")
     add("--first-port", type=int, default=24600, metavar="PORT", help="for a throwaway RabbitMQ")
     add("--update", action="store_true", help="put the named workloads into the page too")
     add("--docs", type=Path, default=DOCS, metavar="FOLDER", help="where the page is")
@@ -61,7 +62,9 @@ def start(stack, group, workloads, options):
         throwaway = servers.rabbitmq(folder(), group, options.first_port)
         started["rabbitmq"] = stack.enter_context(throwaway)
     elif group.nodes == 1:
-        started["rabbitmq"] = servers.Server(options.rabbitmq, options.rabbitmq_pid)
+        started["rabbitmq"] = servers.Server(
+            options.rabbitmq, options.rabbitmq_pid, ports={"stream": options.rabbitmq_stream_port}
+        )
     return started
 
 

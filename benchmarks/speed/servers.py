@@ -23,7 +23,7 @@ from tests.support.process import BrokerProcess
 _START_SECONDS_MAX = 120
 # Debian's command on the PATH is a wrapper that runs the system's own node, as its own user.
 _SEARCHED_FIRST = "/usr/lib/rabbitmq/bin"
-_PLUGINS = {"stomp": "rabbitmq_stomp", "mqtt": "rabbitmq_mqtt"}
+_PLUGINS = {"stomp": "rabbitmq_stomp", "mqtt": "rabbitmq_mqtt", "stream": "rabbitmq_stream"}
 
 
 @dataclass
@@ -35,6 +35,13 @@ class Server:
     other_url: str | None = None  # Of a second node.
     ports: dict = field(default_factory=dict)  # By protocol.
     start_seconds: float | None = None
+
+    def stream_url(self):
+        """None if it has no stream port."""
+        parts = urlsplit(self.url)
+        place = parts.netloc.removesuffix(f":{parts.port}")
+        port = self.ports.get("stream")
+        return port and f"rabbitmq-stream://{place}:{port}{parts.path}"
 
     def name(self):
         """Its product and version, as it gives them."""

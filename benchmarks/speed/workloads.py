@@ -12,6 +12,7 @@ from benchmarks.speed import flows, mqtt_flows, stomp_flows
 WARMUP_SECONDS = 0.5
 SIZES = (10, 1000, 100_000)
 
+_STREAM_PROTOCOL = "--protocol stream"
 _FIGURES = ("rate", "broker_cpu_us", "tool_cpu_share")
 
 
@@ -34,6 +35,7 @@ class Perf:
     def measure(self, server, seconds):
         """None if that server cannot take it."""
         url = server.tls_url if self.tls else server.url
+        url = server.stream_url() if _STREAM_PROTOCOL in self.options else url
         if url is None:
             return None
         words = [url, "--json", "--quiet", "--timeout", 60]
@@ -195,6 +197,27 @@ PROTOCOLS = Group("protocols", 1, protocols=("stomp", "mqtt"), workloads=[
     Flow("mqtt-one-by-one", "The same, waiting for each PUBACK",
          _qos_1(clean=False, batch=1, window=1)),
 ])
+
+def _streamed(name, what, options, **more):
+    return Perf(name, what, f"{_STREAM_PROTOCOL} {options}", **more)
+
+_AS_STREAM = "--queue-argument x-queue-type=stream"
+
+STREAMS = Group("streams", 3, protocols=("stream",), workloads=[
+    _streamed("stream-small", "The stream protocol; 16 bytes, 100 to a frame, confirmed and read",
+              "--size 16 --in-flight 100000"),
+    _streamed("stream-1k", "The same with 1 KiB", "--size 1024"),
+    _streamed("stream-one-by-one", "16 bytes, waiting for each confirm", "--size 16 --confirm 1"),
+    Perf("stream-amqp", "AMQP 0-9-1; 16 bytes, 1,000 unconfirmed, every 100th acked",
+         f"--size 16 --confirm 1000 --ack 100 {_AS_STREAM}"),
+    _streamed("stream-replay", "Reading 5 million messages of 100 bytes from the first",
+              "--size 100 --count 5000000 --replay", rounds_max=1),
+    _streamed("stream-readers", "1,000 consumers of one stream, counting deliveries",
+              "--size 16 --consumers 1000", rounds_max=1),
+    _streamed("stream-latency", "A steady 10,000 a second", "--size 100 --rate 10000"),
+    _streamed("stream-behind", "The same, while another consumer replays 2 million messages",
+              "--size 100 --rate 10000 --behind 2000000", rounds_max=1),
+])
 # fmt: on
 
-GROUPS = [STANDARD, GENERAL, SCALE, FEATURES, CLUSTER, PROTOCOLS]
+GROUPS = [STANDARD, GENERAL, SCALE, FEATURES, CLUSTER, PROTOCOLS, STREAMS]
