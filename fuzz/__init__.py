@@ -4,4 +4,14 @@ A target is a module with `seeds()`, `check(data)` and perhaps `mutate(data, ran
 None imports atheris, so the tests can run their seeds.
 """
 
-TARGETS = ("frames", "amqp10", "stomp", "mqtt", "stream", "tables", "filters", "journal")
+TARGETS = (
+    "frames",
+    "amqp10",
+    "amqp10_messages",
+    "stomp",
+    "mqtt",
+    "stream",
+    "tables",
+    "filters",
+    "journal",
+)

@@ -15,7 +15,7 @@ from leveret.message.amqp10.data_sections import SectionCutter
 from leveret.message.amqp10.decoder import MessageDecoder
 from leveret.message.amqp10.encoder import COUNT_IN_HEADERS, MessageEncoder
 from leveret.message.amqp10.reading import DecodeError
-from leveret.message.amqp10.sections import SECTIONS_BYTES_MAX, SUBJECT, TO, Sections
+from leveret.message.amqp10.sections import SECTIONS_BYTES_MAX, SUBJECT, TO
 from leveret.message.amqp10.splitter import PayloadSplitter
 from leveret.message.amqp10.types import Described, Int, Symbol, Timestamp, UByte, UInt, ULong
 from leveret.message.amqp10.values import composite, encode
@@ -26,6 +26,7 @@ from leveret.message.properties import HEADERS, join_properties, split_propertie
 from leveret.message.table import Timestamp as Seconds
 from leveret.message.table import encode_value, long_string, split_array, split_table
 from tests.support.amqp10_values import symbols, texts, timestamps, ulongs, values
+from tests.support.bare_messages import bare_of
 
 ADDRESS = make_address("orders", "eu.paid")
 ROUTE = {"x-exchange": "orders", "x-routing-key": "eu.paid"}
@@ -61,12 +62,6 @@ def seen_by_proton(message):
     received = proton.Message()
     received.decode(MessageEncoder().encode(message))
     return received
-
-
-def bare_of(encoded):
-    sections = Sections()
-    sections.load(encoded, 0, len(encoded))
-    return encoded[sections.bare_at :]
 
 
 def through_a_stream(message):

@@ -14,7 +14,6 @@ from leveret.storage.stream.chunk import ENTRIES_WANTED
 from leveret.storage.stream.log import StreamLog
 
 _FILTER_VALUE: Final = b"\x15x-stream-filter-value"
-_DATA_SECTION: Final = b"\x00\x53\x75\xb0"  # Before a 32-bit size.
 _BYTES_PER_APPEND: Final = 512 << 10
 
 
@@ -37,8 +36,6 @@ class MessageAppender:
             self._log.append(self._encoder.encode(message), self._filter_value)
         else:
             head = self._encoder.head(message, False, COUNT_IN_HEADERS)
-            if len(self._encoder.prefixes):  # The file has several data sections, joined.
-                head += _DATA_SECTION + int(message.size()).to_bytes(4, "big")
             self._log.append_file(head, message.file, self._encoder.tail, self._filter_value)
 
 

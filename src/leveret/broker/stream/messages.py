@@ -16,8 +16,6 @@ from leveret.storage.stream.chunk import Chunk
 OFFSET_HEADER: Final = b"\x0fx-stream-offset"
 
 _PROBLEM_HEADER: Final = b"\x13x-stream-unreadable"
-# What goes before the size of a payload: a data section, or a value that is binary or a string.
-_SIZED_SECTIONS: Final = (b"\x00\x53\x75\xb0", b"\x00\x53\x77\xb0", b"\x00\x53\x77\xb1")
 _ANY_OFFSET: Final = encode_value(0)
 
 
@@ -58,14 +56,8 @@ class MessageMaker:
         return with_header(plain, _PROBLEM_HEADER, encode_value(problem)) if problem else plain
 
     def _decode_around_file(self, chunk: Chunk, file: BodyFile) -> Message:
-        head = chunk.head()
-        is_sized = head[-8:-4] in _SIZED_SECTIONS and int.from_bytes(head[-4:], "big") == file.size
-        if is_sized:
-            head = head[:-4] + bytes(4)
         try:
-            message = self._decoder.decode_parts(
-                self._address, head, b"", chunk.tail(), is_encoded=not is_sized
-            )
+            message = self._decoder.decode_stored_head(self._address, chunk.head(), chunk.tail())
         except MalformedError:
             message = Message(self._address, NO_PROPERTIES, b"")
         message.file = file

@@ -38,6 +38,7 @@ _RESERVED: Final = (
     names.ROUTING_KEY,
     names.BASIC_TYPE,
     names.BASIC_PROPERTIES,
+    names.DATA_SECTIONS,
     names.CC_ANNOTATION,
     names.DEATHS_ANNOTATION,
     names.RECEIVED_TIME,
@@ -82,9 +83,9 @@ class AnnotationWriter:
             self._add_key(names.BASIC_TYPE)
             write_text(self._items, properties.data, at + 1, at + 1 + properties.data[at])
 
-    def add_basic_properties(self) -> None:
-        self._add_key(names.BASIC_PROPERTIES)
-        write_binary(self._items, self._properties.data)
+    def add_binary(self, name: bytes, value: bytes) -> None:
+        self._add_key(name)
+        write_binary(self._items, value)
 
     def add_headers(self) -> None:
         """Add the headers of a message that was not published in 1.0."""

@@ -9,7 +9,7 @@ from typing import Final, final
 from librt.strings import BytesWriter, write_u32_be
 from mypy_extensions import i64, u8, u32
 
-from leveret.message.amqp10 import kept
+from leveret.message.amqp10 import codes, kept, names
 from leveret.message.amqp10.data_sections import join_contents
 from leveret.message.amqp10.field_values import write_short_string
 from leveret.message.amqp10.reading import (
@@ -19,9 +19,12 @@ from leveret.message.amqp10.reading import (
     content,
     is_binary,
     is_string,
+    read_descriptor,
     read_size,
+    size_width,
+    skip,
 )
-from leveret.message.amqp10.sections import SECTIONS_BYTES_MAX, Sections
+from leveret.message.amqp10.sections import SECTIONS_BYTES_MAX, Sections, section_value
 from leveret.message.amqp10.to_properties import PropertyConverter
 from leveret.message.amqp10.writing import patch_u32, write_byte, write_slice
 from leveret.message.message import NO_ADDRESS, Message
@@ -53,9 +56,12 @@ class MessageDecoder:
     A message that repeats the last one's sections shares its conversion.
     """
 
-    def __init__(self, *, is_stored: bool = False) -> None:
-        """With `is_stored`, messages come from a stream and bring their own exchange and key."""
-        self._is_stored = is_stored
+    def __init__(self, *, is_stored: bool = False, reads_address: bool = False) -> None:
+        """With `is_stored`, messages come from a stream.
+
+        Those, and any with `reads_address`, get the exchange and key that their annotations name.
+        """
+        self._is_stored, self._reads_address = is_stored, is_stored or reads_address
         self._converter = PropertyConverter(is_stored)
         self._out = BytesWriter()
         self._sections = Sections()
@@ -114,6 +120,20 @@ class MessageDecoder:
         self._sections.load(head, 0, len(head))
         return self._convert(address, 0, is_encoded, prefixes, footer)
 
+    def decode_stored_head(self, address: bytes, head: bytes, tail: bytes) -> Message:
+        """Return a message without its body, for what `MessageEncoder` has put around a file."""
+        at: i64 = 0
+        while at < len(head) and read_descriptor(head, at) < codes.DATA:
+            at = skip(head, at, len(head))
+        sections = self._sections
+        sections.load(head, 0, at)
+        prefixes = sections.text(sections.annotation(names.DATA_SECTIONS[1:]))
+        if prefixes is not None or at == len(head):
+            return self._convert(address, 0, prefixes is None, prefixes or b"", tail)
+        width = size_width(head[section_value(head, at, len(head))])
+        head = head[: len(head) - width] + bytes(width)
+        return self.decode_parts(address, head, b"", tail, is_encoded=False)
+
     def _convert(
         self, address: bytes, at: i64, is_encoded: bool, prefixes: bytes, footer: bytes
     ) -> Message:
@@ -126,7 +146,9 @@ class MessageDecoder:
             check(footer, 0, len(footer), 0)
         message = Message(address, converter.convert(sections, is_encoded), b"")
         self._has_address = False
-        if not (self._is_stored and self._restore_origin(message, data)):
+        if self._reads_address:
+            self._restore_address(message, data)
+        if not (self._is_stored and self._restore_properties(message, data)):
             message.hidden_fields = self._kept_sections(message.properties, prefixes, footer)
             message.scan()
         if head_end - at <= _CACHED_BYTES_MAX and len(prefixes) + len(footer) == 0:
@@ -149,8 +171,7 @@ class MessageDecoder:
         self._size_width, self._body_at = 0, len(self._head)
         self._converter, self._out = PropertyConverter(self._is_stored), BytesWriter()
 
-    def _restore_origin(self, message: Message, data: bytes) -> bool:
-        """Give a stored message its address. Return whether it has its own 0-9-1 properties too."""
+    def _restore_address(self, message: Message, data: bytes) -> None:
         headers, out = self._converter.headers, self._out
         out.truncate(0)
         if headers.exchange_at != ABSENT or headers.routing_key_at != ABSENT:
@@ -159,7 +180,10 @@ class MessageDecoder:
             if not write_short_string(out, data, headers.routing_key_at):
                 write_byte(out, 0)
             message.address, self._has_address = out.getvalue(), True
-        at = headers.basic_properties_at
+
+    def _restore_properties(self, message: Message, data: bytes) -> bool:
+        """Give a stored message the 0-9-1 properties that it carries. Return whether it has any."""
+        at = self._converter.headers.basic_properties_at
         if at == ABSENT or not is_binary(data[at]):
             return False
         original = Message(message.address, content(data, at), b"")

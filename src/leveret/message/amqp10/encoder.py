@@ -127,6 +127,13 @@ class MessageEncoder:
             annotations.add_kept(hidden, self._kept)
             self._size_width = self._kept.flags & kept.SIZE_WIDTH
             self.tail, self.prefixes = self._kept.footer, self._kept.prefixes
+            if len(self.prefixes):
+                self._properties = b""  # The head depends on where the body is.
+                if (
+                    self._is_stored and message.file is not None
+                ):  # A stream shares the file as it is.
+                    annotations.add_binary(names.DATA_SECTIONS, self.prefixes)
+                    self.prefixes, self._size_width = b"", _BY_SIZE
         else:
             self._convert(message)
         out.truncate(0)
@@ -136,6 +143,8 @@ class MessageEncoder:
         annotations.write_section(out, message.address)
         if is_kept:
             write_slice(out, hidden, self._kept.bare_at, len(hidden))
+            if self._size_width == _BY_SIZE:
+                out.write(_DATA)
         else:
             out.write(self._bare.getvalue())
         self._head = out.getvalue()
@@ -157,7 +166,7 @@ class MessageEncoder:
             annotations.add_type()
             self._begin_body(message)
         if self._is_stored and not basic.is_exact:
-            annotations.add_basic_properties()
+            annotations.add_binary(names.BASIC_PROPERTIES, basic.data)
 
     def _begin_body(self, message: Message) -> None:
         body = message.body

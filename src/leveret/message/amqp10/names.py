@@ -11,6 +11,7 @@ EXCHANGE: Final = b"\x0ax-exchange"
 ROUTING_KEY: Final = b"\x0dx-routing-key"
 BASIC_TYPE: Final = b"\x0cx-basic-type"
 BASIC_PROPERTIES: Final = b"\x12x-basic-properties"  # In a stream: what 1.0 cannot say exactly.
+DATA_SECTIONS: Final = b"\x0fx-data-sections"  # In a stream: the prefixes of a joined body.
 CC_ANNOTATION: Final = b"\x04x-cc"
 DEATHS_ANNOTATION: Final = b"\x0cx-opt-deaths"
 RECEIVED_TIME: Final = b"\x1cx-opt-rabbitmq-received-time"

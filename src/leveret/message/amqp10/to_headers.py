@@ -47,6 +47,7 @@ class HeaderTable:
         self.routing_key_at: i64 = ABSENT
         self.type_at: i64 = ABSENT
         self.basic_properties_at: i64 = ABSENT
+        self.data_sections_at: i64 = ABSENT
 
     def reset(self) -> None:
         if self.has_annotations:
@@ -54,7 +55,8 @@ class HeaderTable:
             self.has_annotations = False
         self.kept.truncate(0)
         self.kept_count = 0
-        self.exchange_at = self.routing_key_at = self.type_at = self.basic_properties_at = ABSENT
+        self.exchange_at = self.routing_key_at = self.type_at = ABSENT
+        self.basic_properties_at = self.data_sections_at = ABSENT
 
     def add_application_properties(self, data: bytes, map_at: i64) -> None:
         out, at, end = self._out, first_item(data, map_at), content_end(data, map_at)
@@ -108,6 +110,9 @@ class HeaderTable:
             return False
         if is_at(data, name_at, names.BASIC_PROPERTIES):
             self.basic_properties_at = at
+            return False
+        if is_at(data, name_at, names.DATA_SECTIONS):
+            self.data_sections_at = at
             return False
         if is_at(data, name_at, names.BASIC_TYPE):
             self.type_at = at
