@@ -175,6 +175,19 @@ CLUSTER = Group("cluster", 1, nodes=3, workloads=[
     Perf("three-copies", "A quorum queue with three replicas", f"{_RELIABLE} --quorum"),
 ])
 
+def _amqp10(name, what, options):
+    return Perf(f"amqp10-{name}", what, f"--protocol amqp10 {options}")
+
+AMQP10 = Group("amqp10", 3, [
+    _amqp10("small", "16 bytes, sent and delivered settled", "--size 16"),
+    _amqp10("accepted", "16 bytes; 1,000 unsettled, each accepted",
+            "--size 16 --confirm 1000 --ack each"),
+    _amqp10("durable", "1 KiB, durable; 1,000 unsettled, each accepted",
+            "--size 1024 --persistent --confirm 1000 --ack each"),
+    _amqp10("properties", "The same, each with an id and properties of its own", _RELIABLE),
+    _amqp10("quorum", "The same through a quorum queue, on one node", f"{_RELIABLE} --quorum"),
+])
+
 _stomp, _mqtt = partial(partial, stomp_flows.flow), partial(partial, mqtt_flows.flow)
 _receipts = partial(_stomp, headers=stomp_flows.PERSISTENT, batch=100, window=1000)
 _qos_1 = partial(_mqtt, qos=1, batch=100, window=1000)
@@ -220,4 +233,4 @@ STREAMS = Group("streams", 3, protocols=("stream",), workloads=[
 ])
 # fmt: on
 
-GROUPS = [STANDARD, GENERAL, SCALE, FEATURES, CLUSTER, PROTOCOLS, STREAMS]
+GROUPS = [STANDARD, GENERAL, SCALE, FEATURES, CLUSTER, AMQP10, PROTOCOLS, STREAMS]

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from leveret.broker.section_relay import SectionRelay
 from leveret.message.table import decode_value, split_table
 
 
@@ -51,6 +52,7 @@ class Endpoint:
     received_bytes: int = 0
     sent_bytes: int = 0
     abort: Callable[[], None] | None = None  # Closes the socket at once, without its protocol.
+    relay: SectionRelay | None = None  # Only for a shovel within this process.
 
     protocol: str = ""
     mechanism: str = ""

@@ -15,8 +15,15 @@ _TIME_HEADER: Final = "timestamp_in_ms"
 _NODE_HEADER: Final = "x-routed-by"
 
 
+class Interceptor:
+    """Changes each message that a session publishes, before it is routed."""
+
+    def stamp(self, message: Message) -> None:
+        raise NotImplementedError
+
+
 @final
-class Stamper:
+class Stamper(Interceptor):
     """Sets the properties that the settings `timestamp_header` and `routing_node_header` name."""
 
     def __init__(

@@ -10,9 +10,11 @@ from leveret.client.connection import (
     CLOSE_TIMEOUT_S,
     TICKS_PER_HEARTBEAT,
     Connection,
+    P,
     ignore_events,
 )
 from leveret.client.errors import ClientError
+from leveret.client.protocol import ClientProtocol
 from leveret.client.uri import Uri
 from leveret.protocols.amqp091 import methods
 from leveret.protocols.amqp091.methods import Method
@@ -20,15 +22,15 @@ from leveret.protocols.amqp091.methods import Method
 _REPLY_TIMEOUT_S = 60.0
 
 
-class AsyncConnection(Connection, asyncio.Protocol):
+class AsyncConnection(Connection[P], asyncio.Protocol):
     """A connection that awaits one reply at a time.
 
     The listener is also called, with no events, when the transport becomes writable again.
     """
 
-    def __init__(self, uri: Uri, *, name: str, role: str) -> None:
+    def __init__(self, uri: Uri, *, name: str, role: str, protocol: P | None = None) -> None:
         """`role`, such as "source", begins the text of every error, and the URI follows it."""
-        super().__init__(uri, name)
+        super().__init__(uri, name, protocol)
         self._role = role
         self._loop = asyncio.get_running_loop()
         # This future completes when `failure` is set.
@@ -55,19 +57,25 @@ class AsyncConnection(Connection, asyncio.Protocol):
         await self._wait_for_reply(self.uri.connect_timeout_s)
         self._schedule_heartbeat_tick()
 
-    async def call(self, method: Method, *values: object) -> bytes:
+    async def call(
+        self: "AsyncConnection[ClientProtocol]", method: Method, *values: object
+    ) -> bytes:
         """Send a request, and return the payload of its reply."""
         self._begin_call()
         self.send_request(method, *values)
         return await self._wait_for_reply(_REPLY_TIMEOUT_S)
 
-    async def reopen_channel(self) -> None:
-        """Open the channel again after the broker has refused a call."""
+    async def wait_for(self, reply_id: int) -> None:
+        """Send a request that has been written to `protocol`, and wait for its reply."""
         self._begin_call()
-        self.protocol.open_channel()
-        self.expected_replies.append(methods.CHANNEL_OPEN_OK.id)
+        self.expected_replies.append(reply_id)
         self.flush()
         await self._wait_for_reply(_REPLY_TIMEOUT_S)
+
+    async def reopen_channel(self: "AsyncConnection[ClientProtocol]") -> None:
+        """Open the channel again after the broker has refused a call."""
+        self.protocol.open_channel()
+        await self.wait_for(methods.CHANNEL_OPEN_OK.id)
 
     async def close(self) -> None:
         """Close with the closing handshake if that is possible, and otherwise abort."""

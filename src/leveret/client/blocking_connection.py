@@ -3,18 +3,20 @@
 import math
 import time
 
-from leveret.client.connection import TICKS_PER_HEARTBEAT, Connection
+from leveret.client.connection import TICKS_PER_HEARTBEAT, Connection, P
 from leveret.client.errors import ClientError, ReplyTimeoutError, describe_os_error
 from leveret.client.sockets import Address, Poller, SocketTransport
 
 
-class BlockingConnection(Connection):
+class BlockingConnection(Connection[P]):
     """A connection whose failure is raised by the `Poller.poll` that finds it."""
 
     socket: SocketTransport  # Set by `connect`.
 
-    def __init__(self, poller: Poller, address: Address, name: str = "") -> None:
-        super().__init__(address.uri, name)
+    def __init__(
+        self, poller: Poller, address: Address, name: str = "", protocol: P | None = None
+    ) -> None:
+        super().__init__(address.uri, name, protocol)
         self.address = address
         self._poller = poller
         self._replies: list[bytes] = []
@@ -53,7 +55,7 @@ class BlockingConnection(Connection):
     def on_tick(self, now_ns: int) -> None:
         heartbeat_s = self.protocol.heartbeat_s
         if heartbeat_s and self.protocol.is_open and now_ns >= self._next_heartbeat_ns:
-            self._next_heartbeat_ns = now_ns + heartbeat_s * 10**9 // TICKS_PER_HEARTBEAT
+            self._next_heartbeat_ns = now_ns + int(heartbeat_s * 10**9) // TICKS_PER_HEARTBEAT
             self._on_heartbeat_tick()
 
     def _on_reply(self, payload: bytes) -> None:

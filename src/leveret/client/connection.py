@@ -7,19 +7,22 @@ the errors for its readers.
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
-from typing import Protocol
+from typing import Generic, Protocol, cast
 
+from typing_extensions import TypeVar
+
+from leveret.client.base_protocol import BaseProtocol
 from leveret.client.errors import ClientError
 from leveret.client.events import Event, Opened, Reply
 from leveret.client.protocol import ClientProtocol
-from leveret.client.uri import DEFAULT_CREDENTIAL, Uri
+from leveret.client.uri import Uri
 from leveret.protocols.amqp091 import methods
 from leveret.protocols.amqp091.methods import Method
 
 CLOSE_TIMEOUT_S = 5.0
 TICKS_PER_HEARTBEAT = 2
 
-_SILENT_TICKS_MAX = 5  # The next tick completes three heartbeat intervals.
+P = TypeVar("P", bound=BaseProtocol, default=ClientProtocol)
 
 
 class Transport(Protocol):
@@ -34,20 +37,23 @@ def ignore_events(events: list[Event]) -> None:
     """Serve as the listener of a connection that has none."""
 
 
-class Connection(ABC):
+def _amqp091_protocol(uri: Uri, name: str) -> ClientProtocol:
+    return ClientProtocol(
+        *uri.credentials(),
+        uri.vhost,
+        uri.heartbeat_s,
+        mechanism=uri.mechanism,
+        connection_name=name,
+    )
+
+
+class Connection(ABC, Generic[P]):
     """A connection to a broker. What is written to `protocol` is sent by the next `flush`."""
 
-    def __init__(self, uri: Uri, name: str) -> None:
-        """`name` labels the connection in the broker's list of connections."""
+    def __init__(self, uri: Uri, name: str, protocol: P | None = None) -> None:
+        """Speak 0-9-1, unless given a protocol. `name` labels the connection at the broker."""
         self.uri = uri
-        self.protocol = ClientProtocol(
-            user=DEFAULT_CREDENTIAL if uri.user is None else uri.user,
-            password=DEFAULT_CREDENTIAL if uri.password is None else uri.password,
-            vhost=uri.vhost,
-            heartbeat_s=uri.heartbeat_s,
-            mechanism=uri.mechanism,
-            connection_name=name,
-        )
+        self.protocol = protocol or cast(P, _amqp091_protocol(uri, name))
         self.listener: Callable[[list[Event]], None] = ignore_events
         self.is_writable = True  # False while the transport's buffer is full.
         self.failure: ClientError | None = None
@@ -60,7 +66,9 @@ class Connection(ABC):
     def is_connected(self) -> bool:
         return self._transport is not None
 
-    def send_request(self, method: Method, *values: object, channel: int = 1) -> None:
+    def send_request(
+        self: "Connection[ClientProtocol]", method: Method, *values: object, channel: int = 1
+    ) -> None:
         """Send a method, and expect its `-ok`, which always has the next id."""
         self.protocol.request(method, *values, channel=channel)
         self.expected_replies.append(method.id + 1)
@@ -69,7 +77,7 @@ class Connection(ABC):
     def send_close(self) -> None:
         """Start the closing handshake. The reply shows that the broker has read all before it."""
         self.protocol.close()
-        self.expected_replies = deque([methods.CONNECTION_CLOSE_OK.id])
+        self.expected_replies = deque([self.protocol.close_reply_id])
         self.flush()
 
     def send_heartbeat(self) -> None:
@@ -139,7 +147,7 @@ class Connection(ABC):
         the broker.
         """
         self._silent_ticks += 1
-        if self._silent_ticks > _SILENT_TICKS_MAX:
+        if self._silent_ticks >= TICKS_PER_HEARTBEAT * self.protocol.silent_heartbeats_max:
             self._fail_and_abort(self.error("its heartbeats have stopped"))
         else:
             self.send_heartbeat()
@@ -155,7 +163,7 @@ class Connection(ABC):
             if isinstance(reply, Reply) and expected and reply.method_id == expected[0]:
                 expected.popleft()
                 self._on_reply(reply.payload)
-                if reply.method_id == methods.CONNECTION_CLOSE_OK.id:
+                if reply.method_id == self.protocol.close_reply_id:
                     self.abort()
 
     @abstractmethod

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from leveret.client.spool import Spool
 from leveret.message.table import to_text
 
 
@@ -28,6 +29,8 @@ class Delivery:
     properties: bytes = b""
     body: bytes = b""
     size: int = 0  # If this exceeds the length of `body`, the body follows as `BodyPart` events.
+    sections: bytes = b""  # The rest of an AMQP 1.0 message, as in `Message.hidden_fields`.
+    spool: Spool | None = None  # Holds a large body from AMQP 1.0, of which no parts follow.
 
     def exchange_and_key(self) -> tuple[str, str]:
         key_at = 1 + self.address[0]
@@ -51,11 +54,12 @@ class Returned:
 
 @dataclass(slots=True)
 class Confirm:
-    """A publisher confirm: `basic.ack` or `basic.nack`."""
+    """A publisher confirm: `basic.ack` or `basic.nack`, or an outcome of AMQP 1.0."""
 
     tag: int
     is_multiple: bool
     is_ack: bool
+    reason: str = ""  # Only AMQP 1.0 says why it refuses.
 
 
 @dataclass(slots=True)
@@ -82,7 +86,9 @@ class Flow:
 
 @dataclass(slots=True)
 class Cancelled:
-    """The broker has cancelled a consumer."""
+    """A consumer has ended, though its connection is open."""
+
+    reason: str = "the broker cancelled the consumer"
 
 
 Event = (

@@ -7,6 +7,8 @@ import struct
 
 from leveret import __version__
 from leveret.broker.errors import RefusalError, ReplyCode
+from leveret.broker.section_relay import SectionRelay
+from leveret.client.base_protocol import BaseProtocol
 from leveret.client.errors import ClientError
 from leveret.client.events import (
     Blocked,
@@ -53,8 +55,10 @@ def _frame(kind: int, payload: bytes) -> bytes:
     return _PREFIX.pack(kind, _CHANNEL, len(payload)) + payload + _END
 
 
-class ClientProtocol:
-    """The state of one connection and its channel. The caller sends what is in `output`."""
+class ClientProtocol(BaseProtocol):
+    """The state of one connection and its channel."""
+
+    close_reply_id = methods.CONNECTION_CLOSE_OK.id
 
     def __init__(
         self,
@@ -66,10 +70,8 @@ class ClientProtocol:
         mechanism: str = "PLAIN",
         connection_name: str = "",
     ) -> None:
-        self.output = bytearray(PROTOCOL_HEADER)
-        self.heartbeat_s = heartbeat_s  # None is replaced by the broker's proposal.
-        self.is_open = False
-        self.whole_body_bytes_max = 1 << 64  # A larger body is reported in parts.
+        super().__init__(PROTOCOL_HEADER, heartbeat_s)
+        self.relay: SectionRelay | None = None  # Only for a broker in this process.
         self.channels_max = 1  # A caller that asks for more must open and read them itself.
         self.frame_bytes_max = _FRAME_BYTES_MAX
         self.server_properties = b""
@@ -84,10 +86,6 @@ class ClientProtocol:
         self._body_bytes_left = 0
         self._is_streaming = False
         self._last_publish = b"", False, b""  # The address, mandatory flag and method frame.
-
-    def take_output(self) -> bytearray:
-        output, self.output = self.output, bytearray()
-        return output
 
     def request(self, method: Method, *values: object, channel: int = _CHANNEL) -> None:
         """Write a method frame, unless the broker has closed the channel."""
@@ -119,6 +117,11 @@ class ClientProtocol:
         header = _HEADER_START.pack(HEADER, _CHANNEL, taken, BASIC_CLASS, 0, size)
         self.output += method + header + properties + _END
 
+    def begin_forward(self, message: Delivery, wants_confirm: bool) -> None:
+        self.begin_publish(message.address, wants_confirm, message.properties, message.size)
+        if self.relay is not None:
+            self.relay.published.append(message.sections)
+
     def send_body(self, data: bytes) -> None:
         room = self.frame_bytes_max - OVERHEAD_BYTES
         for at in range(0, len(data), room):
@@ -129,6 +132,9 @@ class ClientProtocol:
 
     def ack_through(self, tag: int) -> None:
         self.request(_ACK, tag, True)
+
+    def cancel(self, consumer_tag: str) -> None:
+        self.request(methods.BASIC_CANCEL, consumer_tag, False)
 
     def open_channel(self) -> None:
         """Open the channel, at first or after the broker has closed it. `Opened` follows."""
@@ -143,10 +149,6 @@ class ClientProtocol:
         self.output += methods.CONNECTION_CLOSE.frame(0, 200, "Goodbye", 0, 0)
 
     def feed(self, data: bytes, events: list[Event]) -> None:
-        """Parse bytes from the broker, and raise `ClientError` if it refuses or misbehaves.
-
-        Events are appended to `events`, so that those before an error are not lost.
-        """
         data, at = self._input + data, 0
         try:
             while len(data) - at >= OVERHEAD_BYTES:
@@ -210,6 +212,8 @@ class ClientProtocol:
                 at = 5 + payload[4]
                 tag = int.from_bytes(payload[at : at + 8], "big")
                 self._incoming = Delivery(tag, payload[at + 8] != 0, payload[at + 9 :])
+                if self.relay is not None:
+                    self._incoming.sections = self.relay.delivered.popleft()
             case methods.ACK_ID | methods.NACK_ID:
                 tag, is_multiple = _ACK.decode(payload)
                 return Confirm(tag, is_multiple, method_id == methods.ACK_ID)
@@ -272,6 +276,6 @@ class ClientProtocol:
         if self.heartbeat_s is None:
             self.heartbeat_s = heartbeat_s
         self.output += methods.CONNECTION_TUNE_OK.frame(
-            0, self.channels_max, self.frame_bytes_max, self.heartbeat_s
+            0, self.channels_max, self.frame_bytes_max, int(self.heartbeat_s)
         )
         self.output += methods.CONNECTION_OPEN.frame(0, self._vhost, "", False)

@@ -15,6 +15,7 @@ HEARTBEAT_S_MAX = 65535
 VHOST_BYTES_MAX = 255
 
 _FILE_PARAMETERS = ("cacertfile", "certfile", "keyfile")
+_SASL_MECHANISMS = {"plain": "PLAIN", "external": "EXTERNAL", "anon": "ANONYMOUS", "none": "NONE"}
 _HEARTBEAT_S = 10
 _CONNECT_TIMEOUT_MS = 30_000
 
@@ -42,11 +43,16 @@ class Uri:
     query: dict[str, str] = field(repr=False)
     heartbeat_s: int | None = None  # None accepts the broker's proposal.
     connect_timeout_s: float = _CONNECT_TIMEOUT_MS / 1000
-    mechanism: str = "PLAIN"  # Or EXTERNAL, which logs in with a certificate.
+    mechanism: str = "PLAIN"  # Or EXTERNAL, for a certificate. AMQP 1.0 has ANONYMOUS and NONE too.
 
     @property
     def is_secure(self) -> bool:
         return self.scheme in ("amqps", "https", "rabbitmq-stream+tls") and bool(self.host)
+
+    def credentials(self) -> tuple[str, str]:
+        """Return the user and the password, or the default for either."""
+        user = DEFAULT_CREDENTIAL if self.user is None else self.user
+        return user, DEFAULT_CREDENTIAL if self.password is None else self.password
 
     def names_files(self) -> bool:
         return any(name in self.query for name in _FILE_PARAMETERS)
@@ -146,6 +152,20 @@ def parse_uri(text: str, key: str) -> Uri:
         connect_timeout_s=timeout_ms / 1000,
         mechanism="EXTERNAL" if mechanism == "external" else "PLAIN",
     )
+
+
+def for_amqp10(uri: Uri, key: str) -> Uri:
+    """Apply the query parameters that only RabbitMQ's AMQP 1.0 client has."""
+    sasl, hostname = uri.query.get("sasl", uri.mechanism).lower(), uri.query.get("hostname", "")
+    if sasl not in _SASL_MECHANISMS:
+        raise UriError(f"sasl in {key} must be plain, external, anon or none")
+    if sasl == "external" and not uri.is_secure:
+        raise UriError(f"{key} names a certificate, which needs amqps:// and a host")
+    if hostname.startswith("vhost:"):
+        uri = replace(uri, vhost=hostname.removeprefix("vhost:"))
+    if len(uri.vhost.encode()) > VHOST_BYTES_MAX:
+        raise UriError(f"the vhost in {key} may have {VHOST_BYTES_MAX} bytes")
+    return replace(uri, mechanism=_SASL_MECHANISMS[sasl]) if uri.host else uri
 
 
 def _unquote(text: str) -> str:

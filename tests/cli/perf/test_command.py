@@ -80,6 +80,9 @@ def leftovers(broker):
         "--queue-argument x-message-deduplication:=true -H x-deduplication-header={number}"
         " --producers 2 --backlog",
         "--rate 100000",
+        "--protocol amqp10 --size 16",
+        "--protocol amqp10 --size 140000 --confirm 5 --persistent --ack each --changing-headers",
+        "--protocol amqp10 --exchange topic --queues 3 --keys 7 --ack 7 --prefetch 20 --priority 3",
     ],
 )
 def test_every_message_arrives_and_nothing_is_left(broker, options):

@@ -12,6 +12,9 @@ from tests.management.client import Api
 from tests.support.messaging import Inbox, publish
 from tests.support.waiting import wait_until
 
+FROM_1_0 = {"src_protocol": "amqp10", "src_address": "/queues/q", "src_queue": None}
+TO_1_0 = {"dest_protocol": "amqp10", "dest_address": "/queues/q", "dest_queue": None}
+
 
 class Side:
     """One end of a shovel: a virtual host with the queue "q"."""

@@ -12,7 +12,7 @@ from leveret.broker.errors import RefusalError
 from leveret.broker.records import decode_record
 from leveret.plugins.shovel.definition import parse_definition
 from leveret.plugins.shovel.validation import require_allowed
-from tests.plugins.shovel.sides import value
+from tests.plugins.shovel.sides import FROM_1_0, value
 from tests.support.waiting import DEADLINE_S, wait_until
 
 
@@ -60,7 +60,13 @@ def policymaker(near):
         ({"src_uri": "amqp://u:hush@HERE", "dest_uri": "amqp://HERE/"}, "for ever"),
         ({"src_exchange": "x", "dest_queue": None}, "from the exchange 'x' back into it"),
         ({"src_exchange": "x", "src_exchange_key": "k", "dest_exchange": "x"}, "for ever"),
-        ({"src_protocol": "amqp10", "src_address": "a"}, "src-protocol must be amqp091"),
+        ({"src_protocol": "mqtt"}, "src-protocol must be amqp091, amqp10 or local"),
+        ({"src_protocol": "amqp10", "src_address": "a"}, "src-queue does not go with"),
+        ({"src_protocol": "amqp10", "src_queue": None}, "Must specify 'src-address'"),
+        ({"dest_application_properties": {"a": "b"}}, "does not go with the protocol amqp091"),
+        (FROM_1_0, "from the queue 'q' back into it"),
+        (FROM_1_0 | {"src_uri": "amqp://HERE?sasl=x"}, "sasl in src-uri"),
+        (FROM_1_0 | {"src_address": "q", "delete_after": "queue-length"}, "begins with /queues/"),
     ],
 )
 def test_an_invalid_shovel_is_refused_with_its_cause(near, keys, cause):
@@ -142,6 +148,10 @@ def test_a_shovel_stored_without_an_owner_does_not_run():
         ({"src_uri": "amqp://HERE"}, "log in as guest"),
         ({"src_uri": "amqp://guest:guest@/"}, "log in as guest"),
         ({"src_uri": "amqps://u:p@HERE?certfile=a.pem"}, "name a file"),
+        (FROM_1_0 | {"src_uri": "amqp://u:p@HERE?sasl=anon"}, "log in anonymously"),
+        (FROM_1_0 | {"src_address": "/queues/other"}, "access to queue 'other'"),
+        (FROM_1_0 | {"src_address": "other"}, "so that your rights can be checked"),
+        (FROM_1_0 | {"src_uri": "amqp://?hostname=vhost:/"}, "access to vhost '/' refused"),
     ],
 )
 def test_a_policymaker_gains_no_rights(near, policymaker, keys, cause):

@@ -18,7 +18,9 @@ from leveret.broker.queue.publishing import PublishOptions, PublishOutcome
 from leveret.broker.queue.queue import Queue
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.routing.router import ROUTING_HEADER_FLAGS, delay_queue_for
+from leveret.broker.section_relay import SectionRestorer
 from leveret.broker.session.client import Client
+from leveret.broker.stamper import Interceptor
 from leveret.message.headers import cc_routing_keys, mark_as_republished
 from leveret.message.hidden_fields import set_bcc_array
 from leveret.message.message import (
@@ -58,7 +60,9 @@ class Publisher:
         protocol = "" if client.endpoint is None else client.endpoint.protocol
         self.protocol_counts = self._vhost.context.protocol_counts[protocol]
         self._send_return = send_return
-        self._stamper = client.vhost.context.stamper
+        self._stamper: Interceptor | None = client.vhost.context.stamper
+        if client.endpoint is not None and client.endpoint.relay is not None:
+            self._stamper = SectionRestorer(client.endpoint.relay, self._stamper)
         self.options = PublishOptions()
         self.outcome = PublishOutcome()
         self._reply_queue: Queue | None = None

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 
 from leveret.cli.perf.clients import Clients
 from leveret.cli.perf.connections import PerfConnection
@@ -29,9 +30,9 @@ class Amqp091Clients(Clients):
         self.wants_answers = bool(context.workload.confirm or context.workload.tx)
         self.churned_queues: set[str] = set()  # Durable queues of a churn run that may still exist.
         self._publishers: list[Publisher] = []
-        self._consumers: dict[Consumer, PerfConnection] = {}
-        self._producer_connections: list[PerfConnection] = []
-        self._consumer_connections: list[PerfConnection] = []
+        self._consumers: dict[Consumer, PerfConnection[Any]] = {}
+        self._producer_connections: list[PerfConnection[Any]] = []
+        self._consumer_connections: list[PerfConnection[Any]] = []
 
     def connect_admin(self) -> str:
         self._admin = self._pool.connect(self._context.admin_address, self._context.topology.name)

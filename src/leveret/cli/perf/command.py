@@ -215,7 +215,7 @@ def perf(
     quiet: bool,
     **options: Any,
 ) -> None:
-    """Measure any AMQP 0-9-1 broker, and check that every message arrives.
+    """Measure any AMQP broker, and check that every message arrives.
 
     URL is amqp[s]://user:password@host:port/vhost, and by default this machine's. With
     rabbitmq-stream[+tls]://, it speaks the stream protocol. It uses queues of its own, and removes

@@ -3,9 +3,10 @@
 import time
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Protocol
+from typing import Any, Protocol
 
 from leveret.client.blocking_connection import BlockingConnection
+from leveret.client.connection import P
 from leveret.client.errors import ClientError, ReplyTimeoutError
 from leveret.client.events import Blocked, Cancelled, Event, Unblocked
 from leveret.client.perf.fast_path import FrameParser, OutputBuffer
@@ -26,13 +27,18 @@ class PooledConnection(Protocol):
     def abort(self) -> None: ...
 
 
-class PerfConnection(BlockingConnection):
+class PerfConnection(BlockingConnection[P]):
     """A connection whose messages, acks and confirms bypass the client's general parser."""
 
     def __init__(
-        self, poller: Poller, address: Address, name: str, dirty_buffers: list[OutputBuffer]
+        self,
+        poller: Poller,
+        address: Address,
+        name: str,
+        dirty_buffers: list[OutputBuffer],
+        protocol: P | None = None,
     ) -> None:
-        super().__init__(poller, address, name)
+        super().__init__(poller, address, name, protocol)
         self.fast_path = FrameParser(dirty_buffers)
         self.blocked_reason: str | None = None
         self.listener = self._on_events
@@ -52,12 +58,7 @@ class PerfConnection(BlockingConnection):
 
     def data_received(self, data: bytes) -> None:
         self._silent_ticks = 0
-        try:
-            other_frames = self.fast_path.feed(data, time.monotonic_ns())
-        except (MalformedError, IndexError):
-            self._fail_and_abort(self.error("it does not speak AMQP 0-9-1"))
-            return
-        if other_frames:
+        if other_frames := self._take_fast_path(data):
             super().data_received(other_frames)
 
     def pause_writing(self) -> None:
@@ -67,6 +68,14 @@ class PerfConnection(BlockingConnection):
     def resume_writing(self) -> None:
         super().resume_writing()
         self.fast_path.output.is_backed_up = False
+
+    def _take_fast_path(self, data: bytes) -> bytes:
+        """Return the frames that are left for the general parser."""
+        try:
+            return self.fast_path.feed(data, time.monotonic_ns())
+        except (MalformedError, IndexError):
+            self._fail_and_abort(self.error("it does not speak AMQP 0-9-1"))
+            return b""
 
     def _on_channel_closed(self, error: ClientError) -> None:
         self._fail_and_abort(error)  # The client cannot tell which of the channels has closed.
@@ -121,7 +130,7 @@ class ConnectionPool(Poller):
         self.dirty_buffers.clear()
         return super().poll(until_ns, descriptor)
 
-    def wait_for_replies(self, connection: PerfConnection) -> list[bytes]:
+    def wait_for_replies(self, connection: PerfConnection[Any]) -> list[bytes]:
         try:
             return connection.wait_for_replies(self.timeout_s)
         except ReplyTimeoutError:
@@ -143,7 +152,7 @@ class ConnectionPool(Poller):
             connection.send_request(methods.BASIC_QOS, 0, 0, False)  # Its reply comes after them.
             self.wait_for_replies(connection)
 
-    def close_connections(self, connections: list[PerfConnection]) -> None:
+    def close_connections(self, connections: list[PerfConnection[Any]]) -> None:
         """Close connections with the handshake, but abort blocked ones, which get no reply."""
         try:
             closing = [
@@ -159,7 +168,7 @@ class ConnectionPool(Poller):
             for connection in connections:
                 self.remove(connection)
 
-    def remove(self, connection: PerfConnection) -> None:
+    def remove(self, connection: PerfConnection[Any]) -> None:
         connection.abort()
         self._connections.pop(connection.fast_path.output, None)
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from leveret.cli.perf.amqp091 import Amqp091Clients
+from leveret.cli.perf.amqp10 import Amqp10Clients
 from leveret.cli.perf.churn import ChurnRun
 from leveret.cli.perf.clients import Clients
 from leveret.cli.perf.connections import ConnectionPool
@@ -24,6 +25,7 @@ from leveret.client.sockets import Address
 _REPLY_TIMEOUT_S_MIN = 10.0
 _CLIENTS: dict[str, Callable[[RunContext], Clients]] = {
     "amqp091": Amqp091Clients,
+    "amqp10": Amqp10Clients,
     "stream": StreamClients,
 }
 

@@ -1,7 +1,7 @@
 """A channel that receives messages, reports them to the tracker, and acknowledges them."""
 
 import random
-from typing import Final, final
+from typing import Final
 
 from librt.strings import read_i64_be, write_i64_be
 from mypy_extensions import i64, u8
@@ -20,7 +20,6 @@ _ACK_TAG_OFFSET: Final = 11
 _ASCII_ZERO: Final = 48
 
 
-@final
 class Consumer(ChannelHandler):
     """Consumes or polls its share of the queues. A consumer tag is its queue's number."""
 

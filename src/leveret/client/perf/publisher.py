@@ -3,8 +3,8 @@
 from collections import deque
 from typing import Final, final
 
-from librt.strings import BytesWriter, read_i64_be, write_i64_be
-from mypy_extensions import i64, u8
+from librt.strings import BytesWriter, read_i64_be, write_i64_be, write_u32_be
+from mypy_extensions import i64, u8, u32
 
 from leveret.client.perf.fast_path import ChannelHandler, OutputBuffer
 from leveret.client.perf.pacer import PacedPublisher
@@ -24,6 +24,7 @@ QUEUE: Final = 0
 KEY: Final = 1
 NUMBER: Final = 2
 PRIORITY: Final = 3
+DELIVERY_ID: Final = 4
 
 _WRITE_BYTES: Final = 1 << 16
 _SHARED_BYTES_MIN: Final = 1 << 15
@@ -44,7 +45,6 @@ class Template:
         self.size = size
 
 
-@final
 class Publisher(ChannelHandler, PacedPublisher):
     """Publishes on one channel. A message is "answered" by a confirm, a nack or a commit."""
 
@@ -117,7 +117,9 @@ class Publisher(ChannelHandler, PacedPublisher):
 
     def _fill_slot(self, out: BytesWriter, kind: i64, number: i64, step: i64) -> None:
         streams = self._record.streams
-        if kind == QUEUE:
+        if kind == DELIVERY_ID:
+            write_u32_be(out, u32(number & 0xFFFFFFFF))
+        elif kind == QUEUE:
             _write_eight_digits(out, streams[number % len(streams)].queue)
         elif kind == KEY:
             _write_eight_digits(out, number % self._keys)

@@ -21,9 +21,28 @@ from leveret.protocols.amqp091.frames import (
 from leveret.protocols.amqp091.methods import Method
 
 # Each placeholder is as long as the digits that replace it. Its NUL cannot occur in an option.
-_PLACEHOLDERS = {QUEUE: "{queue}\0", KEY: "{key}\0\0\0", NUMBER: "{number}\0\0\0\0"}
+PLACEHOLDERS = {QUEUE: "{queue}\0", KEY: "{key}\0\0\0", NUMBER: "{number}\0\0\0\0"}
 _PUBLISH = Method(60, 40, "_ssbb")
 _CONTENT_HEADER = struct.Struct(">BHIHHQ")
+
+
+def placeholder_slots(head: bytes) -> list[tuple[int, int, int]]:
+    """Return the start, the end and the kind of each placeholder."""
+    return [
+        (found.start(), found.end(), kind)
+        for kind, placeholder in PLACEHOLDERS.items()
+        for found in re.finditer(re.escape(placeholder.encode()), head)
+    ]
+
+
+def cut(head: bytes, slots: list[tuple[int, int, int]], rest: bytes) -> Template:
+    """Make a template of the bytes before the stamp and those after it."""
+    pieces, kinds, at = [], [], 0
+    for start, stop, kind in sorted(slots):
+        pieces.append(head[at:start])
+        kinds.append(kind)
+        at = stop
+    return Template([*pieces, head[at:]], bytes(kinds), rest, len(head) + len(rest))
 
 
 @dataclass
@@ -38,24 +57,15 @@ class TemplateBuilder:
 
     def build(self, channel: int, frame_bytes_max: int, queues: range) -> Template:
         room = frame_bytes_max - OVERHEAD_BYTES
-        queue = digits(queues[0]) if len(queues) == 1 else _PLACEHOLDERS[QUEUE]
+        queue = digits(queues[0]) if len(queues) == 1 else PLACEHOLDERS[QUEUE]
         body_prefix, body_rest = self._body(channel, room)
         head = self._head(channel, room, queue, 0) + body_prefix
-        slots = [
-            (found.start(), found.end(), kind)
-            for kind, placeholder in _PLACEHOLDERS.items()
-            for found in re.finditer(re.escape(placeholder.encode()), head)
-        ]
+        slots = placeholder_slots(head)
         if self.workload.priority:
             other = self._head(channel, room, queue, 1)
             at = next(at for at, octet in enumerate(other) if octet != head[at])
             slots.append((at, at + 1, PRIORITY))
-        pieces, kinds, at = [], [], 0
-        for start, stop, kind in sorted(slots):
-            pieces.append(head[at:start])
-            kinds.append(kind)
-            at = stop
-        return Template([*pieces, head[at:]], bytes(kinds), body_rest, len(head) + len(body_rest))
+        return cut(head, slots, body_rest)
 
     def _frame_body(self, channel: int, room: int) -> tuple[bytes, bytes]:
         """Return the bytes of the body frames before the stamp, and those after it."""
@@ -65,7 +75,7 @@ class TemplateBuilder:
     def _head(self, channel: int, room: int, queue: str, priority: int) -> bytes:
         """Encode the method and header frames."""
         workload, topology = self.workload, self.topology
-        key = _PLACEHOLDERS[KEY] if workload.keys > 1 else digits(0)
+        key = PLACEHOLDERS[KEY] if workload.keys > 1 else digits(0)
         properties = self._properties(queue, key, priority)
         size = _CONTENT_HEADER.size - PREFIX_BYTES + len(properties)
         if size > room:
@@ -79,7 +89,7 @@ class TemplateBuilder:
         )
 
     def _properties(self, queue: str, key: str, priority: int) -> bytes:
-        workload, number = self.workload, _PLACEHOLDERS[NUMBER]
+        workload, number = self.workload, PLACEHOLDERS[NUMBER]
         headers = self.topology.routing_headers(queue, key)
         properties: dict[str, object] = {
             "delivery_mode": 2 if workload.persistent else 1,

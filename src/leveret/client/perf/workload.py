@@ -6,7 +6,7 @@ from dataclasses import MISSING, dataclass, field, fields
 from typing import Literal
 
 DELAYED_EXCHANGE = "x-delayed-message"
-PROTOCOLS = ("amqp091", "stream")
+PROTOCOLS = ("amqp091", "amqp10", "stream")
 EXCHANGE_TYPES = ("default", "direct", "fanout", "topic", "headers", DELAYED_EXCHANGE)
 
 _IN_FLIGHT = 10_000
@@ -14,6 +14,7 @@ _IN_FLIGHT_BYTES = 20_000_000
 _PREBUILT_BYTES_MAX = 1 << 30
 _PAIRS_MAX = 2_000_000
 _CHURN_OPTIONS = ("churn", "producers", "duration", "warmup", "count", "quorum", "queue_arguments")
+_AMQP091_ONLY_OPTIONS = ("channels", "mandatory", "tx", "get", "churn")
 _STREAM_ONLY_OPTIONS = ("batch", "behind")
 _STREAM_OPTIONS = (
     "protocol", "producers", "consumers", "queues", "size", "duration", "warmup", "count", "rate",
@@ -114,6 +115,8 @@ class Workload:
         option = f"--{name.replace('_', '-')}"
         if self.protocol == "stream" and name not in _STREAM_OPTIONS:
             raise WorkloadError(f"{option} does not go with the stream protocol")
+        if self.protocol == "amqp10" and name in _AMQP091_ONLY_OPTIONS:
+            raise WorkloadError(f"{option} does not go with AMQP 1.0")
         if self.protocol != "stream" and name in _STREAM_ONLY_OPTIONS:
             raise WorkloadError(f"{option} needs a URL that starts with rabbitmq-stream://")
         if self.churn and name not in _CHURN_OPTIONS:

@@ -27,7 +27,7 @@ def buffer_queue_of(definition: Definition, record: ParameterRecord, broker: Bro
     Separate brokers with equal shovels get different names, and the nodes of a cluster the same.
     """
     source, broker_id = definition.source, broker.node_record.cluster or broker.id
-    if source.queue is not None or not definition.awaits_confirms:
+    if source.exchange is None or source.address is not None or not definition.awaits_confirms:
         return None
     identity = ascii((broker_id, record.vhost, record.name, source.exchange, source.key or ""))
     return f"shovel-{record.name[:40]}-{sha256(identity.encode()).hexdigest()[:24]}"

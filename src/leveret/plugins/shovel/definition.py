@@ -1,7 +1,9 @@
 """Parses a shovel's parameter, which has RabbitMQ's keys."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
+from urllib.parse import unquote
 from zlib import crc32
 
 import msgspec
@@ -10,10 +12,11 @@ from msgspec import Meta, Struct
 from leveret.broker.errors import precondition_failed
 from leveret.broker.named_properties import encode_properties
 from leveret.broker.stream.arguments import CONSUMER_NAME, OFFSET_TRACKING, STREAM_OFFSET
-from leveret.client.uri import MalformedUriError, Uri, UriError, parse_uri
+from leveret.client.uri import MalformedUriError, Uri, UriError, for_amqp10, parse_uri
 from leveret.management.errors import in_field
 from leveret.management.json_codec import from_json, require_short, to_table
 from leveret.management.json_errors import invalid_value
+from leveret.message.amqp10.types import Symbol, Timestamp, UInt
 from leveret.message.message import TTL_MS_MAX
 from leveret.message.properties import PropertyValues, split_properties
 from leveret.message.table import encode_table, join_table, split_table, to_bytes
@@ -27,12 +30,25 @@ _LEGACY_KEYS = {
     "add-timestamp-header": "dest-add-timestamp-header",
     "publish-properties": "dest-publish-properties",
 }
+_AMQP091_KEYS = ("queue", "exchange", "exchange-key", "publish-properties")
+_AMQP10_KEYS = ("address", "properties", "application-properties", "message-annotations")
+_AMQP10_TYPES: dict[str, Callable[[Any], object]] = {
+    "user_id": str.encode,
+    "content_type": Symbol,
+    "content_encoding": Symbol,
+    "absolute_expiry_time": Timestamp,
+    "creation_time": Timestamp,
+    "group_sequence": UInt,
+}
 
 _Count = Annotated[int, Meta(ge=0)]
 _Octet = Annotated[int, Meta(ge=0, le=255)]
 _Name = Annotated[str, Meta(min_length=1)]
 _Uris = str | Annotated[list[str], Meta(min_length=1)]
 _Table = dict[str, Any] | tuple[()]  # Erlang exports an empty table as `[]`.
+_Long = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
+_Scalars = dict[str, str | bool | _Long | float] | tuple[()]
+_Address = Annotated[str, Meta(min_length=1, max_length=2048)]
 _DeleteAfter = Literal["never", "queue-length"] | _Count
 
 
@@ -54,12 +70,31 @@ class _Properties(Struct, forbid_unknown_fields=True):
     cluster_id: str | None = None
 
 
+class _Amqp10Properties(Struct, forbid_unknown_fields=True):
+    """The value of `dest-properties`, in the order of the properties section."""
+
+    message_id: str | None = None
+    user_id: str | None = None
+    to: str | None = None
+    subject: str | None = None
+    reply_to: str | None = None
+    correlation_id: str | None = None
+    content_type: str | None = None
+    content_encoding: str | None = None
+    absolute_expiry_time: _Long | None = None
+    creation_time: _Long | None = None
+    group_id: str | None = None
+    group_sequence: Annotated[int, Meta(ge=0, le=(1 << 32) - 1)] | None = None
+    reply_to_group_id: str | None = None
+
+
 class _Value(Struct, rename="kebab", forbid_unknown_fields=True):
     """The JSON value of the parameter."""
 
     src_uri: _Uris
     dest_uri: _Uris
     src_protocol: str = "amqp091"
+    src_address: _Address | None = None
     src_queue: _Name | None = None
     src_queue_args: _Table = ()
     src_exchange: _Name | None = None
@@ -71,6 +106,7 @@ class _Value(Struct, rename="kebab", forbid_unknown_fields=True):
     src_delete_after: _DeleteAfter = "never"
     src_delete_after_duration: Annotated[int, Meta(ge=1, le=TTL_MS_MAX // 1000)] | None = None
     dest_protocol: str = "amqp091"
+    dest_address: _Address | None = None
     dest_queue: _Name | None = None
     dest_queue_args: _Table = ()
     dest_exchange: str | None = None
@@ -79,6 +115,9 @@ class _Value(Struct, rename="kebab", forbid_unknown_fields=True):
     dest_add_forward_headers: bool = False
     dest_add_timestamp_header: bool = False
     dest_publish_properties: _Properties | tuple[()] = ()
+    dest_properties: _Amqp10Properties | tuple[()] = ()
+    dest_application_properties: _Scalars = ()
+    dest_message_annotations: _Scalars = ()
     ack_mode: str = "on-confirm"
     reconnect_delay: Annotated[float, Meta(ge=0, le=10**9)] = 1
     internal: bool = False
@@ -96,6 +135,8 @@ class ShovelEnd:
     is_predeclared: bool
     exchange: str | None
     key: str | None
+    # Only for AMQP 1.0. The queue, or the exchange and the key, are then what it names, if known.
+    address: str | None = None
 
     def addresses(self) -> list[tuple[str, int, str]]:
         """Return the host, port and virtual host of each URI."""
@@ -106,7 +147,9 @@ class ShovelEnd:
         return self.addresses() == other.addresses() and self.names() == other.names()
 
     def names(self) -> dict[str, str]:
-        """Return the queue, exchange and key that are set, keyed as in the parameter."""
+        """Return the queue, exchange and key, or the address, keyed as in the parameter."""
+        if self.address is not None:
+            return {f"{self.side}-protocol": "amqp10", f"{self.side}-address": self.address}
         names = {"queue": self.queue, "exchange": self.exchange, "exchange-key": self.key}
         return {f"{self.side}-{key}": name for key, name in names.items() if name is not None}
 
@@ -125,6 +168,9 @@ class Definition:
     adds_forward_header: bool
     adds_timestamp_header: bool
     properties: PropertyValues
+    amqp10_properties: dict[int, object]  # By their index in the properties section.
+    application_properties: dict[str, object]
+    message_annotations: dict[str, object]
     awaits_confirms: bool
     reconnect_seconds: float  # With 0, the shovel never reconnects.
 
@@ -133,9 +179,14 @@ def parse_definition(text: bytes) -> Definition:
     """Parse a parameter's JSON value, or raise a `RefusalError` that names the invalid key."""
     value = _decode(text)
     source, destination = _parse_end(value, "src"), _parse_end(value, "dest")
-    if source.queue is None and source.exchange is None:
+    if source.queue is None and source.exchange is None and source.address is None:
         refusal = precondition_failed("Must specify 'src-exchange' or 'src-queue'")
         raise refusal.because("required").at("src-queue")
+    if value.src_delete_after == "queue-length" and source.address and source.queue is None:
+        refusal = precondition_failed(
+            "'queue-length' needs a src-address that begins with /queues/"
+        )
+        raise refusal.at("src-delete-after")
     if value.ack_mode not in ("on-confirm", "on-publish", "no-ack"):
         raise precondition_failed("ack-mode must be on-confirm, on-publish or no-ack")
     properties = msgspec.structs.asdict(value.dest_publish_properties or _Properties())
@@ -153,6 +204,9 @@ def parse_definition(text: bytes) -> Definition:
         adds_forward_header=value.dest_add_forward_headers,
         adds_timestamp_header=value.dest_add_timestamp_header,
         properties=split_properties(encode_properties(properties)),
+        amqp10_properties=_amqp10_fields(value.dest_properties or _Amqp10Properties()),
+        application_properties=dict(value.dest_application_properties),
+        message_annotations=dict(value.dest_message_annotations),
         awaits_confirms=value.ack_mode == "on-confirm",
         reconnect_seconds=value.reconnect_delay,
     )
@@ -172,21 +226,35 @@ def with_offset_tracking(definition: Definition, shovel: str) -> Definition:
     return replace(definition, consumer_arguments=join_table(defaults | fields))
 
 
+def _amqp10_fields(properties: _Amqp10Properties) -> dict[int, object]:
+    named = enumerate(msgspec.structs.asdict(properties).items())
+    return {
+        index: _AMQP10_TYPES[name](given) if name in _AMQP10_TYPES else given
+        for index, (name, given) in named
+        if given is not None
+    }
+
+
 def _decode(text: bytes) -> _Value:
     given = from_json(text, dict[str, Any])
-    for key in ("src-protocol", "dest-protocol"):  # First, as other protocols have other keys.
-        if given.get(key, "amqp091") not in ("amqp091", "local"):
-            raise precondition_failed(f"{key} must be amqp091: Leveret's shovels speak no other")
     legacy = {new: given.pop(old) for old, new in _LEGACY_KEYS.items() if old in given}
+    for side in ("src", "dest"):  # First, as other protocols have other keys.
+        protocol = given.get(f"{side}-protocol", "amqp091")
+        if protocol not in ("amqp091", "amqp10", "local"):
+            refusal = precondition_failed(f"{side}-protocol must be amqp091, amqp10 or local")
+            raise refusal.at(f"{side}-protocol")
+        for name in _AMQP091_KEYS if protocol == "amqp10" else _AMQP10_KEYS:
+            if (legacy | given).get(key := f"{side}-{name}") not in (None, [], {}):
+                raise precondition_failed(f"{key} does not go with the protocol {protocol}").at(key)
     try:
         return msgspec.convert(legacy | given, _Value)
     except msgspec.ValidationError as error:
         raise invalid_value(error, _Value) from None
 
 
-def _parse_uri(text: str, key: str) -> Uri:
+def _parse_uri(text: str, key: str, is_amqp10: bool) -> Uri:
     try:
-        return parse_uri(text, key)
+        return for_amqp10(parse_uri(text, key), key) if is_amqp10 else parse_uri(text, key)
     except MalformedUriError as error:
         raise precondition_failed(str(error)).because("invalid_uri") from None
     except UriError as error:
@@ -199,7 +267,7 @@ def _parse_end(value: _Value, side: str) -> ShovelEnd:
 
     texts = [given("uri")] if isinstance(given("uri"), str) else given("uri")
     with in_field(f"{side}-uri"):
-        uris = [_parse_uri(text, f"{side}-uri") for text in texts]
+        uris = [_parse_uri(text, f"{side}-uri", given("protocol") == "amqp10") for text in texts]
     end = ShovelEnd(
         side,
         uris,
@@ -213,4 +281,17 @@ def _parse_end(value: _Value, side: str) -> ShovelEnd:
         raise precondition_failed(f"Cannot specify '{side}-exchange' and '{side}-queue'")
     for key, name in end.names().items():
         require_short(key, name, key)
-    return end
+    return _with_address(end, given("address")) if given("protocol") == "amqp10" else end
+
+
+def _with_address(end: ShovelEnd, address: str | None) -> ShovelEnd:
+    """Set an AMQP 1.0 address, and what it names at RabbitMQ or Leveret."""
+    key = f"{end.side}-address"
+    if address is None:
+        raise precondition_failed(f"Must specify '{key}'").because("required").at(key)
+    match [unquote(segment) for segment in address.split("/")]:
+        case ["", "queues", queue] if queue:
+            end = replace(end, queue=require_short(key, queue, key))
+        case ["", "exchanges", exchange, *routing_key] if exchange and len(routing_key) <= 1:
+            end = replace(end, exchange=exchange, key="".join(routing_key))
+    return replace(end, address=address)

@@ -4,11 +4,15 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
+from leveret.broker.broker import Broker
 from leveret.broker.endpoint import Endpoint
+from leveret.broker.link import Link
 from leveret.plugin import Runtime
-from leveret.protocols.amqp091.connection import Connection
+from leveret.protocols.common.connection import BaseConnection
 
 _BYTES_PER_TURN = 256 << 10
+
+Server = Callable[[Broker, Link], BaseConnection]  # Makes the broker's side of a connection.
 
 
 class _Pipe:
@@ -52,9 +56,11 @@ class _Pipe:
 class LocalTransport(asyncio.Transport):
     """The shovel's end of the transport. Closing it is the same as aborting it."""
 
-    def __init__(self, runtime: Runtime, endpoint: Endpoint, protocol: asyncio.Protocol) -> None:
+    def __init__(
+        self, runtime: Runtime, endpoint: Endpoint, protocol: asyncio.Protocol, server: Server
+    ) -> None:
         super().__init__()
-        self._link = _BrokerLink(runtime, endpoint, protocol)
+        self._link = _BrokerLink(runtime, endpoint, protocol, server)
         protocol.connection_made(self)
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
@@ -78,7 +84,9 @@ class LocalTransport(asyncio.Transport):
 class _BrokerLink:
     """The broker's end of the transport: the `Link` of its AMQP connection."""
 
-    def __init__(self, runtime: Runtime, endpoint: Endpoint, protocol: asyncio.Protocol) -> None:
+    def __init__(
+        self, runtime: Runtime, endpoint: Endpoint, protocol: asyncio.Protocol, server: Server
+    ) -> None:
         self.endpoint = endpoint
         self.protocol = protocol
         self.to_broker = _Pipe(self._feed, protocol.resume_writing)
@@ -86,7 +94,7 @@ class _BrokerLink:
         self._runtime = runtime
         self._is_closing = False
         runtime.broker.scheduler.read_clock()
-        self._connection: Connection | None = Connection(runtime.broker, self)
+        self._connection: BaseConnection | None = server(runtime.broker, self)
 
     def write(self, parts: list[bytes | memoryview]) -> int:
         self.endpoint.sent_bytes += sum(map(len, parts))
@@ -109,7 +117,7 @@ class _BrokerLink:
         self._call(lambda connection: connection.feed(data))
 
     def _drained(self) -> None:
-        self._call(Connection.drained)
+        self._call(lambda connection: connection.drained())
         if self._is_closing:
             self.abort()
 
@@ -121,7 +129,7 @@ class _BrokerLink:
             # The old pipes refer to this object, so replacing them breaks a reference cycle.
             self.to_broker = self.to_shovel = _Pipe(lambda _: None, lambda: None)
 
-    def _call(self, action: Callable[[Connection], None]) -> None:
+    def _call(self, action: Callable[[BaseConnection], None]) -> None:
         """Call into the broker's connection, and abort if the call raises."""
         connection, has_returned = self._connection, False
 

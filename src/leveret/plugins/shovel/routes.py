@@ -41,11 +41,13 @@ class Shovel(Struct):
     reason: str | UnsetType = UNSET
     src_protocol: str = "amqp091"
     src_uri: str | UnsetType = UNSET
+    src_address: str | UnsetType = UNSET
     src_queue: str | UnsetType = UNSET
     src_exchange: str | UnsetType = UNSET
     src_exchange_key: str | UnsetType = UNSET
     dest_protocol: str = "amqp091"
     dest_uri: str | UnsetType = UNSET
+    dest_address: str | UnsetType = UNSET
     dest_queue: str | UnsetType = UNSET
     dest_exchange: str | UnsetType = UNSET
     dest_exchange_key: str | UnsetType = UNSET

@@ -2,8 +2,8 @@
 
 A message is acknowledged only when the destination has confirmed it and has not returned it. Until
 then it stays in memory, and is sent again from there: requeueing it would count against the
-source's delivery limit, and could change its position. Only a large body is not kept, but is passed
-on in parts.
+source's delivery limit, and could change its position. Only a large body from 0-9-1 is not kept,
+but is passed on in parts.
 
 `_unsent`, `_unconfirmed` and `_refused` are each in the source's order, and every unsent message is
 later than those in the other two. So a multiple ack may cover everything before the earliest
@@ -47,6 +47,8 @@ _RETRY_SECONDS_MAX = 1.0
 _SEND_SINGLY_SECONDS = 10.0
 _STOP_SECONDS = 2.0
 
+_Connection = AsyncConnection[Any]  # Of either protocol.
+
 
 @dataclass
 class Progress:
@@ -64,7 +66,7 @@ class Progress:
 class Transfer:
     """Consumes from one source connection, and publishes on successive destination connections."""
 
-    def __init__(self, source: AsyncConnection, definition: Definition, progress: Progress) -> None:
+    def __init__(self, source: _Connection, definition: Definition, progress: Progress) -> None:
         self.is_consuming = False
         self.rewriter: Rewriter | None = None
         self._source = source
@@ -80,9 +82,10 @@ class Transfer:
         self._refused: list[Delivery] = []
         self._returned: set[int] = set()
         self._held_bytes = 0
-        self._destination: AsyncConnection | None = None
+        self._destination: _Connection | None = None
         self._published = 0
         self._body_bytes_left = 0  # Of the large body that is being sent in parts.
+        self._spooled: Delivery | None = None  # Its message, if those parts are read from a file.
         self._flow_replies: list[bool] = []
         self._is_stopping = False
         self._singly_until = 0.0
@@ -98,12 +101,16 @@ class Transfer:
         if self._deliveries_left == 0:
             return
         prefetch = min(definition.prefetch, self._deliveries_left or definition.prefetch)
-        await source.call(methods.BASIC_QOS, 0, prefetch, False)
         source.listener = self._on_source_events
+        if definition.source.address is not None:
+            source.protocol.consume(prefetch)
+            source.flush()
+            return
+        await source.call(methods.BASIC_QOS, 0, prefetch, False)
         flags, arguments = [False] * 4, definition.consumer_arguments
         await source.call(methods.BASIC_CONSUME, queue, self._consumer_tag, *flags, arguments)
 
-    async def run(self, destination: AsyncConnection) -> None:
+    async def run(self, destination: _Connection) -> None:
         """Publish to `destination` until no message remains, or raise if a connection fails.
 
         When cancelled, it briefly waits for outstanding confirms, so that no message is repeated.
@@ -126,7 +133,7 @@ class Transfer:
         finally:
             self._detach(destination)
 
-    async def _advance_until_finished(self, destination: AsyncConnection) -> None:
+    async def _advance_until_finished(self, destination: _Connection) -> None:
         self._advance()
         finished = asyncio.ensure_future(self._finished.wait())
         any_of: list[asyncio.Future[Any]] = [finished, self._source.failed, destination.failed]
@@ -138,7 +145,7 @@ class Transfer:
         if not self._finished.is_set():
             destination.raise_failure()
 
-    def _detach(self, destination: AsyncConnection) -> None:
+    def _detach(self, destination: _Connection) -> None:
         """Let go of the destination, and keep its unconfirmed messages for the next one."""
         destination.listener = ignore_events
         # `connection.close` may not interrupt a body, and a broker that blocks would not read it.
@@ -152,6 +159,7 @@ class Transfer:
         self._unconfirmed.clear()
         self._flow_replies.clear()
         self._destination, self._retry, self._body_bytes_left = None, None, 0
+        self._spooled = None
         self._progress.is_blocked = False
         self._resend_refused(destination.error("a large message must be fetched again"))
 
@@ -165,7 +173,7 @@ class Transfer:
                 self._unsent.append(event)
                 self._held_bytes += len(event.data) + _OBJECT_BYTES
             elif isinstance(event, Cancelled):
-                self._source_error = "the broker cancelled the consumer"
+                self._source_error = event.reason
         self._advance()
 
     def _on_delivery(self, message: Delivery) -> None:
@@ -177,11 +185,11 @@ class Transfer:
             self._source_error, self._skips_parts = f"cannot change a message: {error}", True
             return
         self._unsent.append(message)
-        self._held_bytes += len(message.body) + len(message.properties) + _OBJECT_BYTES
+        self._held_bytes += _held_bytes_of(message)
         if self._deliveries_left is not None:
             self._deliveries_left -= 1
             if not self._deliveries_left:
-                self._source.protocol.request(methods.BASIC_CANCEL, self._consumer_tag, False)
+                self._source.protocol.cancel(self._consumer_tag)
 
     def _on_destination_events(self, events: list[Event]) -> None:
         destination, moved = self._destination, list[Delivery]()
@@ -226,7 +234,7 @@ class Transfer:
                 moved.append(message)
                 continue
             if not self._refused:
-                self._progress.report(_refusal_of(message, is_returned=confirm.is_ack))
+                self._progress.report(_refusal_of(message, confirm))
             self._refused.append(message)
 
     def _acknowledge(self, moved: list[Delivery]) -> None:
@@ -238,7 +246,7 @@ class Transfer:
         earliest = min((message.tag for message in pending), default=1 << 64)
         through = 0
         for message in moved:
-            self._held_bytes -= len(message.body) + len(message.properties) + _OBJECT_BYTES
+            self._held_bytes -= _held_bytes_of(message)
             if message.tag > earliest:
                 protocol.ack(message.tag)
             elif message.tag > through:
@@ -269,19 +277,24 @@ class Transfer:
         source.flush()
         if self._source_error is not None and not self._held_bytes:
             source.fail(source.error(self._source_error))
-        needs_part = self._body_bytes_left > 0 and not self._unsent
+        needs_part = self._body_bytes_left > 0 and not self._unsent and self._spooled is None
         source.set_reading(needs_part or self._held_bytes < progress.held_bytes_max())
         if progress.remaining == 0 or (self._is_stopping and not self._unconfirmed):
             self._finished.set()
 
-    def _send(self, destination: AsyncConnection) -> None:
+    def _send(self, destination: _Connection) -> None:
         protocol, unsent, unconfirmed = destination.protocol, self._unsent, self._unconfirmed
         progress, mandatory = self._progress, self._definition.awaits_confirms
         if progress.sends_singly and time.monotonic() > self._singly_until:
             progress.sends_singly = False
         is_held_up = bool(self._refused or self._retry or self._is_stopping or progress.is_blocked)
         goes_singly = progress.sends_singly and mandatory
-        while unsent and destination.is_writable:
+        while (unsent or self._spooled) and destination.is_writable:
+            if not protocol.can_send(is_new_message=not self._body_bytes_left):
+                break
+            if self._spooled is not None:
+                self._send_from_spool(destination, self._spooled)
+                continue
             message = unsent[0]
             if isinstance(message, BodyPart):
                 protocol.send_body(message.data)
@@ -290,9 +303,10 @@ class Transfer:
             elif is_held_up or (goes_singly and unconfirmed):
                 break
             else:
-                protocol.begin_publish(message.address, mandatory, message.properties, message.size)
+                protocol.begin_forward(message, mandatory)
                 protocol.send_body(message.body)
                 self._body_bytes_left = message.size - len(message.body)
+                self._spooled = None if message.spool is None else message
                 self._published += 1
                 unconfirmed[self._published] = message
             unsent.popleft()
@@ -302,7 +316,19 @@ class Transfer:
             protocol.request(methods.CHANNEL_FLOW_OK, self._flow_replies.pop(0))
         destination.flush()
 
-    def _retry_later(self, destination: AsyncConnection) -> None:
+    def _send_from_spool(self, destination: _Connection, message: Delivery) -> None:
+        assert message.spool is not None
+        try:
+            data = message.spool.read(message.size - self._body_bytes_left, _WRITE_BYTES)
+        except OSError as error:
+            raise ClientError(f"cannot read a temporary file: {error.strerror}") from None
+        destination.protocol.send_body(data)
+        destination.flush()
+        self._body_bytes_left -= len(data)
+        if not self._body_bytes_left:
+            self._spooled = None
+
+    def _retry_later(self, destination: _Connection) -> None:
         def resume() -> None:
             self._retry = None
             self._advance()
@@ -318,7 +344,7 @@ class Transfer:
         If one had a body too large to keep, fail the source instead, so that it is delivered again.
         """
         self._returned.clear()
-        if any(message.size > len(message.body) for message in self._refused):
+        if any(each.size > len(each.body) and each.spool is None for each in self._refused):
             self._source.fail(error_if_not_kept)
             self._is_stopping = True
             self._unsent.clear()
@@ -331,7 +357,15 @@ class Transfer:
         self._singly_until = time.monotonic() + _SEND_SINGLY_SECONDS
 
 
-def _refusal_of(message: Delivery, *, is_returned: bool) -> str:
+def _held_bytes_of(message: Delivery) -> int:
+    """Return what a message counts for. A spooled body counts, so that few files exist at once."""
+    body_bytes = len(message.body) if message.spool is None else message.size
+    return body_bytes + len(message.properties) + len(message.sections) + _OBJECT_BYTES
+
+
+def _refusal_of(message: Delivery, confirm: Confirm) -> str:
+    if confirm.reason:
+        return f"the destination refuses a message: {confirm.reason}"
     exchange, key = message.exchange_and_key()
-    what = "has no queue for" if is_returned else "refuses"
+    what = "has no queue for" if confirm.is_ack else "refuses"
     return f"the destination {what} a message to exchange '{exchange}' with key '{key}'"

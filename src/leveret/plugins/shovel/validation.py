@@ -41,6 +41,8 @@ def require_allowed(definition: Definition, set_by: str | None) -> None:
             problem = "act as another user without a password"
         elif not is_passwordless_local(uri) and (uri.user or GUEST) == GUEST:
             problem = "log in as guest"
+        elif uri.mechanism in ("ANONYMOUS", "NONE"):
+            problem = "log in anonymously"
         else:
             continue
         key = f"{end.side}-uri"
@@ -68,6 +70,10 @@ def require_rights(
             continue
         if acting_user(broker, uri, set_by) is not setter:
             raise precondition_failed(f"{end.side}-uri needs a user and a password")
+        if end.address is not None and end.queue is None and end.exchange is None:
+            key = f"{end.side}-address"
+            problem = "must begin with /queues/ or /exchanges/, so that your rights can be checked"
+            raise precondition_failed(f"{key} {problem}").at(key)
         client = Client(broker.vhosts[uri.vhost], setter)
         if end is definition.source:
             kind = "exchange" if end.queue is None else "queue"
@@ -109,9 +115,10 @@ def require_no_loop(definition: Definition) -> None:
     source, destination = definition.source, definition.destination
     is_endless = definition.delete_after == "never" and definition.delete_after_seconds is None
     if is_endless and source.addresses() == destination.addresses() and _feeds(destination, source):
-        kind = "exchange" if source.queue is None else "queue"
+        kind = "queue" if source.queue else "exchange" if source.exchange else "address"
+        name = source.queue or source.exchange or source.address
         raise precondition_failed(
-            f"it would move each message from the {kind} '{source.queue or source.exchange}' back"
+            f"it would move each message from the {kind} '{name}' back"
             " into it, for ever; change the destination, or set src-delete-after"
         ).because("shovel_loop")
 
@@ -121,6 +128,10 @@ def _feeds(destination: ShovelEnd, source: ShovelEnd) -> bool:
 
     A message keeps its own exchange or key where the destination names none.
     """
+    if source.address is not None and source.address == destination.address:
+        return True
+    if any(end.address and not (end.queue or end.exchange) for end in (source, destination)):
+        return False
     if source.queue is not None:
         queue = destination.key if destination.exchange == "" else destination.queue
         return queue == source.queue

@@ -5,8 +5,10 @@ import contextlib
 import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import replace
+from typing import Any
 
-from leveret.broker.errors import RefusalError
+from leveret.broker.errors import RefusalError, ReplyCode
 from leveret.broker.records import ParameterRecord
 from leveret.client.async_connection import AsyncConnection
 from leveret.client.errors import ClientError
@@ -85,19 +87,18 @@ class Worker:
                 return False
             await self._wait_to_reconnect(definition, problem)
 
-    async def _serve_source(self, definition: Definition, source: AsyncConnection) -> None:
+    async def _serve_source(self, definition: Definition, source: AsyncConnection[Any]) -> None:
         """Move messages from one source connection, reconnecting to the destination as needed."""
         if self.on_connected is not None:
             await self.on_connected()
+        definition = with_offset_tracking(definition, self.record.name)
         queue = await self._declare_source(source, definition)
-        transfer = Transfer(
-            source, with_offset_tracking(definition, self.record.name), self.progress
-        )
+        transfer = Transfer(source, definition, self.progress)
         while True:
             is_ready = False
             try:
                 async with self._connected(definition.destination) as destination:
-                    await self._declare_destination(destination, definition.destination)
+                    await self._declare_destination(destination, definition)
                     is_ready = True
                     await self._move(definition, transfer, source, queue, destination)
                 return
@@ -105,7 +106,8 @@ class Worker:
                 # If the destination stays away, close the source too, so that its messages are
                 # requeued for other consumers. An exchange's messages are kept: no one else would
                 # consume them, and their queue may end with the connection.
-                requeues = transfer.is_consuming and not is_ready and definition.source.queue
+                is_shared = definition.source.exchange is None
+                requeues = transfer.is_consuming and not is_ready and is_shared
                 if requeues or source.failed.done() or not definition.reconnect_seconds:
                     raise
                 problem = str(error)
@@ -115,9 +117,9 @@ class Worker:
         self,
         definition: Definition,
         transfer: Transfer,
-        source: AsyncConnection,
+        source: AsyncConnection[Any],
         queue: str,
-        destination: AsyncConnection,
+        destination: AsyncConnection[Any],
     ) -> None:
         origin = {
             "shovelled-by": self._broker.parameters.cluster_name(),
@@ -126,12 +128,14 @@ class Worker:
             "shovel-vhost": self.record.vhost,
         }
         transfer.rewriter = Rewriter(definition, origin | self.status_fields)
-        if definition.awaits_confirms:
+        if definition.awaits_confirms and definition.destination.address is None:
             await destination.call(methods.CONFIRM_SELECT, False)
         if not transfer.is_consuming:
             try:
                 if definition.delete_after == "queue-length":
-                    self.progress.remaining = await declaring.queue_length(source, queue)
+                    self.progress.remaining = await self._queue_length(
+                        source, definition.source, queue
+                    )
                 await transfer.consume(queue)
             except ClientError as error:
                 source.fail(ClientError(str(error)))
@@ -143,28 +147,70 @@ class Worker:
         await transfer.run(destination)
 
     @contextlib.asynccontextmanager
-    async def _connected(self, end: ShovelEnd) -> AsyncIterator[AsyncConnection]:
+    async def _connected(self, end: ShovelEnd) -> AsyncIterator[AsyncConnection[Any]]:
         async with connected(end, self.record, self._context) as connection:
             self.status_fields[f"{end.side}-uri"] = connection.uri.redacted
             yield connection
 
-    async def _declare_source(self, source: AsyncConnection, definition: Definition) -> str:
+    async def _declare_source(self, source: AsyncConnection[Any], definition: Definition) -> str:
         """Make sure that the queue to consume exists, and return its name."""
         end = definition.source
+        if end.address is not None:
+            await self._attach(source, end, definition)
+            return end.queue or ""
         if end.queue is not None:
             await self._ensure_queue(source, end, end.queue)
             return end.queue
         buffer_queue = declaring.buffer_queue_of(definition, self.record, self._broker)
         return await declaring.bind_source_exchange(source, end, buffer_queue)
 
-    async def _declare_destination(self, destination: AsyncConnection, end: ShovelEnd) -> None:
+    async def _declare_destination(
+        self, destination: AsyncConnection[Any], definition: Definition
+    ) -> None:
         """Make sure that the destination exists, before any message is taken from the source."""
-        if end.queue is not None:
+        end = definition.destination
+        if end.address is not None:
+            await self._attach(destination, end, definition)
+        elif end.queue is not None:
             await self._ensure_queue(destination, end, end.queue)
         elif end.exchange:
             await declaring.require_exchange(destination, end.exchange)
 
-    async def _ensure_queue(self, connection: AsyncConnection, end: ShovelEnd, queue: str) -> None:
+    async def _attach(
+        self, connection: AsyncConnection[Any], end: ShovelEnd, definition: Definition
+    ) -> None:
+        """Attach the link of an AMQP 1.0 end. A missing `/queues/` address is declared."""
+        from leveret.plugins.shovel import amending, links
+
+        attach = links.attach_source if end is definition.source else links.attach_target
+        try:
+            await attach(connection, definition)
+        except ClientError as error:
+            if error.code != ReplyCode.NOT_FOUND or end.queue is None or end.is_predeclared:
+                raise
+            async with self._over_amqp091(connection, end) as declarer:
+                await self._ensure_queue(declarer, end, end.queue)
+            await attach(connection, definition)
+        cluster = self._broker.parameters.cluster_name()
+        amender = amending.Amender(definition, cluster, self.record.name)
+        connection.protocol.amend_head = amender.amend if amender.is_needed else None
+
+    async def _queue_length(self, source: AsyncConnection[Any], end: ShovelEnd, queue: str) -> int:
+        if end.address is None:
+            return await declaring.queue_length(source, queue)
+        async with self._over_amqp091(source, end) as counter:
+            return await declaring.queue_length(counter, queue)
+
+    def _over_amqp091(
+        self, connection: AsyncConnection[Any], end: ShovelEnd
+    ) -> contextlib.AbstractAsyncContextManager[AsyncConnection[Any]]:
+        """Connect to an AMQP 1.0 end's broker again. One with `/queues/` addresses speaks both."""
+        end = replace(end, uris=[connection.uri], address=None)
+        return connected(end, self.record, self._context)
+
+    async def _ensure_queue(
+        self, connection: AsyncConnection[Any], end: ShovelEnd, queue: str
+    ) -> None:
         if await declaring.ensure_queue(
             connection, queue, end.queue_arguments, is_predeclared=end.is_predeclared
         ):

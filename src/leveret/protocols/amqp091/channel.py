@@ -38,7 +38,7 @@ from leveret.protocols.amqp091.frames import (
 from leveret.protocols.amqp091.handshake import ClientInfo
 from leveret.protocols.amqp091.messaging import MESSAGING_HANDLERS
 from leveret.protocols.amqp091.methods import ACK_ID, PUBLISH_ID, Method, close_frame, undecodable
-from leveret.protocols.amqp091.sink import ChannelSink
+from leveret.protocols.amqp091.sink import ChannelSink, RelayingSink
 from leveret.protocols.amqp091.topology import TOPOLOGY_HANDLERS
 from leveret.protocols.common.body_assembler import BodyAssembler
 from leveret.protocols.common.connection import WORK_PER_REQUEST, BaseConnection
@@ -87,7 +87,11 @@ class Channel:
         self.number = number
         self._connection, self._broker = connection, connection.broker
         self._vhost = client.vhost
-        self._sink = ChannelSink(connection.output, connection.client_info, number)
+        relay = None if client.endpoint is None else client.endpoint.relay
+        if relay is None:
+            self._sink = ChannelSink(connection.output, connection.client_info, number)
+        else:
+            self._sink = RelayingSink(connection.output, connection.client_info, number, relay)
         self._session = Session(client, self._sink, number)
         self._sink.listen(self._send_cancel, self._fail_without_method)
         self._context = ChannelContext(connection, connection.client_info, self._session)

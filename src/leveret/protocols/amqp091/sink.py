@@ -8,6 +8,7 @@ from librt.strings import BytesWriter, write_i64_be, write_u32_be
 from mypy_extensions import i64, u8, u32
 
 from leveret.broker.errors import RefusalError
+from leveret.broker.section_relay import SectionRelay
 from leveret.broker.session.subscription import DeliverySink, Subscription
 from leveret.message.message import Message
 from leveret.protocols.amqp091.content import body_frames
@@ -29,7 +30,6 @@ from leveret.storage.queue.backlog import Backlog
 _NO_ROUTE: Final = b"\x01\x38\x08NO_ROUTE"  # Reply code 312, and its text.
 
 
-@final
 class ChannelSink(DeliverySink):
     """Writes what one channel's session sends as AMQP frames."""
 
@@ -109,3 +109,20 @@ class ChannelSink(DeliverySink):
         if message.size():
             framing = partial(body_frames, self._number, self._frame_bytes)
             self._output.send_framed_body(message, source, framing)
+
+
+@final
+class RelayingSink(ChannelSink):
+    """The sink for a shovel within this process, which also gets a message's AMQP 1.0 sections."""
+
+    def __init__(
+        self, output: OutputBuffer, client_info: ClientInfo, number: i64, relay: SectionRelay
+    ) -> None:
+        super().__init__(output, client_info, number)
+        self._relay = relay
+
+    def deliver(
+        self, subscription: Subscription, tag: i64, message: Message, redelivered: bool
+    ) -> None:
+        self._relay.on_delivery(message)
+        super().deliver(subscription, tag, message, redelivered)
