@@ -1,4 +1,4 @@
-"""Reads a stream with RabbitMQ's own Python client of AMQP 1.0, without running its endless loop."""
+"""Reads a stream with RabbitMQ's own Python client of AMQP 1.0, without its endless loop."""
 
 from rabbitmq_amqp_python_client import AMQPMessagingHandler
 

@@ -17,8 +17,9 @@ class LikePattern:
         self._literals: list[bytes] = []  # What stands between the `%`s, if there is no `_`.
         # With a `_`, the pattern is an automaton whose states are the bits of an integer, as in
         # the shift-and algorithm. Bit n says that the text so far matches the first n items.
-        self._advances: list[int] = []  # For each byte, the states that it can lead to.
-        self._stays: list[int] = []  # For each byte, the states that it does not leave.
+        self._advances: list[int] = []  # For each byte, the states after a literal of it.
+        self._after_text = 0  # The states after a `%`, which no byte leaves.
+        self._after_character = 0  # Those after a `_`, which the next character leaves.
         self._last_state = 1
         if ANY_CHARACTER in pattern:
             self._build_automaton(pattern)
@@ -58,28 +59,29 @@ class LikePattern:
 
     def _build_automaton(self, pattern: list[int]) -> None:
         advances = [0] * 256
-        after_text = after_character = 0
         state = 1
         for item in pattern:
             if item == ANY_TEXT:
-                after_text |= state
+                self._after_text |= state
                 continue
             state <<= 1
             if item == ANY_CHARACTER:
-                after_character |= state
+                self._after_character |= state
             else:
                 advances[item] |= state
         self._last_state = state
-        for byte in range(256):
-            continues_character = byte & 0xC0 == 0x80
-            self._advances.append(advances[byte] | (0 if continues_character else after_character))
-            self._stays.append(after_text | (after_character if continues_character else 0))
+        self._advances = advances
 
     def _run_automaton(self, text: bytes) -> bool:
         states = 1
         for index in range(i64(len(text))):
             byte = text[index]
-            states = ((states << 1) & self._advances[byte]) | (states & self._stays[byte])
+            advances, stays = self._advances[byte], self._after_text
+            if byte & 0xC0 == 0x80:  # It continues a character.
+                stays |= self._after_character
+            else:
+                advances |= self._after_character
+            states = ((states << 1) & advances) | (states & stays)
             if not states:
                 return False
         return states & self._last_state != 0

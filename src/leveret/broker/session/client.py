@@ -73,6 +73,7 @@ class Client(QueueOwner):
         self.sessions: dict[ClientSession, None] = {}
         self.transaction_bytes: i64 = 0  # Held by its open transactions.
         self.consumer_count = 0
+        self.filter_characters = 0  # Of all its consumers' filters.
         self.writable = True  # Whether the socket should be given more deliveries.
         self.awaiting_socket = Waitlist()  # The consumers to resume when it is writable again.
         self.remote_buffered_bytes: i64 = 0  # Of deliveries from other nodes, buffered here.

@@ -25,6 +25,7 @@ from leveret.runtime.future import Future, do_nothing, next_turn, wait_all
 
 _SETTLEMENTS_PER_TURN: Final = 8192
 _CONSUMERS_PER_CLIENT_MAX: Final = 1 << 17
+_FILTER_CHARACTERS_MAX: Final = 1 << 20  # For one client. A parsed filter is far larger than its text.
 
 
 @final
@@ -74,11 +75,11 @@ class Session(BaseSession):
         while True:
             check()
             self._require_room_for_consumer(tag, arguments)
+            if reply_queue is not None or queue_name == DIRECT_REPLY_TO:
+                _require_no_filter(arguments)
             if reply_queue is not None and not reply_queue.deleted:
                 queue = reply_queue
             elif queue_name == DIRECT_REPLY_TO:
-                if size_without_filter(arguments) < len(arguments):
-                    raise precondition_failed("a direct reply-to consumer cannot have a filter")
                 queue, arguments = self.publisher.open_reply_queue(auto_ack), b""
                 if queue.declare_commit is not None and not queue.declare_commit.done:
                     await queue.declare_commit.wait()  # A reply may come through any node.
@@ -98,6 +99,7 @@ class Session(BaseSession):
                 break
         self.subscriptions[consumer_tag] = subscription
         self.client.consumer_count += 1
+        self.client.filter_characters += subscription.filter_characters()
         if self._timeouts is not None:
             self._timeouts.keep_session_open()
         try:  # Much may have changed while another node was asked.
@@ -134,7 +136,12 @@ class Session(BaseSession):
             raise precondition_failed(
                 f"a connection may have {_CONSUMERS_PER_CLIENT_MAX} consumers"
             )
-        if size_without_filter(arguments) > CONSUMER_ARGUMENT_BYTES_MAX:
+        own_bytes = size_without_filter(arguments)
+        if own_bytes < len(arguments) and self.client.filter_characters > _FILTER_CHARACTERS_MAX:
+            raise precondition_failed(
+                f"the filters of a connection may have {_FILTER_CHARACTERS_MAX} characters"
+            )
+        if own_bytes > CONSUMER_ARGUMENT_BYTES_MAX:
             raise precondition_failed(
                 f"a consumer's arguments may have {CONSUMER_ARGUMENT_BYTES_MAX} bytes"
             )
@@ -306,6 +313,11 @@ class Session(BaseSession):
                 )
                 unacked.remove(index)
         unacked.compact()
+
+
+def _require_no_filter(arguments: bytes) -> None:
+    if size_without_filter(arguments) < len(arguments):
+        raise precondition_failed("a direct reply-to consumer cannot have a filter")
 
 
 def sessions_of(client: Client) -> list[Session]:

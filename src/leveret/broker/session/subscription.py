@@ -167,6 +167,7 @@ class BaseSession(ClientSession):
         assert subscription.tag is not None
         del self.subscriptions[subscription.tag]
         self.client.consumer_count -= 1
+        self.client.filter_characters -= subscription.filter_characters()
         self._awaiting_acks.remove(subscription)
         self.client.awaiting_socket.remove(subscription)
         self._awaiting_budget.remove(subscription)
@@ -382,6 +383,9 @@ class Subscription(Consumer):
             raise RefusalError(ReplyCode.NOT_IMPLEMENTED, detail)
         if self.session.shared_prefetch:
             raise RefusalError(ReplyCode.NOT_IMPLEMENTED, f"{subject} does not support global qos")
+
+    def filter_characters(self) -> int:
+        return 0 if self.filter is None else len(self.filter.key)
 
     def ready_count(self) -> i64:
         """Return how many messages the queue has ready, for the reply to a `get`."""

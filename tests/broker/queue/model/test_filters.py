@@ -148,6 +148,18 @@ def test_a_queue_with_an_admission_filter_takes_only_its_matches(bench):
     assert bench.received() == {"c": [2, 3]}
 
 
+def test_the_filters_of_a_connection_have_a_limit(bench):
+    bench.declare()
+    long_filter = f"n = '{'x' * 4090}'"
+    for number in range(256):
+        bench.consume(str(number), long_filter)
+    bench.cancel("0")
+    bench.consume("0", long_filter)
+    consume = spec.Basic.Consume(0, "q", arguments={"x-sql-filter": "n = 1"})
+    (closed,) = bench.client.send(method_frame(1, consume))
+    assert "the filters of a connection may have" in closed.reply_text
+
+
 @pytest.mark.parametrize(
     ("arguments", "queue", "sql", "problem"),
     [
