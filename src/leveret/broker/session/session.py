@@ -25,7 +25,9 @@ from leveret.runtime.future import Future, do_nothing, next_turn, wait_all
 
 _SETTLEMENTS_PER_TURN: Final = 8192
 _CONSUMERS_PER_CLIENT_MAX: Final = 1 << 17
-_FILTER_CHARACTERS_MAX: Final = 1 << 20  # For one client. A parsed filter is far larger than its text.
+_FILTER_CHARACTERS_MAX: Final = (
+    1 << 20
+)  # For one client. A parsed filter is far larger than its text.
 
 
 @final
