@@ -98,6 +98,13 @@ def test_a_shovel_is_created_watched_and_deleted(console, api, vhost):
     console.submit("Create shovel")
     expect(console.rows).to_contain_text("Running")
     assert wait_until(lambda: api.take(vhost, "new"))[0]["payload"] == "body"
+    console.click("Edit…")
+    destination = console.dialog.get_by_role("group", name="Destination")
+    destination.get_by_label("Kind").select_option("address")
+    destination.get_by_role("textbox", name="AMQP 1.0 address").fill("/queues/new")
+    console.submit("Save shovel")
+    expect(console.rows).to_contain_text("/queues/new")
+    assert api.get(f"parameters/shovel/{vhost}")[0]["value"]["dest-protocol"] == "amqp10"
     console.click("Restart…")
     console.submit("Restart")
     console.click("Delete…")

@@ -14,10 +14,16 @@ import { KINDS } from "./binding.js";
 
 const SIDES = ["src", "dest"];
 // The keys that have fields of their own.
-const END_KEY = /^(src|dest)-(uri|queue|exchange|exchange-key)$|^src-predeclared$/;
+const END_KEY = /^(src|dest)-(uri|queue|exchange|exchange-key|address|protocol)$|^src-predeclared$/;
+const END_KINDS = [...KINDS, ["address", t("AMQP 1.0 address")]];
 
 const shovelPath = ({ vhost, name }) => path`parameters/shovel/${vhost}/${name}`;
 const localUri = (vhost) => `amqp:///${encodeURIComponent(vhost)}`;
+
+function kindOf(value, side) {
+  if (value[`${side}-address`]) return "address";
+  return `${side}-uri` in value && !value[`${side}-queue`] ? "exchange" : "queue";
+}
 
 /** The form's values for a parameter's value. */
 function formOf(value) {
@@ -26,8 +32,8 @@ function formOf(value) {
     !END_KEY.test(key) && (key !== "src-delete-after" || typeof ending === "number");
   const ends = SIDES.flatMap((side) => [
     [`${side}-uri`, [value[`${side}-uri`] ?? []].flat().join(" ")],
-    [`${side}-kind`, `${side}-uri` in value && !value[`${side}-queue`] ? "exchange" : "queue"],
-    [`${side}-name`, value[`${side}-queue`] ?? value[`${side}-exchange`] ?? ""],
+    [`${side}-kind`, kindOf(value, side)],
+    [`${side}-name`, value[`${side}-${kindOf(value, side)}`] ?? ""],
     [`${side}-key`, value[`${side}-exchange-key`] ?? ""],
   ]);
   return {
@@ -48,19 +54,21 @@ function keysOf(side, form, stored) {
     stored &&
     ["kind", "name", "key"].every((part) => given(part) === initial[`${side}-${part}`])
   ) {
-    const names = ["queue", "exchange", "exchange-key"].map((key) => `${side}-${key}`);
+    const keys = ["queue", "exchange", "exchange-key", "address", "protocol"];
+    const names = keys.map((key) => `${side}-${key}`);
     return { ...uri, ...Object.fromEntries(names.map((name) => [name, stored[name]])) };
   }
   const hasKey = given("kind") === "exchange" && (given("key") || side === "src");
   return {
     ...uri,
     [`${side}-${given("kind")}`]: given("name"),
+    ...(given("kind") === "address" && { [`${side}-protocol`]: "amqp10" }),
     ...(hasKey && { [`${side}-exchange-key`]: given("key") }),
   };
 }
 
 function valueOf(form, stored, others) {
-  const waitsForSource = form["src-kind"] === "queue" && !form.createsSource;
+  const waitsForSource = form["src-kind"] !== "exchange" && !form.createsSource;
   return {
     ...others,
     ...keysOf("src", form, stored),
@@ -73,7 +81,7 @@ function valueOf(form, stored, others) {
 function End({ side, form, field, title, keyLabel, keyHelp, isNameRequired = true, children }) {
   const [uri, kind, name] = ["uri", "kind", "name"].map((part) => form[`${side}-${part}`]);
   const isHere = form.vhost && ["", localUri(form.vhost)].includes(uri);
-  const list = isHere && path`${kind}s/${form.vhost}`;
+  const list = isHere && kind !== "address" && path`${kind}s/${form.vhost}`;
   const isCreated = kind === "queue" && (side === "dest" || form.createsSource);
   const isMissing = useNamed(list, name) === null && !isCreated;
   const missing =
@@ -88,9 +96,9 @@ function End({ side, form, field, title, keyLabel, keyHelp, isNameRequired = tru
         name="value.${side}-uri" help=${t("Leave it empty for this virtual host of this broker.")} />
       <div class="beside">
         <${NameField} required=${isNameRequired} source=${list} kind=${kind} ...${field(`${side}-name`)}
-          name="value.${side}-${kind}" label=${kind === "queue" ? t("Queue") : t("Exchange")}
+          name="value.${side}-${kind}" label=${new Map(END_KINDS).get(kind)}
           warning=${isMissing && `${missing} ${t("The shovel will wait for it.")}`} />
-        <${SelectField} label=${t("Kind")} options=${KINDS} ...${field(`${side}-kind`)} />
+        <${SelectField} label=${t("Kind")} options=${END_KINDS} ...${field(`${side}-kind`)} />
       </div>
       ${
         kind === "exchange"
@@ -109,7 +117,7 @@ export function EditShovel({ vhost, shovel }) {
     ...formOf(current ?? { "src-predeclared": true }),
   });
   const others = draftTable(form, "value");
-  const needsDestination = !shovel || form["dest-kind"] === "queue";
+  const needsDestination = !shovel || form["dest-kind"] !== "exchange";
   const isWhole =
     stored.isReady &&
     others &&

@@ -11,8 +11,14 @@ const CAUSES = [
   [/certificate|TLS failed/, t("TLS failed, or a certificate is not trusted.")],
   [/cannot connect/, t("It cannot connect.")],
   [/connection was lost|did not answer|heartbeats have/, t("Its connection was lost.")],
-  [/ACCESS_REFUSED|NOT_ALLOWED|whose rights/, t("Its login or its permissions were refused.")],
-  [/NOT_FOUND|queue is gone|cancelled the/, t("A queue or an exchange that it needs is missing.")],
+  [
+    /ACCESS_REFUSED|NOT_ALLOWED|whose rights|amqp:unauthorized|login was refused/,
+    t("Its login or its permissions were refused."),
+  ],
+  [
+    /NOT_FOUND|queue is gone|cancelled the|amqp:not-found|amqp:resource-deleted/,
+    t("A queue or an exchange that it needs is missing."),
+  ],
 ];
 
 export function shovelReasonText(reason) {

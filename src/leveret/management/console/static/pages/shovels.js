@@ -53,7 +53,7 @@ const withoutLogin = (uri) =>
 const end = (side) => (shovel) => {
   const read = (key) => shovel[`${side}_${key}`] ?? "";
   return html`
-    <span class="name">${visible(read("queue") || read("exchange"))}</span>${" "}
+    <span class="name">${visible(read("queue") || read("exchange") || read("address"))}</span>${" "}
     ${!read("queue") && read("exchange") && html`<${Badge} tone="outline">${t("Exchange")}<//>`}
     <small class="name">${[read("uri")].flat().map(withoutLogin).join(", ")}</small>`;
 };
