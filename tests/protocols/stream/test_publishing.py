@@ -80,6 +80,11 @@ def test_a_frame_may_have_more_entries_than_a_chunk(client):
     assert client.stats("s")[1]["committed_offset"] == count - 1
 
 
+def test_the_last_chunk_of_a_new_stream_is_not_all_of_it(client):
+    client.publish(*[b"m"] * 1000)
+    assert 0 < client.stats("s")[1]["last_chunk_id"] < 1000
+
+
 def test_confirms_precede_the_end_of_their_publisher_or_connection(client):
     assert client.declare("s", publisher=1) == OK
     for publisher, key, content in ((0, Key.DELETE_PUBLISHER, b"\0"), (1, Key.CLOSE, b"\0\1\0\0")):

@@ -87,6 +87,27 @@ def test_the_limits_on_bodies_and_connections_apply(node, client):
     assert broker.reached_limits() == ["stream_connections_max"]
 
 
+def test_the_advertised_address_follows_the_socket_unless_it_is_set(node):
+    def advertised(**options):
+        broker, client = node.broker, ManualClient(node)
+        broker.reconfigure(broker.limits, replace(broker.options, **options))
+        client.link.endpoint.host, client.link.endpoint.port = "172.17.0.2", 5552
+        client.log_in().create("s")
+        assert client.metadata("s")["s"][1] == client.advertised
+        return client.advertised
+
+    assert advertised(stream_advertised_tls_port=443) == ("172.17.0.2", 5552)
+    assert advertised(stream_advertised_host="a.example") == ("a.example", 5552)
+    assert advertised(stream_advertised_port=15552) == ("a.example", 15552)
+
+
+def test_a_client_of_another_protocol_is_named_in_the_log(node, caplog):
+    client = ManualClient(node)
+    client.send(b"\x16\x03\x01\x02")
+    assert (client.next_frame(), client.link.closed) == (None, True)
+    assert "it sent a TLS handshake to a port of the stream protocol" in caplog.text
+
+
 def test_a_reader_that_does_not_read_is_sent_no_more(node, client):
     reader = ManualClient(node).log_in()
     reader.subscribe("s", credit=60_000)

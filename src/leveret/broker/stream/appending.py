@@ -10,7 +10,7 @@ from leveret.message.amqp10.encoder import COUNT_IN_HEADERS, MessageEncoder
 from leveret.message.amqp10.writing import write_slice
 from leveret.message.lookup import header
 from leveret.message.message import Message
-from leveret.storage.stream.chunk import ENTRIES_WANTED
+from leveret.storage.stream.chunk import entries_wanted
 from leveret.storage.stream.log import StreamLog
 
 _FILTER_VALUE: Final = b"\x15x-stream-filter-value"
@@ -51,6 +51,7 @@ class PublishedEntries:
         self._highest_id: int = -1 if highest is None else highest
         self._entries = BytesWriter()
         self._entry_count: i64 = 0
+        self._entries_max: i64 = entries_wanted(log.end_offset)
         self._record_count: i64 = 0
         self._filter_values: list[bytes] = []
 
@@ -68,7 +69,7 @@ class PublishedEntries:
                 end = at + SUB_ENTRY_HEADER_BYTES + i64(read_u32_be(data, at + 7))
             else:
                 end = at + 4 + i64(read_u32_be(data, at))
-            is_full = self._entry_count == ENTRIES_WANTED
+            is_full = self._entry_count == self._entries_max
             if is_full or len(self._entries) + end - at > _BYTES_PER_APPEND:
                 self._flush()
             if records and (not self._publisher or self._is_new(data, id_at)):
@@ -100,3 +101,4 @@ class PublishedEntries:
             )
             self._entries, self._filter_values = BytesWriter(), []
             self._entry_count = self._record_count = 0
+            self._entries_max = entries_wanted(self._log.end_offset)

@@ -24,6 +24,7 @@ from leveret.protocols.stream.session import StreamSession
 
 _CLOSE_RESPONSE_START: Final = response(keys.CLOSE, 0, Code.OK)[:8]
 _REASON_LENGTH_MAX: Final = 200
+_OTHER_PROTOCOLS: Final = {0x1603: "a TLS handshake", 0x414D: "AMQP"}  # By their first two bytes.
 
 
 @final
@@ -50,6 +51,8 @@ class StreamConnection(SerialConnection):
         size = i64(read_u32_be(source.data, source.offset))
         if size > self._frame_bytes_max:
             detail = f"a frame has {size} bytes, and may have {self._frame_bytes_max}"
+            if self._session is None and size >> 16 in _OTHER_PROTOCOLS:
+                detail = f"it sent {_OTHER_PROTOCOLS[size >> 16]} to a port of the stream protocol"
             raise FrameError(detail, Code.FRAME_TOO_LARGE)
         if size < 4:
             raise FrameError("a frame has no key and version")

@@ -14,8 +14,6 @@ from zlib_ng.zlib_ng import crc32
 from leveret.message.message import BodyFile
 
 ENTRIES_MAX: Final = 0xFFFF
-# A chunk takes no more once it has this many, so that a reader from the last one gets few.
-ENTRIES_WANTED: Final = 4096
 WIRE_HEADER_BYTES: Final = 48
 PREFIX_BYTES: Final = 16
 HEADER_BYTES: Final = 64
@@ -122,6 +120,14 @@ class Chunk:
 
     def _body_at(self) -> i64:
         return self.entries_at + i64(read_u32_be(self.data, self._filter_end()))
+
+
+def entries_wanted(first_offset: i64) -> i64:
+    """Return how many entries fill a chunk that starts there.
+
+    As in RabbitMQ, a new stream's chunks start small, so that its last chunk is not all of it.
+    """
+    return max(i64(256), min(first_offset, i64(4096)))
 
 
 def encode_name(name: str) -> bytes:

@@ -7,13 +7,13 @@ from mypy_extensions import i64
 
 from leveret.message.message import BodyFile
 from leveret.storage.stream.chunk import (
-    ENTRIES_WANTED,
     HAS_FILE,
     HAS_UNFILTERED,
     Chunk,
     ChunkHeader,
     encode_filter_values,
     encode_name,
+    entries_wanted,
 )
 from leveret.storage.stream.chunk_filter import encode_filter
 
@@ -24,6 +24,7 @@ class OpenChunk:
 
     def __init__(self, header: ChunkHeader) -> None:
         self.header = header
+        self._entries_max: i64 = entries_wanted(header.first_offset)
         self.entries = BytesWriter()
         self.publishers: dict[str, int] = {}
         self._filter_values: list[bytes] = []  # Of each entry, up to the last that has one.
@@ -33,7 +34,7 @@ class OpenChunk:
     def has_room(self, entry_count: i64, size: i64, bytes_max: i64) -> bool:
         return (
             len(self.entries) + size <= bytes_max
-            and self.header.entry_count + entry_count <= ENTRIES_WANTED
+            and self.header.entry_count + entry_count <= self._entries_max
         )
 
     def set_filter_values(self, values: list[bytes]) -> None:
