@@ -64,11 +64,14 @@ class RawClient:
     """One connection. The methods that take no channel use the session on channel 0."""
 
     def __init__(self, url, sock=None):
-        self.url = urlsplit(url)
+        self._start(url)
         self.socket = sock or socket.create_connection((self.url.hostname, self.url.port))
         self.socket.settimeout(TIMEOUT_SECONDS)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._input = self.socket.makefile("rb")
+
+    def _start(self, url):
+        self.url = urlsplit(url)
         self.skipped = deque()  # The flows that `expect` has passed over.
         self.next_outgoing_id = self.next_incoming_id = self.next_delivery_id = 0
         self.incoming_window = UINT_MAX >> 1
@@ -182,6 +185,11 @@ class RawClient:
         self.flow(handle, echo=True)
         return self.expect_flow(handle)
 
+    def echo_with_window(self, size):
+        """Ask for the session's flow, and leave it that much of a window meanwhile."""
+        self.send(p.Flow(self.next_incoming_id, size, self.next_outgoing_id, UINT_MAX, echo=True))
+        return self.expect_flow()
+
     def drain(self, handle, delivery_count, credit):
         """Drain a link. Return the deliveries, and the flow that follows them."""
         self.flow(handle, delivery_count, credit, drain=True)
@@ -192,6 +200,8 @@ class RawClient:
                 deliveries.append(self._rest_of(answer))
             elif answer.drain:
                 return deliveries, answer
+            else:
+                self.skipped.append(answer)
 
     # Messages
 

@@ -152,12 +152,9 @@ async def _consume(
         detail = f"reached maximum ({limit}) of consumers per session"
         raise AmqpError(errors.RESOURCE_LIMIT_EXCEEDED, detail)
     tag = attach.name.encode()[:200].decode(errors="ignore")
-    is_taken = tag in core.subscriptions or any(
-        link.subscription.tag == tag for link in sink.timed_out
-    )
     subscription = await core.subscribe(
         node.queue_name,
-        "" if is_taken else tag,
+        "" if tag in core.subscriptions else tag,
         auto_ack=attach.snd_settle_mode == SETTLED,
         exclusive=node.is_exclusive,
         arguments=_consumer_arguments(attach, node),

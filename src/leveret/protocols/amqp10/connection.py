@@ -108,7 +108,7 @@ class Connection(LinkConnection):
         if session is None or kind == CLOSE:
             self._on_connection_frame(channel, data, at, self.fields.end)
         elif session.holder.is_holding:
-            session.holder.hold(data[start:end])
+            session.hold(data[start:end])
         else:
             session.receive(kind, data, at, end)
 

@@ -170,7 +170,7 @@ class ConsumerLink(OutgoingLink):
         it settles one of them. Any other is detached.
         """
         subscription, unacked = self.subscription, self.session.core.unacked
-        if not subscription.queue.options.quorum or self._sender.unfinished is not None:
+        if not subscription.queue.options.quorum or not self._sender.sent_all(self.handle).done:
             self.fail(refusal)
             return
         self.connection.log_refusal(f"the consumer on the link {self.name[:100]!r}", refusal)
@@ -192,7 +192,7 @@ class ConsumerLink(OutgoingLink):
     async def _subscribe_again(self) -> None:
         old = self.subscription
         new = await self.session.core.subscribe(
-            old.queue.name, old.tag or "", exclusive=old.exclusive, arguments=old.arguments
+            old.queue.name, exclusive=old.exclusive, arguments=old.arguments
         )
         self.subscription, self._sink.links[new] = new, self
         new.set_link_credit(old.link_credit)

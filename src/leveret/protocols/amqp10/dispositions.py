@@ -13,7 +13,7 @@ from leveret.broker.session.subscription import ACK, REJECT, REQUEUE, REQUEUE_AS
 from leveret.message.amqp10 import values
 from leveret.message.amqp10.field_values import headers_of_annotations
 from leveret.message.amqp10.reading import ABSENT
-from leveret.message.table import join_table
+from leveret.message.table import encode_value, join_table
 from leveret.protocols.amqp10 import errors, frames
 from leveret.protocols.amqp10.consumer_link import SessionSink
 from leveret.protocols.amqp10.errors import AmqpError
@@ -117,7 +117,11 @@ def _headers_of(state: object) -> bytes:
     if len(encoded) > ADDED_HEADER_BYTES_MAX:
         detail = f"the annotations of an outcome may have {ADDED_HEADER_BYTES_MAX} bytes"
         raise AmqpError(errors.RESOURCE_LIMIT_EXCEEDED, detail)
-    return join_table(headers_of_annotations(encoded))
+    headers, annotations = headers_of_annotations(encoded), state.message_annotations
+    due_ms = annotations.get("x-opt-delivery-time") if isinstance(annotations, dict) else None
+    if isinstance(due_ms, int) and not state.undeliverable_here:
+        headers["x-deliver-at"] = encode_value(min(int(due_ms), 1 << 62))
+    return join_table(headers)
 
 
 def _without_details(outcome: Accepted | Rejected | Released | Modified) -> object:

@@ -64,7 +64,8 @@ class FrameHolder:
         self._replay = replay
         self.is_holding = False  # If so, new frames must be passed to `hold`.
         self.size: i64 = 0
-        self.blocks_commits = False  # What it holds may belong to a transaction.
+        # Set while what it holds may belong to a transaction, whose commit must wait for this.
+        self.commit_blocker: Future | None = None
         self._frames: deque[bytes] | None = None
         self._awaited: Future[object] | None = None
         self._caught_up: Future | None = None
@@ -97,6 +98,15 @@ class FrameHolder:
             self._caught_up = Future()
         return self._caught_up
 
+    def block_commits(self) -> None:
+        if self.commit_blocker is None:
+            self.commit_blocker = Future()
+
+    def unblock_commits(self) -> None:
+        blocker, self.commit_blocker = self.commit_blocker, None
+        if blocker is not None:
+            blocker.resolve()
+
     def is_ready(self) -> bool:
         return self.is_holding and self._awaited is None
 
@@ -121,6 +131,7 @@ class FrameHolder:
         caught_up, self._caught_up = self._caught_up, None
         self.is_holding, self._frames = False, None
         self._connection.holders.pop(self, None)
+        self.unblock_commits()
         if caught_up is not None:
             caught_up.resolve()
 

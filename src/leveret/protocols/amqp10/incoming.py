@@ -32,8 +32,9 @@ _CREDIT_MIN: Final = 8
 _CREDIT_MAX: Final = 16_384
 _HELD_BYTES_MAX: Final = 16 << 20  # Beyond this, the whole session's window closes.
 # Of the messages on one connection that have not arrived in full.
-_PARTIAL_COUNT_MAX: Final = 256
+_PARTIAL_MEMORY_BYTES_MAX: Final = 8 << 20
 _PARTIAL_BYTES_MAX: Final = 1 << 30
+_STATE_BYTES_MAX: Final = 256
 _SECOND: Final = 1  # The receiver's settle mode in which the sender settles first.
 
 
@@ -61,6 +62,7 @@ class IncomingLink(Link):
         self.settles = True  # Whether the broker settles it with its outcome, or the client does.
         self.state: bytes | None = None  # Encoded, if it has one.
         self._partial_bytes: i64 = ABSENT
+        self._partial_memory_bytes: i64 = 0
         self._failure: Exception | None = None  # If set, the rest of it is skipped.
 
     # What a subclass supplies. A refusal or a `MalformedError` goes to `reject`.
@@ -78,11 +80,18 @@ class IncomingLink(Link):
         """Keep a piece of a message, or return what to wait for before trying again."""
 
     @abstractmethod
+    def memory_bytes(self) -> i64:
+        """Return how much of the pieces so far is in memory, and in no other budget."""
+
+    @abstractmethod
     def take_pieces(self) -> None:
         """Handle the message whose last piece has been added."""
 
     @abstractmethod
     def drop_pieces(self) -> None: ...
+
+    def on_held(self, transfer: TransferFields) -> None:
+        """Note a transfer that has to wait."""
 
     def reject(self, error: AmqpError) -> None:
         """Refuse the delivery in progress. A settled one has no outcome, so it ends the link."""
@@ -110,11 +119,18 @@ class IncomingLink(Link):
             self.send_flow()
 
     def on_transfer(self, transfer: TransferFields, data: bytes, at: i64, end: i64) -> None:
+        if (
+            transfer.state_at != ABSENT
+            and transfer.state_end - transfer.state_at > _STATE_BYTES_MAX
+        ):
+            detail = f"the state of a transfer may have {_STATE_BYTES_MAX} bytes"
+            self.fail(AmqpError(errors.RESOURCE_LIMIT_EXCEEDED, detail))
+            return
         if not self.holder.is_holding:
             self._take(transfer, data, at, end)
             return
         self.holder.hold(data[at:end])
-        self.holder.blocks_commits = self.holder.blocks_commits or transfer.state_at != ABSENT
+        self.on_held(transfer)
         self.connection.work += 1
         if self.holder.size > _HELD_BYTES_MAX and not self._is_congested:
             self._set_congested(True)
@@ -164,7 +180,7 @@ class IncomingLink(Link):
 
     def _postpone(self, blocked: Future, transfer: TransferFields, frame: bytes) -> None:
         self.holder.postpone(blocked, frame)
-        self.holder.blocks_commits = self.holder.blocks_commits or transfer.state_at != ABSENT
+        self.on_held(transfer)
 
     def _begin(self, transfer: TransferFields, data: bytes) -> None:
         self.delivery_id, self.is_settled = transfer.delivery_id, transfer.is_settled
@@ -177,7 +193,6 @@ class IncomingLink(Link):
 
     def _begin_partial(self, transfer: TransferFields) -> None:
         self._partial_bytes = 0
-        self.connection.partial_count += 1
         if transfer.is_resumed:
             self._failure = AmqpError(errors.NOT_IMPLEMENTED, "a delivery cannot be resumed")
         elif transfer.message_format:
@@ -208,6 +223,7 @@ class IncomingLink(Link):
             return
         self._partial_bytes += size
         self.connection.partial_bytes += size
+        self._count_memory(self.memory_bytes())
         if transfer.is_aborted or not transfer.has_more:
             if self._failure is not None and not transfer.is_aborted:
                 self.reject(message_refusal(self._failure))
@@ -223,22 +239,27 @@ class IncomingLink(Link):
         if self._partial_bytes + size > self.bytes_max:
             detail = f"a message is larger than the maximum of {self.bytes_max} bytes"
             return AmqpError(errors.MESSAGE_SIZE_EXCEEDED, detail)
-        if connection.partial_count > _PARTIAL_COUNT_MAX or connection.partial_bytes + size > max(
-            self.bytes_max, i64(_PARTIAL_BYTES_MAX)
+        if (
+            connection.partial_memory_bytes > _PARTIAL_MEMORY_BYTES_MAX
+            or connection.partial_bytes + size > max(self.bytes_max, i64(_PARTIAL_BYTES_MAX))
         ):
             return AmqpError(
                 errors.RESOURCE_LIMIT_EXCEEDED,
-                f"a connection may have {_PARTIAL_COUNT_MAX} half-sent messages, with"
-                f" {_PARTIAL_BYTES_MAX} bytes in all; finish some first",
+                f"half-sent messages on one connection may have {_PARTIAL_BYTES_MAX} bytes, and"
+                f" {_PARTIAL_MEMORY_BYTES_MAX} besides their bodies; finish some first",
             )
         return None
+
+    def _count_memory(self, size: i64) -> None:
+        self.connection.partial_memory_bytes += size - self._partial_memory_bytes
+        self._partial_memory_bytes = size
 
     def _end_partial(self) -> i64:
         """Forget the message of several frames, if there is one. Return its size."""
         size = self._partial_bytes
         if size != ABSENT:
             self._partial_bytes, self._failure = ABSENT, None
-            self.connection.partial_count -= 1
+            self._count_memory(0)
             self.connection.partial_bytes -= size
             self.drop_pieces()
         return size

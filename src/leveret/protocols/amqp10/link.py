@@ -42,8 +42,8 @@ class LinkConnection(HoldingConnection):
         self.fields = FieldReader()  # Of the frame that is being handled.
         self.link_count: i64 = 0
         self.waiting_reply_bytes: i64 = 0
-        self.partial_count: i64 = 0  # The messages of which only some frames have arrived.
-        self.partial_bytes: i64 = 0
+        self.partial_bytes: i64 = 0  # Of the messages of which only some frames have arrived.
+        self.partial_memory_bytes: i64 = 0
         self.unfinished_senders: dict[TransferSender, None] = {}  # They may wait for the socket.
 
     @abstractmethod

@@ -73,17 +73,23 @@ class Outcomes:
         else:
             self._waiting += count
             self._core.unconfirmed += count
-            commit.then(partial(self._on_commit, first, count, self._settles, commit, self._queues))
+            state, settles, queues = self._state, self._settles, self._queues
+            commit.then(partial(self._on_commit, first, count, state, settles, commit, queues))
 
     def _on_commit(
-        self, first: i64, count: i64, settles: bool, commit: Future, queues: list[Queue]
+        self,
+        first: i64,
+        count: i64,
+        state: bytes,
+        settles: bool,
+        commit: Future,
+        queues: list[Queue],
     ) -> None:
         if self._is_stopped:
             return
         self._waiting -= count
         self._core.unconfirmed -= count
-        state = ACCEPTED_STATE
-        if commit.error is not None:
+        if commit.error is not None and state is ACCEPTED_STATE:
             is_full = as_refusal(commit.error).code == ReplyCode.PRECONDITION_FAILED
             state = encode(Rejected(self._connection.error_for(queue_refusal(queues, is_full))))
         self._send(first, count, state, settles)

@@ -4,9 +4,9 @@ from typing import final
 
 from mypy_extensions import i64
 
-from leveret.broker.queue.queue import Queue
 from leveret.broker.session.publisher import Publisher
 from leveret.message.amqp10.decoder import MessageDecoder
+from leveret.message.amqp10.reading import ABSENT
 from leveret.message.message import NO_ADDRESS, Message
 from leveret.message.table import MalformedError
 from leveret.protocols.amqp10 import errors
@@ -25,7 +25,8 @@ from leveret.protocols.amqp10.performatives import (
 )
 from leveret.protocols.amqp10.rejections import local_refusal
 from leveret.protocols.amqp10.termini import TargetNode
-from leveret.protocols.amqp10.transfers import ACCEPTED_STATE, RELEASED_STATE
+from leveret.protocols.amqp10.transfers import ACCEPTED_STATE, RELEASED_STATE, TransferFields
+from leveret.protocols.common.connection import WORK_PER_REQUEST
 from leveret.runtime.future import Future
 
 
@@ -70,6 +71,13 @@ class PublishLink(IncomingLink):
         if self._assembler is None:
             self._assembler = MessageAssembler(self.connection.broker, self._decoder)
         return self._assembler.add(data, at, end)
+
+    def memory_bytes(self) -> i64:
+        return i64(0) if self._assembler is None else self._assembler.splitter.section_bytes
+
+    def on_held(self, transfer: TransferFields) -> None:
+        if transfer.state_at != ABSENT:
+            self.holder.block_commits()
 
     def take_pieces(self) -> None:
         assert self._assembler is not None
@@ -118,23 +126,18 @@ class PublishLink(IncomingLink):
         if not queues:
             publisher.handle_unroutable(message, not self.is_settled)
             self.settle(ACCEPTED_STATE if self._target.accepts_unroutable else RELEASED_STATE)
-        elif self.is_settled:
-            pass
-        elif outcome.refused:
-            self._reject_for_queue(queues, message)
-        else:
-            self.outcomes.add(
-                self.delivery_id, ACCEPTED_STATE, self.settles, outcome.commit, queues
-            )
+        elif not self.is_settled:
+            state = ACCEPTED_STATE
+            if outcome.refused:  # This too waits for the message's other queues.
+                connection.work += WORK_PER_REQUEST
+                state = self.rejected_state(local_refusal(queues, message.size()))
+            self.outcomes.add(self.delivery_id, state, self.settles, outcome.commit, queues)
             if outcome.commit is not None:
                 # Extra work ends the turn sooner, so this batch is synced while the next is read.
                 connection.work += len(message.body) >> 7
         if outcome.pause is not None and self.is_attached:
             self.holder.wait_for(outcome.pause)
         connection.dispatch_if_due()
-
-    def _reject_for_queue(self, queues: list[Queue], message: Message) -> None:
-        self.reject(local_refusal(queues, message.size()))
 
     def _transaction_id(self) -> bytes | None:
         """Return the transaction that the latest delivery names, if any."""

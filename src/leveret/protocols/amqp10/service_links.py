@@ -45,6 +45,9 @@ class RequestLink(IncomingLink):
         self._pieces.write(data[at:end])
         return None
 
+    def memory_bytes(self) -> i64:
+        return len(self._pieces)
+
     def take_pieces(self) -> None:
         self._start(self._pieces.getvalue())
 
@@ -58,8 +61,7 @@ class RequestLink(IncomingLink):
 
     async def _handle(self, message: bytes) -> None:
         if self._is_coordinator:  # A commit must not overtake the work of its transaction.
-            holders = [holder for holder in self.connection.holders if holder.blocks_commits]
-            await wait_all([each.caught_up() for each in holders if each is not self.holder])
+            await wait_all([holder.commit_blocker for holder in self.connection.holders])
         try:
             self.settle(await self._service.handle(message))
         except MalformedError as error:

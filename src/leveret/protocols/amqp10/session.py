@@ -42,9 +42,9 @@ class Session(LinkSession):
         self._sink = sink
         sink.on_failure = self._fail
         self.holder = FrameHolder(connection, self._replay)
-        self.holder.blocks_commits = True
         self._client_handle_max: i64 = begin.handle_max
         self._has_sent_end = False
+        self._has_received_end = False
         self._is_over = False  # Both ends have sent their `end`.
         self._request: Future | None = None
         self._transfer = TransferFields()
@@ -79,6 +79,12 @@ class Session(LinkSession):
                 self._on_flow(fields)
         except RefusalError as refusal:
             self._fail(refusal)
+
+    def hold(self, frame: bytes) -> None:
+        """Keep a whole frame until the session has stopped waiting."""
+        self.holder.hold(frame)
+        if not self._has_received_end:
+            self.holder.block_commits()
 
     def _replay(self, frame: bytes) -> None:
         if self._is_over:  # The frame is for the next session on this channel.
@@ -129,6 +135,8 @@ class Session(LinkSession):
         connection.dispatch()
         performative = decode(data, at, end)[0]
         if isinstance(performative, End):
+            self._has_received_end = True
+            self.holder.unblock_commits()  # The end may have to wait for a commit.
             self.holder.wait_for(connection.broker.scheduler.spawn(self._answer_end()))
         elif not isinstance(performative, Attach | Detach):
             name = type(performative).__name__.lower()

@@ -53,6 +53,8 @@ class ClosedError(Exception):
 class Connection:
     """The client's end. `on_event(method, properties, body)` is given deliveries and confirms."""
 
+    protocol, handshake = "amqp", _HANDSHAKE
+
     def __init__(self, world, node, name, on_event=None, on_end=lambda: None):
         self.node = node
         self.name = name
@@ -65,8 +67,8 @@ class Connection:
         self._method = self._properties = None  # Of the message that is arriving.
         self._body, self._body_bytes = b"", 0
         self.socket = BrokerSocket(world, self)
-        self.socket.send(_HANDSHAKE)
-        node.accept_client(self.socket)
+        self.socket.send(self.handshake)
+        node.accept_client(self.socket, self.protocol)
 
     def __enter__(self):
         return self

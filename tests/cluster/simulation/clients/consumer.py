@@ -23,6 +23,9 @@ _DELIVERIES_MAX = 4  # Of one message, after which consumers stop requeueing it.
 class Consumer:
     """Takes one queue's messages through one node, on one connection after another."""
 
+    connection_class = Connection
+    is_plain = False  # If so, it neither cancels nor has transactions or a selector.
+
     def __init__(self, world, name, node, queue):
         self._world = world
         self._name = name
@@ -43,7 +46,7 @@ class Consumer:
         while world.is_busy and queue.deleted_at == NEVER:
             is_polling = random.random() < 0.15
             auto_ack = queue.allows_auto_ack and random.random() < 0.5
-            is_transactional = not auto_ack and random.random() < 0.3
+            is_transactional = not auto_ack and random.random() < 0.3 and not self.is_plain
             with suppress(ClosedError), self._connect(auto_ack, is_polling, is_transactional):
                 if is_transactional:
                     await self._connection.call(spec.Tx.Select())
@@ -85,7 +88,7 @@ class Consumer:
         subscription = Subscription(queue, self._node.name, name, world.clock.now, *modes)
         queue.subscriptions.append(subscription)
         self._subscription, self._unsettled, self._is_cancelled = subscription, deque(), False
-        self._connection = Connection(
+        self._connection = self.connection_class(
             world,
             self._node,
             name,
@@ -111,7 +114,8 @@ class Consumer:
 
     async def _consume(self):
         world, random = self._world, self._random
-        if self._queue.filter_colours and "x-message-groups" not in self._queue.arguments:
+        may_select = not self.is_plain and "x-message-groups" not in self._queue.arguments
+        if self._queue.filter_colours and may_select:
             self._subscription.colour = random.choice([None, *self._queue.filter_colours])
         await self._subscribe(prefetch=random.choice([0, 1, 2, 5]))
         leave_at = world.clock.now + random.choice([0.1, 1, NEVER, NEVER]) * random.random()
@@ -194,7 +198,7 @@ class Consumer:
             world.trace(subscription.name, "drops its connection")
             subscription.closing_at = min(subscription.closing_at, world.clock.now)
             return
-        if way < 0.7:
+        if way < 0.7 and not self.is_plain:
             world.trace(subscription.name, "cancels")
             cancelled = self._connection.call(spec.Basic.Cancel("tag"))
             await asyncio.sleep(0.01)

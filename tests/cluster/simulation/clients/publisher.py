@@ -19,6 +19,8 @@ _MESSAGES_MAX = 90  # Of all publishers. A run's cost grows with them.
 class Publisher:
     """Publishes through one node, with confirms or in transactions."""
 
+    connection_class = Connection
+
     def __init__(self, world, name, node, *, is_transactional=False):
         self._world = world
         self._name = name
@@ -45,7 +47,7 @@ class Publisher:
 
     async def connect(self):
         self._unconfirmed, self._last_tag = {}, 0
-        self.connection = Connection(self._world, self._node, self._name, self._on_event)
+        self.connection = self.connection_class(self._world, self._node, self._name, self._on_event)
         select = spec.Tx.Select() if self._is_transactional else spec.Confirm.Select()
         await self.connection.call(select)
         return self.connection

@@ -27,6 +27,7 @@ from leveret.cluster.node import ClusterNode
 from leveret.cluster.options import ClusterOptions, EtcdOptions, Timing
 from leveret.cluster.restore.rebuild import with_rebuild_ordered
 from leveret.protocols.amqp091.connection import Connection
+from leveret.protocols.amqp10.connection import Connection as Amqp10Connection
 from leveret.runtime.scheduler import Scheduler
 from leveret.server.network.client_socket import ClientSocket, ServedProtocol, Sockets
 from leveret.storage.errors import StorageError
@@ -37,6 +38,7 @@ from tests.cluster.simulation.machines.metadata import StoreConnection
 from tests.cluster.simulation.machines.mqtt import serve_mqtt
 
 _AMQP = ServedProtocol("amqp", Connection)
+_AMQP10 = ServedProtocol("amqp", Amqp10Connection)
 _CLUSTER_PORT = 25672
 _EPOCH_SECONDS = 1_800_000_000
 # The default reserve and padding would only make the simulated disk copy zeros.
@@ -54,7 +56,7 @@ class Process:
         self._wake_timer = None
         self._is_halted = False
         self._clients = {}  # The broker's protocol object for each socket.
-        self._protocols = {"amqp": _AMQP}
+        self._protocols = {"amqp": _AMQP, "amqp10": _AMQP10}
         self._calls = []
         self.has_joined = False
         step, origin = node.random.choice([0.00005, 0.0002, 0.0005]), node.random.uniform(1, 1000)
