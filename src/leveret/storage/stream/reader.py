@@ -91,10 +91,11 @@ class LogReader:
         return chunk
 
     def advance(self) -> None:
-        """Move past the chunk that `peek` has just returned."""
-        self._position += self._chunk_size
-        self._chunk_offset = self._chunk_end
-        self.offset = max(self.offset, self._chunk_end)
+        """Move past the chunk that `peek` has returned, unless the reader has already left it."""
+        if self._chunk_size:
+            self._position += self._chunk_size
+            self._chunk_offset, self._chunk_size = self._chunk_end, 0
+            self.offset = max(self.offset, self._chunk_end)
 
     def next(self) -> Chunk | None:
         """Return the next chunk, and move past it."""
@@ -128,7 +129,7 @@ class LogReader:
     def _find_next(self) -> Chunk | None:
         log = self._log
         if self.offset < log.start_offset:
-            self.offset, self._segment = log.start_offset, None
+            self.offset, self._segment, self._chunk_size = log.start_offset, None, 0
         oldest_ms = self._time_ms
         max_age_ms = log.options.max_age_ms
         if max_age_ms is not None and not self._is_copy:
