@@ -57,6 +57,7 @@ class Endpoint:
     protocol: str = ""
     mechanism: str = ""
     client_properties: bytes = b""  # A field table.
+    container_id: str = ""  # Only AMQP 1.0 has one.
     frame_bytes_max: int = 0
     channels_max: int = 0
     heartbeat_seconds: int = 0

@@ -30,7 +30,7 @@ _CONSUMERS_CHECKED = 1000
 _HUNG_CONSUMERS_NAMED = 5
 _PARKED_BYTES_WARNING = 1 << 30
 # These would mislead beside a finding that names their cause.
-_SYMPTOMS = ("consumers_busy", "not_acknowledging", "prefetch_full")
+_SYMPTOMS = ("consumers_busy", "not_acknowledging", "prefetch_full", "no_link_credit")
 
 
 def diagnose(queue: Queue, is_progressing: Callable[[Queue | BaseSession], bool]) -> list[Finding]:
@@ -173,6 +173,8 @@ def _consumer_findings(queue: Queue, is_progressing: bool) -> Iterator[Finding]:
         yield finding("consumers_busy")
     elif not active:  # A single active consumer has cancelled, and still has deliveries.
         yield finding("not_acknowledging", messages=queue.unacked)
+    elif all(consumer.has_link_credit and consumer.link_credit <= 0 for consumer in active):
+        yield finding("no_link_credit", messages=queue.unacked)
     elif all(consumer.session.client.writable for consumer in active):
         yield finding("prefetch_full", messages=queue.unacked)
     else:

@@ -111,6 +111,11 @@ SENTENCES: dict[str, tuple[Severity, str]] = {
         "The consumers have reached their prefetch limit with {messages} unacknowledged, and have"
         " acknowledged nothing in the last few seconds. Check what they are waiting for.",
     ),
+    "no_link_credit": (
+        "warning",
+        "The consumers grant no link credit, and have {messages} unsettled. They are paused, or"
+        " have stopped taking messages.",
+    ),
     "consumer_hung": (
         "warning",
         "The consumer '{consumer_tag}' of '{client}' at {host} holds {messages}, and has"

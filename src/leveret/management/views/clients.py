@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal, TypeGuard
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from leveret.broker.endpoint import Endpoint, TlsInfo
 from leveret.broker.queue.queue import QueueOwner
@@ -52,6 +52,7 @@ class Connection(Struct, kw_only=True):
     peer_cert_validity: str
     peer_cert_serial_number: str = ""
     client_properties: Table
+    container_id: str | UnsetType = UNSET
     connected_at: int
     timeout: int
     frame_max: int
@@ -141,6 +142,10 @@ def given_name(client: Client) -> str:
     return (client.endpoint or _NO_ENDPOINT).given_name()
 
 
+def uses_amqp10(client: Client) -> bool:
+    return (client.endpoint or _NO_ENDPOINT).protocol.endswith("AMQP 1-0")
+
+
 def channel_name(session: BaseSession) -> str:
     return f"{connection_name(session.client)} ({session.number})"
 
@@ -178,6 +183,7 @@ def connection_view(call: Call, client: Client) -> Connection:
         peer_cert_validity=tls.validity,
         peer_cert_serial_number=tls.serial_number,
         client_properties=properties,
+        container_id=endpoint.container_id if uses_amqp10(client) else UNSET,
         connected_at=endpoint.connected_at_ms,
         timeout=endpoint.heartbeat_seconds,
         frame_max=endpoint.frame_bytes_max,
@@ -189,7 +195,7 @@ def connection_view(call: Call, client: Client) -> Connection:
 
 def channel_view(call: Call, session: Session) -> Channel:
     client, transaction = session.client, session.transaction
-    publishes, acks = (0, 0) if transaction is None else transaction.uncommitted()
+    transactions = list(session.named_transactions) if transaction is None else [transaction]
     return Channel(
         name=channel_name(session),
         number=session.number,
@@ -200,14 +206,14 @@ def channel_view(call: Call, session: Session) -> Channel:
         node=call.node,
         connection_details=connection_summary(client),
         confirm=transaction is None and session.publisher.options.wants_commit,
-        transactional=transaction is not None,
+        transactional=bool(transactions),
         consumer_count=len(session.subscriptions),
         prefetch_count=session.prefetch,
         global_prefetch_count=session.shared_prefetch,
         messages_unacknowledged=session.unacked.count,
         messages_unconfirmed=session.unconfirmed,
-        messages_uncommitted=publishes,
-        acks_uncommitted=acks,
+        messages_uncommitted=sum(len(each.publishes) for each in transactions),
+        acks_uncommitted=sum(len(each.settlements) for each in transactions),
         message_stats=MessageStats(*message_statistics(call, [session], session.counts.values())),
     )
 

@@ -250,6 +250,7 @@ class SessionSink(DeliverySink):
         self._output = output
         self.links: dict[Subscription, ConsumerLink] = {}
         self.timed_out: dict[ConsumerLink, None] = {}
+        self.session: LinkSession | None = None  # Until it ends, for the HTTP API.
         self.on_failure: Callable[[Exception], None] | None = None
         self._last: ConsumerLink | None = None
 

@@ -110,6 +110,7 @@ class Handshake:
             raise AmqpError(errors.NOT_ALLOWED, detail)
         endpoint, broker = self._endpoint, self._broker
         endpoint.client_properties = _as_table(request.properties or {})
+        endpoint.container_id = request.container_id[:255]
         endpoint.frame_bytes_max = min(request.max_frame_size, FRAME_BYTES_MAX)
         endpoint.channels_max = min(request.channel_max + 1, broker.limits.connection_channels_max)
         endpoint.heartbeat_seconds = broker.options.heartbeat_seconds

@@ -54,6 +54,7 @@ class IncomingLink(Link):
         self._granted_at = self.delivery_count
         self._bytes_since_grant: i64 = 0
         self._is_congested = False
+        self.snd_settle_mode: i64 = attach.snd_settle_mode
         self._rcv_settle_mode: i64 = attach.rcv_settle_mode
         self._whole_bytes_max = min(bytes_max, session.connection.inline_bytes_max)
         # The delivery in progress.

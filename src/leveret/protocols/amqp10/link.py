@@ -91,6 +91,7 @@ class LinkSession:
         self.own_handles: dict[int, Link] = {}  # By the broker's, until both have detached.
         self.next_incoming_id = next_incoming_id
         self.window_end = next_incoming_id + INCOMING_WINDOW  # The furthest that was granted.
+        self.client_window_end: i64 = 0  # Of its outgoing window, which is only for the HTTP API.
         self.publisher_count: i64 = 0
         self.congested_links: i64 = 0  # They hold so much that the window must stay closed.
         self.is_window_open = True

@@ -23,7 +23,7 @@ class Outcomes:
         self._connection = session.connection
         self._core = session.core
         self._is_stopped = False
-        self._waiting: i64 = 0  # The deliveries whose commits are not done.
+        self.waiting: i64 = 0  # The deliveries whose commits are not done.
         # The range that is being extended. It is empty if `_first` is `_next`.
         self._first: i64 = 0
         self._next: i64 = 0
@@ -60,7 +60,7 @@ class Outcomes:
         self._close_range()
         self._task.close()
         self._is_stopped = True
-        self._core.unconfirmed -= self._waiting
+        self._core.unconfirmed -= self.waiting
 
     def _close_range(self) -> None:
         first, count, commit = self._first, self._next - self._first, self._commit
@@ -71,7 +71,7 @@ class Outcomes:
         if commit is None:
             self._send(first, count, self._state, self._settles)
         else:
-            self._waiting += count
+            self.waiting += count
             self._core.unconfirmed += count
             state, settles, queues = self._state, self._settles, self._queues
             commit.then(partial(self._on_commit, first, count, state, settles, commit, queues))
@@ -87,7 +87,7 @@ class Outcomes:
     ) -> None:
         if self._is_stopped:
             return
-        self._waiting -= count
+        self.waiting -= count
         self._core.unconfirmed -= count
         if commit.error is not None and state is ACCEPTED_STATE:
             is_full = as_refusal(commit.error).code == ReplyCode.PRECONDITION_FAILED

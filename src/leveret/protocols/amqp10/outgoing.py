@@ -20,6 +20,7 @@ class OutgoingLink(Link):
 
     def __init__(self, session: LinkSession, attach: Attach, handle: i64, node: SourceNode) -> None:
         super().__init__(session, attach.name, handle, node)
+        self.max_message_size = attach.max_message_size
         self._limit: i64 = 0  # The delivery count at which the credit is used up.
         self._is_draining = False
         self._is_answer_due = False  # A flow has asked for one since the last answer was begun.

@@ -13,7 +13,7 @@ from leveret.broker.errors import RefusalError
 from leveret.broker.session.client import Client
 from leveret.broker.session.session import Session as BrokerSession
 from leveret.message.amqp10.fields import FieldReader
-from leveret.message.amqp10.reading import ABSENT
+from leveret.message.amqp10.reading import ABSENT, map_value
 from leveret.protocols.amqp10 import errors
 from leveret.protocols.amqp10.attaching import SESSION_HANDLE_MAX, attach_link, choose_handle
 from leveret.protocols.amqp10.consumer_link import SessionSink
@@ -40,7 +40,7 @@ class Session(LinkSession):
         core = BrokerSession(client, sink, channel)
         super().__init__(connection, nodes, core, begin.next_outgoing_id)
         self._sink = sink
-        sink.on_failure = self._fail
+        sink.session, sink.on_failure = self, self._fail
         self.holder = FrameHolder(connection, self._replay)
         self._client_handle_max: i64 = begin.handle_max
         self._has_sent_end = False
@@ -53,6 +53,7 @@ class Session(LinkSession):
         self._last_handle: i64 = ABSENT
         self._last_link: Link | None = None
         self.sender.set_window(0, begin.incoming_window)
+        self.client_window_end = begin.next_outgoing_id + begin.outgoing_window
         reply = Begin(channel, 0, INCOMING_WINDOW, UINT_MAX >> 1, SESSION_HANDLE_MAX)
         connection.send(channel, reply)
 
@@ -124,7 +125,12 @@ class Session(LinkSession):
         self.connection.work += 2
         link = None if flow.handle == ABSENT else self._link(flow.handle)
         self.sender.set_window(flow.next_incoming_id, flow.incoming_window)
-        if link is not None and link.is_attached:
+        self.client_window_end = self.next_incoming_id + flow.outgoing_window
+        if link is not None and map_value(fields.data, fields.next(), b"txn-id") != ABSENT:
+            link.fail(
+                AmqpError(errors.NOT_IMPLEMENTED, "messages cannot be acquired in a transaction")
+            )
+        elif link is not None and link.is_attached:
             link.on_flow(flow)
         elif flow.echo and link is None:
             self.send_flow(ABSENT, ABSENT, ABSENT)
@@ -176,7 +182,7 @@ class Session(LinkSession):
             links = list(self.own_handles.values())
             self.connection.link_count -= len(links)
             self.links, self.own_handles, self._last_link, self._request = {}, {}, None, None
-            self._sink.on_failure = None
+            self._sink.session = self._sink.on_failure = None
             for link in links:
                 link.end(False)
         return self.core.close()

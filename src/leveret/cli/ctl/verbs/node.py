@@ -10,8 +10,8 @@ from leveret.cli.errors import CommandError
 from leveret.cli.text import print_notice, printable
 
 _PURPOSES = {
-    "amqp": "AMQP 0-9-1",
-    "amqp/ssl": "AMQP 0-9-1 over TLS",
+    "amqp": "AMQP 0-9-1 and AMQP 1.0",
+    "amqp/ssl": "AMQP 0-9-1 and AMQP 1.0 over TLS",
     "http": "HTTP API",
     "https": "HTTP API over TLS (HTTPS)",
 }

@@ -23,6 +23,7 @@ from leveret.management.impact.report import Impact
 from leveret.management.routes.topology.queues import queue_in_path
 from leveret.management.statistics.readings import sessions_of
 from leveret.management.views import clients as views
+from leveret.management.views.sessions import AmqpSession
 from leveret.runtime.future import Future
 
 routes = Routes()
@@ -82,10 +83,15 @@ async def get_connection(call: Call) -> views.Connection:
 
 
 @routes.add("GET /api/connections/{name}/sessions", Right.MANAGEMENT)
-async def list_sessions(call: Call) -> None:
-    """Refuse with 400, as RabbitMQ does for any connection that does not use AMQP 1.0."""
-    await _named(call, call.path["name"])
-    raise bad_request("connection does not use AMQP 1.0")
+async def list_sessions(call: Call) -> Listing[AmqpSession]:
+    """List the sessions of an AMQP 1.0 connection, with their links. Any other gets 400."""
+    client = await _named(call, call.path["name"])
+    if not views.uses_amqp10(client):
+        raise bad_request("connection does not use AMQP 1.0")
+    # Imported here, so that a node without such clients never loads the protocol.
+    from leveret.management.views.session_states import open_sessions, session_view
+
+    return Listing(open_sessions(client), session_view, order=lambda session: session.channel)
 
 
 @routes.add("DELETE /api/connections/username/{user}", Right.MANAGEMENT)

@@ -6,11 +6,12 @@ from typing import TypeVar
 from librt.strings import BytesWriter
 
 from leveret.broker.errors import RefusalError
-from leveret.message.amqp10 import codes, sections
+from leveret.message.amqp10 import codes
 from leveret.message.amqp10.field_values import write_field, write_value
-from leveret.message.amqp10.sections import Sections
+from leveret.message.amqp10.reading import DecodeError
+from leveret.message.amqp10.sections import MESSAGE_ID, REPLY_TO, SUBJECT, TO
 from leveret.message.amqp10.types import Described
-from leveret.message.amqp10.values import composite, decode, encode
+from leveret.message.amqp10.values import composite, decode, decode_at, encode
 from leveret.message.table import split_table
 from leveret.protocols.amqp10.errors import INVALID_FIELD, AmqpError
 from leveret.protocols.amqp10.nodes.addresses import invalid_field, require_short
@@ -43,17 +44,22 @@ class Response:
 
 
 def decode_request(message: bytes) -> Request:
-    found = Sections()
-    found.load(message, 0, len(message))
-    request_id, target, method, reply_to = [
-        found.value(found.property_field(index))
-        for index in (sections.MESSAGE_ID, sections.TO, sections.SUBJECT, sections.REPLY_TO)
-    ]
+    # The sections may have any order, since RabbitMQ's Python client puts a null body first.
+    found: dict[int, object] = {}
+    at = 0
+    while at < len(message):
+        section, at = decode_at(message, at, len(message))
+        if not isinstance(section, Described):
+            raise DecodeError("a request holds a value that is not a message section")
+        found[section.code] = section.value
+    properties = found.get(codes.PROPERTIES)
+    fields = dict(enumerate(properties)) if isinstance(properties, list) else {}
+    request_id, target, method, reply_to = map(fields.get, (MESSAGE_ID, TO, SUBJECT, REPLY_TO))
     if not isinstance(method, str) or not isinstance(target, str) or reply_to != "$me":
         raise AmqpError(
             INVALID_FIELD, "a request needs a method in subject, a path in to, and reply-to '$me'"
         )
-    return Request(request_id, method, target, found.body_value())
+    return Request(request_id, method, target, found.get(codes.AMQP_VALUE, found.get(codes.DATA)))
 
 
 class Body:

@@ -14,6 +14,7 @@ import { List } from "../parts/list.js";
 import { figureColumn, NODE_COLUMN, RATE, VHOST_COLUMN } from "../parts/table.js";
 import { Values } from "../parts/values.js";
 import { ChannelList } from "./channels.js";
+import { SessionLinks } from "./sessions.js";
 
 const STATES = {
   running: ["good", t("Running")],
@@ -60,6 +61,7 @@ function Particulars({ connection }) {
         [t("Client address"), `${connection.peer_host}:${connection.peer_port}`],
         [t("Virtual host"), vhostLink(connection.vhost)],
         [t("User"), userLink(connection.user)],
+        [t("Container id"), connection.container_id],
         [t("Authentication"), connection.auth_mechanism],
         [t("Connected"), moment(connection.connected_at)],
         [t("Heartbeat"), connection.timeout ? duration(connection.timeout * 1000) : t("Off")],
@@ -92,7 +94,8 @@ export function Connection({ name }) {
           ]} />
           <${Particulars} connection=${connection} />
         </div>
-        <${ChannelList} title=${t("Channels")} source=${path`connections/${name}/channels`} />`}
+        <${ChannelList} title=${t("Channels")} source=${path`connections/${name}/channels`} />
+        ${"container_id" in connection && html`<${SessionLinks} connection=${connection} />`}`}
       <//>
     <//>`;
 }

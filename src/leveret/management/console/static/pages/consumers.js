@@ -67,7 +67,7 @@ export function OtherHolders({ queue }) {
   );
 }
 
-const FirstRows = ({ columns, rows }) => html`
+export const FirstRows = ({ columns, rows }) => html`
   <${Table} columns=${columns} rows=${rows.slice(0, ROWS_MAX)} />
   ${
     rows.length > ROWS_MAX &&

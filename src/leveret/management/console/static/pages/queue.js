@@ -30,6 +30,7 @@ import { QueueFeatures } from "./queues.js";
 
 const CONSUMER_FINDINGS = [
   "prefetch_full",
+  "no_link_credit",
   "consumer_hung",
   "consumer_not_reading",
   "consumer_not_acknowledging",

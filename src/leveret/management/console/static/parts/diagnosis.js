@@ -30,6 +30,7 @@ const TITLES = {
   full_refusing: t("Full"),
   no_consumer: t("No consumer"),
   prefetch_full: t("Prefetch full"),
+  no_link_credit: t("No link credit"),
   consumer_hung: t("Consumer hangs"),
   consumer_not_acknowledging: t("Not acknowledging"),
   held_without_consumer: t("Held without a consumer"),
