@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 import pytest
 import rabbitmq_amqp_python_client as official
+from rabbitmq_amqp_python_client.qpid.proton.utils import SendException
 
 from tests.support.operator import unique
 from tests.support.proton_client import Proton, Terminus, Transaction, send, take
@@ -76,7 +77,7 @@ def test_the_official_client_declares_publishes_and_consumes(urls, connections, 
     publisher = connections[1].publisher(official.AddressHelper.exchange_address(exchange, "a key"))
     for body in (b"1", b"2", b"3"):
         outcome = publisher.publish(official.Message(body=body)).remote_state
-        assert outcome == official.OutcomeState.ACCEPTED
+        assert outcome == official.Delivery.ACCEPTED
     described = connections[2].management().queue_info(quorum_queue)
     assert (described.queue_type, described.message_count) == (official.QueueType.quorum, 3)
     assert len(described.members.elements) == len(set(urls))
@@ -90,8 +91,9 @@ def test_the_official_client_declares_publishes_and_consumes(urls, connections, 
     assert management.purge_queue(quorum_queue) == 0
 
     management.unbind(binding)
-    outcome = publisher.publish(official.Message(body=b"4")).remote_state
-    assert outcome == official.OutcomeState.RELEASED
+    with pytest.raises(SendException) as unroutable:
+        publisher.publish(official.Message(body=b"4"))
+    assert unroutable.value.state == official.Delivery.RELEASED
     management.delete_exchange(exchange)
 
 
