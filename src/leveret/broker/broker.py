@@ -1,5 +1,6 @@
 """One broker: everything that its clients share."""
 
+from dataclasses import replace
 from random import Random
 from typing import Final, final
 
@@ -119,7 +120,7 @@ class Broker(BrokerContext):
         """Change the limits and options. What is already beyond a new limit is not closed."""
         is_parking_changed = limits.parked_bytes_max != self.limits.parked_bytes_max
         self.limits = limits
-        self.options = options
+        self.options = replace(options, node_name=self.options.node_name)  # It needs a restart.
         self.logins.rules = options.login_rules()
         self.stamper = _make_stamper(self.scheduler, options)
         self.transaction_budget.limit = limits.transaction_bytes_max

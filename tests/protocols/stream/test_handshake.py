@@ -150,6 +150,7 @@ def test_a_connection_and_its_consumer_are_listed_and_can_be_closed(dial, operat
 
     (connection,) = listed_at(f"vhosts/{operator.vhost}/connections")
     assert (connection["protocol"], connection["user_provided_name"]) == ("stream", name)
+    assert connection["node"] == f"leveret@{client.advertised[0]}"
     (consumer,) = listed_at(f"consumers/{operator.vhost}")
     assert (consumer["consumer_tag"], consumer["active"]) == ("stream.subid-7", True)
     (reader,) = listed_at(f"stream/consumers/{operator.vhost}")

@@ -210,7 +210,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         protocols = frozenset(map(str.lower, self.tls_login_protocols))
         is_guest = self.default_user == self.default_pass == "guest"
         return BrokerOptions(
-            node_name=self.node_name or BrokerOptions().node_name,
+            node_name=self.node_name or self._default_node_name(),
             # As in RabbitMQ, a definitions file takes the place of guest.
             default_user=None if is_guest and self.definitions else self.default_user,
             default_password=self.default_pass,
@@ -233,6 +233,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             stream_advertised_tls_port=self.stream_advertised_tls_port,
             stream_frame_bytes_max=self.stream_frame_bytes_max,
         )
+
+    def _default_node_name(self) -> str:
+        """Name a single node after the host that it advertises, as stream clients expect."""
+        host = self.stream_advertised_host or ("localhost" if self.bind == "127.0.0.1" else "")
+        if host and self.stream_port is not None and not (self.etcd or self.cluster_seeds):
+            return f"leveret@{host}"
+        return BrokerOptions().node_name
 
     def broker_limits(self) -> BrokerLimits:
         return BrokerLimits(
