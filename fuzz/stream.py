@@ -9,7 +9,7 @@ from random import Random
 from struct import pack
 
 from fuzz.frames import LIMITS, converse, require_nothing_left
-from leveret.broker.limits import Budget
+from leveret.broker.access.logins import REFUSAL_DELAY_MS
 from tests.protocols.stream.client import (
     FIRST,
     LAST,
@@ -30,7 +30,7 @@ from tests.protocols.stream.client import (
 from tests.protocols.stream.manual import open_socket
 from tests.support.manual import START_MS, ManualNode
 
-_FROM_THE_START, _TWO_CLIENTS, _SLOW_READER, _RESTART, _KEEPS_CHUNKS = 1, 2, 4, 8, 16
+_FROM_THE_START, _TWO_CLIENTS, _SLOW_READER, _RESTART = 1, 2, 4, 8
 _STREAMS = ["a", "a", "a", "x-0", "x-1", ""]
 _STARTS = [FIRST, FIRST, LAST, NEXT, at_offset(1), at_offset(99), at_time(START_MS + 5)]
 _ARGUMENTS = {"max-age": "1s", "max-length-bytes": 500, "stream-max-segment-size-bytes": 200}
@@ -65,7 +65,7 @@ def seeds():
         opening = _request(Key.CREATE, text("a"), pairs(_some(random, _ARGUMENTS)))
         opening += _request(Key.DECLARE_PUBLISHER, b"\0", text("p" * (number % 2)), text("a"))
         commands = b"".join(_command(random) for _ in range(number))
-        yield bytes([number * 2 % 32, number]) + opening + commands
+        yield bytes([number * 2 % 16, number]) + opening + commands
 
 
 def check(data):
@@ -73,17 +73,15 @@ def check(data):
         return
     switches, random = data[0], Random(data[1])
     with closing(ManualNode(broker_limits=LIMITS)) as node:
-        kept = Budget(1 << 20 if switches & _KEEPS_CHUNKS else 0)
         unsent = {}
         for frame_bytes_max in (1024, 4096) if switches & _TWO_CLIENTS else (1024,):
-            socket = open_socket(node.broker, kept, bool(switches & _SLOW_READER))
+            socket = open_socket(node.broker, bool(switches & _SLOW_READER))
             opening = b"" if switches & _FROM_THE_START else _handshake(frame_bytes_max)
             unsent[socket] = opening + data[2:]
         sockets = list(unsent)
         converse(node.host, unsent, random)
-        node.host.advance(random.choice([0, 50, 4000]))
+        node.host.advance(REFUSAL_DELAY_MS + random.choice([0, 4000]))
         require_nothing_left(node.broker)
-        assert kept.used == 0, "the budget of kept chunks leaks"
         for queue in node.broker.vhosts["/"].queues.values():
             assert not queue.stream.readers, "a reader outlives its connection"
         for socket in sockets:

@@ -3,25 +3,24 @@
 from functools import partial
 from types import SimpleNamespace
 
-from leveret.broker.limits import Budget
 from leveret.protocols.stream.addresses import Addresses
 from leveret.protocols.stream.connection import StreamConnection
 from tests.protocols.stream.client import StreamClient
 from tests.support.manual import ManualSocket
 
 
-def open_socket(broker, kept_chunks=None, slow=False):
+def open_socket(broker, slow=False):
     addresses = Addresses(SimpleNamespace(broker=broker, peers=None))
-    connect = partial(StreamConnection, addresses, kept_chunks or Budget(1 << 20))
+    connect = partial(StreamConnection, addresses)
     return ManualSocket(broker, slow, connect)
 
 
 class ManualClient(StreamClient):
     """Lets the node do all that it can before each read. The input ends where its output does."""
 
-    def __init__(self, node, kept_chunks=None):
+    def __init__(self, node):
         self._host = node.host
-        self.link = open_socket(node.broker, kept_chunks)
+        self.link = open_socket(node.broker)
         self._begin()
 
     def close(self):

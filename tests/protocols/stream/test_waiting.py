@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from leveret.broker.limits import BrokerLimits, Budget
+from leveret.broker.events.actor import BROKER
+from leveret.broker.limits import BrokerLimits
 from leveret.storage.limits import StorageLimits
 from tests.protocols.stream.client import (
     NO_VHOST,
@@ -120,17 +121,16 @@ def test_a_reader_that_does_not_read_is_sent_no_more(node, client):
     assert list(reader.receive(30)) == list(range(30))
 
 
-@pytest.mark.parametrize("room", [0, 1 << 20])
-def test_the_rest_of_a_cut_chunk_is_kept_within_a_limit_or_read_again(node, client, room):
-    messages, kept = [b"%200d" % number for number in range(20)], Budget(room)
+def test_the_rest_of_a_cut_chunk_is_not_sent_once_it_is_discarded(node, client):
+    messages = [b"%200d" % number for number in range(20)]
     client.publish(*messages)
-    reader = ManualClient(node, kept).log_in(frame_max=512)
+    reader = ManualClient(node).log_in(frame_max=512)
     reader.subscribe("s", credit=2)
     assert reader.receive(4) == dict(enumerate(messages[:4]))
-    assert bool(kept.used) == bool(room)
+    node.broker.vhosts["/"].queues["s"].stream.leader.truncate(15, BROKER)
+    node.host.settle()
     reader.credit(100)
-    assert reader.receive(16) == dict(enumerate(messages[4:], 4))
-    assert kept.used == 0
+    assert reader.receive(5) == dict(enumerate(messages[15:], 15))
 
 
 def test_small_chunks_are_merged_for_a_reader_that_is_behind(client):

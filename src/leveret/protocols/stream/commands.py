@@ -204,8 +204,9 @@ class Commands:
         if not stream.queue.consumers.admits(exclusive=False):
             raise access_refused(f"{stream.queue.description()} in exclusive use")
         tag = f"stream.subid-{subscription_id}"
-        listed = Subscription(session.channel, stream.queue, tag, auto_ack=True)
-        listed.arguments = arguments
+        listed = Subscription(
+            session.channel, stream.queue, tag, auto_ack=True, arguments=arguments
+        )
         subscription = StreamSubscription(
             session,
             session.limits,

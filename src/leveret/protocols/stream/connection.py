@@ -9,7 +9,6 @@ from mypy_extensions import i64
 from leveret.broker.access.logins import Login
 from leveret.broker.broker import Broker
 from leveret.broker.errors import RefusalError, ReplyCode
-from leveret.broker.limits import Budget
 from leveret.broker.link import Link
 from leveret.broker.session.client import Client
 from leveret.protocols.common.connection import CLOSED, CLOSING, OPEN, WORK_PER_REQUEST
@@ -31,14 +30,10 @@ _OTHER_PROTOCOLS: Final = {0x1603: "a TLS handshake", 0x414D: "AMQP"}  # By thei
 class StreamConnection(SerialConnection):
     """Handles Publish and Credit in place, and passes other frames to `Handshake` or `Commands`."""
 
-    def __init__(
-        self, addresses: Addresses, kept_chunks: Budget, broker: Broker, link: Link
-    ) -> None:
-        """`kept_chunks` is the node's memory for chunks that have been sent only in part."""
+    def __init__(self, addresses: Addresses, broker: Broker, link: Link) -> None:
         super().__init__(broker, link)
         self.output.heartbeat = HEARTBEAT_FRAME
         self._addresses = addresses
-        self._kept_chunks = kept_chunks
         self._frame_bytes_max: i64 = HANDSHAKE_FRAME_BYTES_MAX
         self._handshake: Handshake | None = Handshake(self, addresses, self._on_open)
         self._session: StreamSession | None = None
@@ -114,7 +109,7 @@ class StreamConnection(SerialConnection):
 
     def _on_open(self, client: Client) -> None:
         self._frame_bytes_max = self.link.endpoint.frame_bytes_max
-        self._session = StreamSession(self, client, self._kept_chunks)
+        self._session = StreamSession(self, client)
         self._commands = Commands(self, self._session, self._addresses)
 
     def _handle_command(self, key: int, fields: Fields) -> None:

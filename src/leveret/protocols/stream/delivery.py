@@ -7,7 +7,6 @@ from librt.strings import write_i64_be, write_u32_be
 from mypy_extensions import i64, u8, u32
 
 from leveret.broker.context import BrokerContext
-from leveret.broker.limits import Budget
 from leveret.broker.stream.chunk_reader import ChunkReader
 from leveret.message.message import Message
 from leveret.protocols.common.output_buffer import COPIED_BODY_BYTES_MAX, OutputBuffer
@@ -23,7 +22,7 @@ _DELIVER_START: Final = frame(keys.DELIVER)[4:]
 _DELIVER_2_START: Final = frame(keys.DELIVER, version=2)[4:]
 _DELIVER_HEADER_BYTES_MAX: Final = 17
 # While many sockets are backed up, each is sent no larger a chunk than this.
-_SMALL_CHUNK_BYTES: Final = 64 << 10
+_SMALL_CHUNK_BYTES: Final = 32 << 10
 # A reader that is this close to the end gets each chunk by itself, with its exact time.
 _UNMERGED_LAG_MAX: Final = 64
 
@@ -32,13 +31,9 @@ _UNMERGED_LAG_MAX: Final = 64
 class DeliveryLimits:
     """What the subscriptions of one connection share."""
 
-    def __init__(
-        self, context: BrokerContext, output: OutputBuffer, frame_bytes_max: i64, kept: Budget
-    ) -> None:
-        """`kept` is the node's memory for chunks that have been sent only in part."""
+    def __init__(self, context: BrokerContext, output: OutputBuffer, frame_bytes_max: i64) -> None:
         self.context = context
         self.output = output
-        self.kept = kept
         self.sends_committed_chunk = False  # Set if the client knows version 2 of Deliver.
         self._chunk_bytes_max: i64 = frame_bytes_max - _DELIVER_HEADER_BYTES_MAX
 
@@ -70,8 +65,8 @@ class ChunkSender:
         self._id = subscription_id
         self._limits = limits
         self._on_ready = on_ready
-        self._pieces: ChunkPieces | None = None  # The rest of a chunk that is being cut.
-        self._kept_bytes: i64 = 0
+        # No chunk is held between frames, so a client that stalls keeps none in memory.
+        self._offset = reader.next_offset()  # Nothing before this is sent.
         # A chunk whose one message has its body in a file waits for the checksum of that file.
         self._file_chunk: Chunk | None = None
         self._file_header: Future[bytes] | None = None
@@ -80,7 +75,7 @@ class ChunkSender:
         """Return the offset of the next message to send."""
         if self._file_chunk is not None:
             return self._file_chunk.first_offset
-        return self.reader.next_offset() if self._pieces is None else self._pieces.offset
+        return max(self._offset, self.reader.next_offset())
 
     def error(self) -> Exception | None:
         return self.reader.error() if self._file_header is None else self._file_header.error
@@ -90,51 +85,40 @@ class ChunkSender:
 
         After 0, `on_ready` is called when there may be more.
         """
-        reader, bytes_max = self.reader, self._limits.chunk_bytes_max()
-        if self._pieces is not None and self._pieces.offset < reader.start_offset():
-            self._drop_pieces(reader.start_offset())  # The stream has been truncated meanwhile.
-        if self._pieces is not None:
-            return self._send_piece(self._pieces, bytes_max)
         if self._file_chunk is not None:
             return self._send_file_chunk(self._file_chunk)
-        wanted = reader.next_offset()
-        may_merge = reader.lag() > _UNMERGED_LAG_MAX and not self._filter_values
-        chunk = reader.next_wire(bytes_max) if may_merge else reader.next()
+        reader, bytes_max = self.reader, self._limits.chunk_bytes_max()
+        chunk = reader.peek()
         if chunk is None:
             return 0
         first, last = self._wanted_entries(chunk)
         if first > last:
+            reader.advance()
             return SKIPPED
         if chunk.file is not None:
             return self._begin_file_chunk(chunk)
-        wanted = max(wanted, reader.start_offset())
-        data, at, end = chunk.data, chunk.wire_at, chunk.entries_end
-        is_all_wanted = last - first + 1 == chunk.entry_count
-        if is_all_wanted and end - at <= bytes_max and chunk.first_offset >= wanted:
-            self._send(chunk.first_offset, data, at, end)
-            return chunk.end_offset - chunk.first_offset
-        pieces = ChunkPieces(data, at, end, wanted)
-        if not is_all_wanted:
-            pieces.keep_entries(first, last + 1)
-        if pieces.is_empty():
-            return SKIPPED
-        self._pieces = pieces
-        return self._send_piece(pieces, bytes_max)
-
-    def pause(self) -> None:
-        """Note that no more can be sent for now. The rest of a chunk is kept within a limit."""
-        pieces, kept = self._pieces, self._limits.kept
-        if pieces is None or self._kept_bytes:
-            return
-        if kept.has_room(len(pieces.data)):
-            self._kept_bytes = len(pieces.data)
-            kept.used += self._kept_bytes
+        self._offset = max(self._offset, reader.start_offset())
+        size, is_all_wanted = (
+            chunk.entries_end - chunk.wire_at,
+            last - first + 1 == chunk.entry_count,
+        )
+        if not is_all_wanted or size > bytes_max or chunk.first_offset < self._offset:
+            pieces = ChunkPieces(chunk.data, chunk.wire_at, chunk.entries_end, self._offset)
+            if not is_all_wanted:
+                pieces.keep_entries(first, last + 1)
+            return self._send_piece(pieces, bytes_max)
+        is_small = size <= COPIED_BODY_BYTES_MAX
+        if is_small and reader.lag() > _UNMERGED_LAG_MAX and not self._filter_values:
+            chunk = reader.next_wire(bytes_max)
+            if chunk is None:
+                return 0
         else:
-            self._drop_pieces(pieces.offset)
+            reader.advance()
+        self._send(chunk.first_offset, chunk.data, chunk.wire_at, chunk.entries_end)
+        return chunk.end_offset - chunk.first_offset
 
     def close(self) -> None:
         self._on_ready = do_nothing
-        self._forget_pieces()
         self._forget_file_chunk()
         self.reader.close()
 
@@ -152,20 +136,15 @@ class ChunkSender:
         return first, last
 
     def _send_piece(self, pieces: ChunkPieces, bytes_max: i64) -> i64:
+        """Send the next part of a chunk. The reader stays at the chunk until its last part."""
         first_offset = pieces.offset
-        piece = pieces.take(bytes_max)
-        self._send(first_offset, piece, 0, len(piece))
+        if not pieces.is_empty():
+            piece = pieces.take(bytes_max)
+            self._send(first_offset, piece, 0, len(piece))
+            self._offset = pieces.offset
         if pieces.is_empty():
-            self._forget_pieces()
-        return pieces.offset - first_offset
-
-    def _drop_pieces(self, offset: i64) -> None:
-        self._forget_pieces()
-        self.reader.move_to(offset)
-
-    def _forget_pieces(self) -> None:
-        self._limits.kept.used -= self._kept_bytes
-        self._pieces, self._kept_bytes = None, 0
+            self.reader.advance()
+        return i64(SKIPPED) if pieces.offset == first_offset else pieces.offset - first_offset
 
     def _send(self, first_offset: i64, data: bytes, at: i64, end: i64) -> None:
         output, size = self._limits.output, end - at
@@ -197,6 +176,7 @@ class ChunkSender:
         assert chunk.file is not None
         context = self._limits.context
         context.bodies.retain(chunk.file)
+        self.reader.advance()
         self._file_chunk = chunk
         self._file_header = context.store.streams.file_chunk_header(chunk)
         self._file_header.then(self._on_file_header)

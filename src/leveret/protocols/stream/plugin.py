@@ -4,10 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from leveret.broker.broker import Broker
-from leveret.broker.limits import Budget
 from leveret.plugin import Connection, Link, Registry, Runtime
-
-_KEPT_CHUNK_BYTES_MAX = 16 << 20
 
 
 def setup(registry: Registry) -> None:
@@ -20,9 +17,7 @@ def setup(registry: Registry) -> None:
         from leveret.protocols.stream.connection import StreamConnection
 
         nonlocal open_connection
-        open_connection = partial(
-            StreamConnection, Addresses(runtime), Budget(_KEPT_CHUNK_BYTES_MAX)
-        )
+        open_connection = partial(StreamConnection, Addresses(runtime))
 
     def connect(broker: Broker, link: Link) -> Connection:
         return open_connection(broker, link)

@@ -30,7 +30,7 @@ from leveret.runtime.future import Future
 from leveret.runtime.scheduler import DISPATCH, PhaseTask, Timer
 
 _UNCONFIRMED_BYTES_MAX: Final = 16 << 20
-_CHUNKS_PER_TURN: Final = 1024
+_CHUNKS_PER_CHECK: Final = 16  # Of the time. Filtering one chunk may take as long.
 _CONSUMER_UPDATE_MS: Final = 60_000
 
 
@@ -38,7 +38,7 @@ _CONSUMER_UPDATE_MS: Final = 60_000
 class StreamSession(DeliverySink, Subscriber):
     """The state of an open connection, which the broker lists as one channel with this sink."""
 
-    def __init__(self, connection: SerialConnection, client: Client, kept_chunks: Budget) -> None:
+    def __init__(self, connection: SerialConnection, client: Client) -> None:
         broker, output = connection.broker, connection.output
         self.client = client
         self.channel = Session(client, self, 1)
@@ -46,7 +46,7 @@ class StreamSession(DeliverySink, Subscriber):
         self.publishers: dict[int, StreamPublisher] = {}
         self.subscriptions: dict[int, StreamSubscription] = {}
         self._frame_bytes_max: i64 = connection.link.endpoint.frame_bytes_max
-        self.limits = DeliveryLimits(broker, output, self._frame_bytes_max, kept_chunks)
+        self.limits = DeliveryLimits(broker, output, self._frame_bytes_max)
         # While this is a list, MetadataUpdates are put there, to follow a response.
         self.held_updates: list[bytes] | None = None
         self._connection = connection
@@ -167,19 +167,16 @@ class StreamSession(DeliverySink, Subscriber):
         ready, output = self._ready, self._connection.output
         scheduler = self._connection.broker.scheduler
         began_ms = scheduler.now_ms
-        for _ in range(_CHUNKS_PER_TURN):
-            if not ready:
-                return
-            if not self.client.writable or not output.wants_deliveries():
-                for waiting in ready:
-                    waiting.pause()
-                return
+        count: i64 = 0
+        while ready and self.client.writable and output.wants_deliveries():
             subscription = ready.popitem(last=False)[0]
             if subscription.send_next():
                 ready[subscription] = None
-            if subscription.filter_values and scheduler.has_used_time_slice(began_ms):
-                break
-        self._delivery.schedule()
+            count += 1
+            is_check_due = count % _CHUNKS_PER_CHECK == 0 or len(subscription.filter_values) > 0
+            if is_check_due and scheduler.has_used_time_slice(began_ms):
+                self._delivery.schedule()
+                return
 
     def send_consumer_update(self, subscription: StreamSubscription, is_active: bool) -> int:
         self._last_update = correlation_id = self._last_update % 0x7FFFFFFF + 1

@@ -110,14 +110,7 @@ class StreamSubscription(GroupMember):
         self.consumed += count
         self.listed.session.counts.deliver_no_ack += count
         self.listed.queue.counts.deliver_no_ack += count
-        if self.credit <= 0:
-            sender.pause()
         return self.credit > 0
-
-    def pause(self) -> None:
-        """Note that the socket takes no more for now."""
-        if self._sender is not None:
-            self._sender.pause()
 
     def activate(self) -> None:
         self.listed.queue.consumers.set_active(self.listed, is_active=True)
