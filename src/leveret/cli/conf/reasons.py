@@ -46,9 +46,10 @@ _REASONS = {
     "mqtt.* stomp.* web_*": "Leveret's MQTT and STOMP have no such setting",
     "shovel.*": "shovels are set as parameters",
     "stream.*": "Leveret's streams have no such setting",
-    "amqp1_0.* federation.* session_max_* link_max_* message_interceptors.outgoing.*": (
-        "it is for AMQP 1.0 or federation"
+    "amqp1_0.* session_max_* link_max_* message_interceptors.outgoing.*": (
+        "Leveret's AMQP 1.0 has no such setting"
     ),
+    "federation.*": "Leveret has no federation",
     "prometheus.*": "metrics_port serves totals in plain HTTP, and the API's ports all metrics",
     "vm_memory_* tcp_listen_options* num_acceptors.* collect_statistics* mnesia_* background_gc_* "
     "sysmon_handler.* queue_index_* classic_queue.* erlang.* hipe_compile delegate_count": (
