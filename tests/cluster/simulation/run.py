@@ -170,7 +170,8 @@ def _find_unrecovered(world):
         queue = world.history.queues.get(name)
         wanted = group["nodes"] if name == STREAM or (queue and queue.may_move) else world.nodes
         is_whole = group["leader"] and set(group["in_sync"].values()) == set(wanted)
-        if not is_whole and not (queue and queue.lost_all_replicas):
+        is_lost = name in world.lost_groups if name == STREAM else queue and queue.lost_all_replicas
+        if not is_whole and not is_lost:
             return f"the replicas of {name!r} did not recover: {group}"
     return None
 

@@ -62,6 +62,7 @@ class World:
         self.nodes = {name: Node(self, name) for name in _NODE_NAMES}
         self.processes = []  # Dead ones too, since freeing them would run their `finally` blocks.
         self.node_without_disk = None
+        self.lost_groups = set()  # The names of those whose only in-sync replica was on that disk.
         self.is_busy = True  # Until the faults are over, and the clients should finish.
         self.started_at = NEVER
         self.ended = self.loop.create_future()  # Its result is the first failure, or None.
@@ -229,6 +230,8 @@ class World:
 
     def _note_lost_replicas(self, name, group):
         node, queue = self._disk_lost_from, self.history.queues.get(name)
+        if node is not None and set(group["in_sync"].values()) == {node.name}:
+            self.lost_groups.add(name)
         if node is not None and queue is not None:
             in_sync = set(group["in_sync"].values())
             is_unknown = not in_sync and queue.kind == "mirrored"

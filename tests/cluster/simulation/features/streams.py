@@ -23,6 +23,7 @@ from tests.cluster.simulation.history import NEVER, require
 from tests.cluster.simulation.machines.streams import Member
 
 _SETTLE_LEASES = 3
+_FREEZING_FAULTS = ("freeze", "deposed_leader", "store_lost")
 # With these, chunks are read from files, and the larger bodies have files of their own.
 _SMALL_LIMITS = {
     "stream_tail_bytes": 500,
@@ -68,14 +69,19 @@ class Streams(Feature):
         await asyncio.gather(*map(world.spawn, work))
         while self.history.recovered_at == NEVER:
             await asyncio.sleep(0.1)
+        if STREAM not in world.lost_groups:  # Otherwise it waits for an operator.
+            await self._check_end(readers, keeper)
+        for task in reading:
+            task.cancel()
+
+    async def _check_end(self, readers, keeper):
+        world = self.world
         deadline = world.clock.now + _SETTLE_LEASES * world.lease
         while problem := self._find_unsettled(readers):
             require(world.clock.now < deadline, "{}", problem)
             await asyncio.sleep(0.1)
         await keeper.check()
         self._check_messages(*self._copies()[0][:2])
-        for task in reading:
-            task.cancel()
 
     async def _truncate(self):
         world, random = self.world, self.world.random_for("stream/truncation")
@@ -131,9 +137,7 @@ class Streams(Feature):
         self.world.spawn(self._require_stopped(others))
 
     async def _require_stopped(self, members):
-        frozen = [
-            fault for fault in self.history.faults if fault.kind in ("freeze", "deposed_leader")
-        ]
+        frozen = [fault for fault in self.history.faults if fault.kind in _FREEZING_FAULTS]
         if members and any(fault.end > self.world.clock.now - _THAW_SECONDS for fault in frozen):
             await asyncio.sleep(_THAW_SECONDS)
             members &= set(self._active_members())
