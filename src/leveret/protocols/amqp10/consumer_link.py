@@ -161,6 +161,7 @@ class ConsumerLink(OutgoingLink):
 
     async def _fail_after_last_frame(self, error: AmqpError) -> None:
         await self._sender.sent_all(self.handle)
+        await self.session.nodes.requests_answered()
         raise error
 
     def time_out(self, refusal: RefusalError) -> None:

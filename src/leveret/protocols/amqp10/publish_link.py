@@ -1,5 +1,6 @@
 """A link whose messages are published: to an exchange, to a queue, or by their own addresses."""
 
+from functools import partial
 from typing import final
 
 from mypy_extensions import i64
@@ -175,4 +176,5 @@ class PublishLink(IncomingLink):
 
     def _on_queue_deleted(self) -> None:
         assert self._queue is not None
-        self.fail(queue_deleted(self._queue.description()))
+        error = queue_deleted(self._queue.description())
+        self.session.nodes.requests_answered().then(partial(self.fail, error))

@@ -133,3 +133,11 @@ class Nodes(ABC):
 
     @abstractmethod
     async def open_source(self, attach: Attach, session: Session) -> SourceNode: ...
+
+    @abstractmethod
+    def requests_answered(self) -> Future:
+        """Return a future that is done once the management requests in progress are answered.
+
+        The links of a deleted queue wait for this, since a blocking client that sees them detached
+        first reports its request to delete the queue as failed.
+        """

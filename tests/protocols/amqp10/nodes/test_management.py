@@ -67,6 +67,15 @@ def test_a_queue_is_declared_described_purged_and_deleted(ask, channel, connecti
     assert not queue_exists(connection, name)
 
 
+def test_a_deletion_is_answered_before_its_links_are_detached(ask, client, new_queue):
+    address = f"/queues/{new_queue(durable=True)}"
+    client.receiver(address)
+    client.sender(address)
+    assert ask("DELETE", address)[0] == 200
+    with detaches("amqp:resource-deleted"):
+        client.round_trip()
+
+
 def test_an_exchange_is_declared_and_deleted(ask, connection, name):
     path = f"/exchanges/{name}"
     assert [ask("PUT", path, {"type": "topic"}) for _ in range(2)] == [(204, None)] * 2

@@ -11,6 +11,7 @@ from leveret.protocols.amqp10.nodes.targets import open_target
 from leveret.protocols.amqp10.nodes.transactions import LocalTransactions
 from leveret.protocols.amqp10.performatives import Attach, Coordinator
 from leveret.protocols.amqp10.termini import Nodes, SourceNode, TargetNode
+from leveret.runtime.future import Future
 
 
 class ConnectionNodes(Nodes):
@@ -33,6 +34,9 @@ class ConnectionNodes(Nodes):
         if target.address == MANAGEMENT:
             return self._pairs.open_target(session, attach.name, target)
         return await open_target(self._client, target)
+
+    def requests_answered(self) -> Future:
+        return self._pairs.answered
 
     async def open_source(self, attach: Attach, session: Session) -> SourceNode:
         if attach.source is not None and attach.source.address == MANAGEMENT:

@@ -23,37 +23,40 @@ class LinkPairs:
     """The management links of one connection."""
 
     def __init__(self) -> None:
-        self._receivers: _Receivers = {}
+        self.receivers: _Receivers = {}
+        self.answered = Future(done=True)  # Done when the requests so far have ended.
 
     def open_target(self, session: Session, name: str, target: Target) -> TargetNode:
-        node = TargetNode(target, service=_Requests(self._receivers, name, session))
+        node = TargetNode(target, service=_Requests(self, name, session))
         node.properties = {"paired": True}
         return node
 
     def open_source(self, session: Session, name: str, source: Source) -> SourceNode:
-        if (name, session) in self._receivers:
+        if (name, session) in self.receivers:
             raise AmqpError(ILLEGAL_STATE, f"the session already has a receiver named '{name}'")
-        return _ResponseNode(source, _Responses(self._receivers, (name, session)))
+        return _ResponseNode(source, _Responses(self.receivers, (name, session)))
 
 
 class _Requests(Service):
-    def __init__(self, receivers: _Receivers, name: str, session: Session) -> None:
+    def __init__(self, pairs: LinkPairs, name: str, session: Session) -> None:
         self.bytes_max = _REQUEST_BYTES_MAX
-        self._receivers, self._name, self._session = receivers, name, session
+        self._pairs, self._name, self._session = pairs, name, session
 
     async def handle(self, message: bytes) -> bytes:
-        send = self._receivers.get((self._name, self._session))
+        send = self._pairs.receivers.get((self._name, self._session))
         if send is None:
             detail = f"a request needs a receiver named '{self._name}' on /management"
             raise AmqpError(ILLEGAL_STATE, f"{detail}, in the same session")
-        request = decode_request(message)
+        request, answered = decode_request(message), Future()
+        self._pairs.answered = self._pairs.answered.join(answered)
         try:
-            response = await perform(self._session.client, request)
+            send((await perform(self._session.client, request)).encode(request))
         except RefusalError as refusal:
             # The client waits on the other link, so that one must end too.
             self._session.sink.fail(refusal)
             raise
-        send(response.encode(request))
+        finally:
+            answered.resolve()
         return ACCEPTED_STATE
 
 
