@@ -6,6 +6,7 @@ import pytest
 from pika import spec
 from pika.exceptions import NackError
 
+from leveret.protocols.amqp10.performatives import Rejected
 from tests.broker.queue.features.helpers import (
     GROUPS,
     UNIQUE,
@@ -24,6 +25,7 @@ from tests.cluster.clients import (
     refused,
 )
 from tests.cluster.harness import Cluster
+from tests.support.bare_messages import LARGE, SMALL, receive_bare, send
 from tests.support.messaging import (
     HOUR_MS,
     Inbox,
@@ -305,3 +307,13 @@ def test_an_alarm_on_one_node_blocks_publishers_on_all(cluster, on, channels):
     assert drain(channels[2], queue) == [b"earlier"]
     alarmed.stop()
     assert get(channels[2], queue).body == b"blocked"
+
+
+@pytest.mark.parametrize("queue_type", ["classic", "quorum"])
+def test_an_amqp_1_0_message_is_forwarded_byte_for_byte(cluster, channels, queue_type):
+    dead = durable(channels[1])
+    queue = durable(channels[0], {"x-queue-type": queue_type} | dead_letters_to(dead))
+    sent, (_, second, third) = [*SMALL, LARGE], [node.url for node in cluster.nodes[:3]]
+    send(second, queue, sent)
+    assert receive_bare(third, queue, len(sent), Rejected()) == sent
+    assert receive_bare(third, dead, len(sent)) == sent

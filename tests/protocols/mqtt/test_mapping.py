@@ -1,7 +1,11 @@
 """What AMQP clients see of MQTT messages, and the reverse."""
 
+from contextlib import closing
+
 import pytest
 
+from leveret.message.amqp10 import codes
+from tests.protocols.amqp10.raw import RawClient, queue_address
 from tests.protocols.mqtt.packets import V311
 from tests.support.messaging import get, publish
 
@@ -97,3 +101,19 @@ def test_forged_headers_do_not_break_a_subscriber(mqtt, amqp):
     publish(amqp, "t", b"", exchange="amq.topic", headers=headers, content_type=b"\xff")
     message = client.receive()
     assert (message.qos, message.properties) == (1, {})
+
+
+def test_text_and_a_response_topic_pass_to_amqp_1_0_and_back(broker, operator, mqtt, tap):
+    queue, client = tap("request"), mqtt()
+    client.subscribe("reply")
+    sent = {"PayloadFormatIndicator": 1, "ResponseTopic": "a/b", "CorrelationData": b"\xff"}
+    client.publish("request", "é".encode(), **sent)
+    with closing(RawClient(broker.url + operator.vhost)) as other:
+        other.open().begin().receiver(queue_address(queue), 1)
+        request = other.receive()
+        assert request.section(codes.AMQP_VALUE) == "é"
+        assert request.section(codes.PROPERTIES)[4:] == ["/exchanges/amq.topic/a.b", b"\xff"]
+        other.publish(other.sender("/exchanges/amq.topic/reply"), request.payload)
+    reply = client.receive()
+    assert reply.payload == "é".encode()
+    assert reply.properties == sent
