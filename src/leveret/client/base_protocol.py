@@ -15,6 +15,7 @@ class BaseProtocol(ABC):
         self.heartbeat_s = heartbeat_s  # None is replaced by the broker's proposal.
         self.silent_heartbeats_max: float = 3  # After so many intervals, the broker is lost.
         self.is_open = False
+        self.blocked_reason: str | None = None  # Only AMQP 1.0 may block before any publish.
         self.whole_body_bytes_max = 1 << 64  # A larger body is not held in memory.
 
     def take_output(self) -> bytearray:

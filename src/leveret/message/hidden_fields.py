@@ -44,11 +44,6 @@ def sections_offset(hidden: bytes) -> i64:
     return at
 
 
-def drop_sections(message: Message) -> None:
-    """Have a new message reach AMQP 1.0 consumers with its 0-9-1 properties, which have changed."""
-    message.hidden_fields = message.hidden_fields[: sections_offset(message.hidden_fields)]
-
-
 def _count_offset(hidden: bytes) -> i64:
     if len(hidden) and hidden[0] == ord("A"):
         return 5 + i64(read_u32_be(hidden, 1))

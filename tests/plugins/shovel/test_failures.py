@@ -4,6 +4,7 @@ import psutil
 import pytest
 
 from tests.management.health.outputs import expect, expect_end
+from tests.plugins.shovel.sides import FROM_1_0, TO_1_0
 from tests.support.messaging import get, numbered, publish
 from tests.support.waiting import wait_until
 
@@ -126,12 +127,13 @@ def test_an_exchanges_messages_outlast_an_outage_of_the_destination(near, far, r
     assert far.take_bodies(10) == numbered(10)
 
 
-def test_a_blocked_destination_is_shown_and_little_is_held(far, new_side):
+@pytest.mark.parametrize("keys", [{}, FROM_1_0 | TO_1_0], ids=["0-9-1", "1.0"])
+def test_a_blocked_destination_is_shown_and_little_is_held(far, new_side, keys):
     own = new_side("own", disk_free_bytes_min=1 << 60)
     publish(far.channel, "q", *[bytes(512 << 10)] * 200)
     memory = psutil.Process(own.broker.pid).memory_info
     before = memory().rss
-    own.define(far.uri, own.inside)
+    own.define(far.uri, own.inside, **keys)
     assert own.wait_for_reason("blocks publishers")["blocked_status"] == "blocked"
     wait_until(lambda: far.counts()[1] >= 16)
     assert far.counts()[0] > 100

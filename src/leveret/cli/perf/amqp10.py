@@ -9,7 +9,6 @@ from leveret.cli.perf.connections import ConnectionPool, PerfConnection
 from leveret.cli.perf.context import RunContext
 from leveret.client.amqp10.protocol import Amqp10Protocol
 from leveret.client.amqp10.session import ATTACH_REPLY_ID
-from leveret.client.errors import ReplyTimeoutError
 from leveret.client.perf.amqp10_load import (
     Amqp10Consumer,
     Amqp10Parser,
@@ -40,7 +39,7 @@ class Amqp10PerfConnection(PerfConnection[Amqp10Protocol]):
         self.connect(pool.timeout_s)
         pool.add_connection(output, self)
         pool.wait_for_replies(self)
-        self.parser = Amqp10Parser(output, protocol.begin.next_outgoing_id, protocol.unparsed)
+        self.parser = Amqp10Parser(protocol.begin.next_outgoing_id, protocol.unparsed)
         self._feed, protocol.unparsed = self.parser.feed, b""
 
     def attach(self, attach: amqp.Attach) -> amqp.Attach:
@@ -52,15 +51,11 @@ class Amqp10PerfConnection(PerfConnection[Amqp10Protocol]):
         return self.protocol.attaches[attach.name]
 
     def make_round_trip(self) -> None:
-        flows, deadline = self.parser.flows, time.monotonic() + self._pool.timeout_s
-        self.parser.ask_for_flow()
-        while self.parser.flows == flows:
-            if time.monotonic() > deadline:
-                raise ReplyTimeoutError(
-                    f"{self.address} did not answer in {self._pool.timeout_s:g} s"
-                )
-            self._pool.check_interrupt()
-            self._pool.poll()
+        """Attach a link that is never used. RabbitMQ would not answer a flow's `echo`."""
+        name = f"probe {len(self.protocol.attaches)}"
+        attach = amqp.Attach(name, 0, amqp.SENDER, initial_delivery_count=0)
+        attach.source, attach.target = amqp.Source(), amqp.Target()
+        self.attach(attach)
 
     def _take_fast_path(self, data: bytes) -> bytes:
         try:

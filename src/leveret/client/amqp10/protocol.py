@@ -46,7 +46,6 @@ class Amqp10Protocol(SessionProtocol):
         self._published = 0
         self._unconfirmed: set[int] = set()
         self._waiting: deque[bytes] = deque()  # Frames for which the window has no room.
-        self._is_blocked = False
         # The message that is being sent.
         self._head = self._tail = b""
         self._cutter: SectionCutter | None = None
@@ -193,11 +192,10 @@ class Amqp10Protocol(SessionProtocol):
         if flow.handle != ABSENT and flow.link_credit != ABSENT:
             credit = min(flow.link_credit, WINDOW_FRAMES)
             self._credit_end = (max(flow.delivery_count, 0) + credit) & UINT_MAX
-        if self._is_blocked != (flow.incoming_window == 0):
-            self._is_blocked = not self._is_blocked
-            events.append(
-                Blocked("it has closed the session's window") if self._is_blocked else Unblocked()
-            )
+        reason = None if flow.incoming_window else "it has closed the session's window"
+        if reason != self.blocked_reason:
+            self.blocked_reason = reason
+            events.append(Unblocked() if reason is None else Blocked(reason))
         if flow.echo:
             self._send_flow(for_link=flow.handle != ABSENT)
         self._send_waiting()

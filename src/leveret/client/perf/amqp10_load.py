@@ -55,20 +55,20 @@ class Amqp10Publisher(Publisher):
         # The first frame and the first message for which the broker has no room.
         self._window_end = window
         self._credit_end: i64 = 0
-
-    def frames_sent(self) -> i64:
-        return self._record.published * self._frames_each
+        self._remote_handle: i64 = ABSENT  # Of the session's first link. Any other is a probe.
 
     def capacity(self, in_flight_room: i64) -> i64:
         end = min(self._credit_end, self._window_end // self._frames_each)
         return min(super().capacity(in_flight_room), end - self._record.published)
 
     def on_flow(self, flow: FlowFields) -> None:
-        sent, published = self.frames_sent(), self._record.published
+        published = self._record.published
+        sent = published * self._frames_each
         unseen = serial_difference(sent & UINT_MAX, max(flow.next_incoming_id, i64(0)))
         self._window_end = sent - unseen + flow.incoming_window
         self.is_blocked = flow.incoming_window == 0
-        if flow.handle != ABSENT:
+        if flow.handle != ABSENT and self._remote_handle in (ABSENT, flow.handle):
+            self._remote_handle = flow.handle
             unseen = serial_difference(published & UINT_MAX, max(flow.delivery_count, i64(0)))
             self._credit_end = published - unseen + flow.link_credit
 
@@ -146,11 +146,9 @@ class Amqp10Consumer(Consumer):
 class Amqp10Parser:
     """Splits a session's input into frames, and handles flow, transfer and disposition."""
 
-    def __init__(self, output: OutputBuffer, next_incoming_id: i64, unparsed: bytes) -> None:
+    def __init__(self, next_incoming_id: i64, unparsed: bytes) -> None:
         self.publisher: Amqp10Publisher | None = None
         self.consumer: Amqp10Consumer | None = None
-        self.flows: i64 = 0  # How many have come.
-        self._output = output
         self._partial_frame = unparsed
         self._fields, self._transfer = FieldReader(), TransferFields()
         self._disposition, self._their_flow = DispositionFields(), FlowFields()
@@ -162,16 +160,6 @@ class Amqp10Parser:
         if self.consumer is not None:
             for link in self.consumer.links.values():
                 self.consumer.renew(link, self._flow)
-
-    def ask_for_flow(self) -> None:
-        """Ask the broker for the session's state, which makes a round trip."""
-        flow = self._flow
-        flow.handle = flow.delivery_count = flow.link_credit = ABSENT
-        if self.publisher is not None:
-            flow.next_outgoing_id = self.publisher.frames_sent()
-        flow.echo = True
-        flow.write(self._output.writer(), 0)
-        flow.echo = False
 
     def feed(self, data: bytes, now_ns: i64) -> bytes:
         """Parse input, and return the other frames.
@@ -211,7 +199,6 @@ class Amqp10Parser:
             self._disposition.read(fields)
             publisher.on_disposition(self._disposition, now_ns)
         elif kind == frames.FLOW:
-            self.flows += 1
             if publisher is not None:
                 self._their_flow.read(fields)
                 publisher.on_flow(self._their_flow)

@@ -36,15 +36,9 @@ _CACHED_BYTES_MAX: Final = 1 << 10  # Longer sections seldom repeat, and every l
 _BASIC_PROPERTIES_BYTES_MAX: Final = (128 << 10) - 20  # What a 0-9-1 frame can hold.
 
 
-class SectionsTooLargeError(DecodeError):
-    """A message's sections besides its payload pass `SECTIONS_BYTES_MAX`."""
-
-    pass
-
-
 def require_small_sections(size: i64) -> None:
     if size > SECTIONS_BYTES_MAX:
-        raise SectionsTooLargeError(
+        raise DecodeError(
             f"a message may have {SECTIONS_BYTES_MAX} bytes of sections besides its body"
         )
 

@@ -50,11 +50,6 @@ def write_ubyte(out: BytesWriter, number: i64) -> None:
     write_u16_be(out, u16(codes.UBYTE << 8 | number))
 
 
-def write_ushort(out: BytesWriter, number: i64) -> None:
-    write_byte(out, codes.USHORT)
-    write_u16_be(out, u16(number))
-
-
 def write_uint(out: BytesWriter, number: i64) -> None:
     if number > 0xFF:
         write_byte(out, codes.UINT)
@@ -73,15 +68,6 @@ def write_ulong(out: BytesWriter, number: i64) -> None:
         write_u16_be(out, u16(codes.SMALL_ULONG << 8 | number))
     else:
         write_byte(out, codes.ULONG0)
-
-
-def write_long(out: BytesWriter, number: i64) -> None:
-    if -128 <= number <= 127:
-        write_byte(out, codes.SMALL_LONG)
-        write_byte(out, number)
-    else:
-        write_byte(out, codes.LONG)
-        write_i64_be(out, number)
 
 
 def write_timestamp(out: BytesWriter, ms: i64) -> None:
@@ -106,11 +92,6 @@ def write_binary(out: BytesWriter, value: bytes) -> None:
 def write_string(out: BytesWriter, utf8: bytes) -> None:
     write_size(out, codes.STRING8, len(utf8))
     out.write(utf8)
-
-
-def write_symbol(out: BytesWriter, name: bytes) -> None:
-    write_size(out, codes.SYMBOL8, len(name))
-    out.write(name)
 
 
 def write_descriptor(out: BytesWriter, descriptor: i64) -> None:

@@ -117,6 +117,8 @@ class Transfer:
         """
         self._destination, self._published = destination, 0
         destination.listener = self._on_destination_events
+        if destination.protocol.blocked_reason is not None:
+            self._on_destination_events([Blocked(destination.protocol.blocked_reason)])
         if self._progress.sends_singly:
             self._start_sending_singly()
         try:
