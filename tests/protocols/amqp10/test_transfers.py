@@ -120,7 +120,7 @@ def test_a_message_too_large_for_a_receiver_ends_its_link_and_is_kept(raw, queue
     assert raw.receive().transfer.aborted
     assert raw.expect_error(p.Detach) == errors.MESSAGE_SIZE_EXCEEDED
 
-    raw.receiver(queue_address(queue), credit=1)
+    raw.receiver(queue_address(queue), credit=1, max_message_size=(1 << 64) - 1)
     delivery = raw.receive()
     assert (delivery.id, delivery.body) == (1, bytes(1000))
 

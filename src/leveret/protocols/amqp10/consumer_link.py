@@ -33,7 +33,7 @@ from leveret.runtime.future import Future, next_turn, wait_all
 from leveret.storage.errors import DamageError
 from leveret.storage.queue.backlog import Backlog
 
-_NO_LIMIT: Final = 1 << 62
+_NO_LIMIT: Final = 1 << 40
 
 
 @final
@@ -55,7 +55,9 @@ class ConsumerLink(OutgoingLink):
         self._sender = session.sender
         self._channel = session.channel
         self._encoder = MessageEncoder()
-        self._bytes_max: i64 = min(attach.max_message_size or _NO_LIMIT, _NO_LIMIT)
+        self._bytes_max: i64 = _NO_LIMIT
+        if attach.max_message_size and attach.max_message_size < _NO_LIMIT:  # It may exceed an i64.
+            self._bytes_max = attach.max_message_size
         self._small_bytes_max = min(
             self._bytes_max, session.connection.frame_bytes_max - TRANSFER_BYTES
         )
