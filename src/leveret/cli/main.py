@@ -1,5 +1,6 @@
 """The `leveret` command. Each subcommand imports what it needs, so that all start quickly."""
 
+import gc
 import os
 import signal
 from pathlib import Path
@@ -84,6 +85,7 @@ def serve(config: Path | None, **options: str | None) -> None:
     """
     # A SIGHUP during the imports must wait for its handler.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    gc.disable()  # Until the node is ready. Imports make many objects, and little garbage.
     from leveret.server import process
     from leveret.server.errors import StartError
     from leveret.server.settings import SettingError, SettingSources

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import ctypes
-import gc
 import logging
 import os
 import resource
@@ -44,7 +43,6 @@ def serve(sources: SettingSources) -> None:
     _raise_descriptor_limit()
     _keep_freed_memory()
     sys.setswitchinterval(_SWITCH_SECONDS)
-    gc.disable()
     runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
     with runner, contextlib.suppress(StoppedWhileStartingError):
         run_despite_exits(runner, _serve(settings, sources))
