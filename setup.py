@@ -58,6 +58,7 @@ INTERPRETED = (
     "broker/stream/leader.py",
     "broker/stream/local_leader.py",
     "broker/stream/seeking.py",
+    "broker/stream/start_text.py",
     "broker/stream/starting.py",
     "broker/stream/tracked_consumers.py",
     "client/perf/amqp10_template.py",

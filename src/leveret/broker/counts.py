@@ -125,6 +125,10 @@ class ProtocolCounts:
     def __init__(self) -> None:
         self.closed_sessions = Counts()
         self.body_sizes = BodySizes()
+        self.errors: dict[str, int] = {}  # By the name of the protocol's code.
+
+    def count_error(self, code: str) -> None:
+        self.errors[code] = self.errors.get(code, 0) + 1
 
 
 @final

@@ -12,7 +12,7 @@ from leveret.broker.session.client import Client
 from leveret.broker.session.session import Session
 from leveret.broker.session.subscription import ACK, DeliverySink
 from leveret.broker.stream.compression import UNPACKED_BYTES_MAX
-from leveret.broker.stream.start import FIRST, OFFSET, TIMESTAMP, Start
+from leveret.broker.stream.start import TIMESTAMP, Start
 from leveret.broker.stream.stream import stream_of
 from leveret.message.properties import Properties
 from leveret.message.table import decode_value, encode_table
@@ -143,7 +143,7 @@ def test_a_named_publishers_duplicates_are_dropped_until_its_name_is_deleted(rig
     rig.append(message(b"a"), message(b"b"), publisher="p", first_id=top)
     rig.append(message(b"b"), message(b"c"), publisher="p", first_id=top + 1)
     assert rig.result(rig.stream.leader.publisher_sequence("p")) == top + 2
-    assert rig.run(stream_operations.delete_publisher(rig.client, "log", "p"))
+    assert rig.run(stream_operations.delete_publisher(rig.client, rig.stream, "p"))
     rig.append(message(b"d"), publisher="p")
     assert rig.read().got == list(enumerate([b"a", b"b", b"c", b"d"]))
 
@@ -153,18 +153,20 @@ def test_a_truncation_is_exact_by_offset_and_by_time(rig):
     rig.node.host.advance(5000)
     later = Start(TIMESTAMP, rig.node.host.scheduler.wall_ms())
     rig.append(message(b"3"))
-    assert rig.run(stream_operations.count_before(rig.client, "log", later)) == (3, 3)
-    assert rig.run(stream_operations.truncate(rig.client, "log", Start(OFFSET, 1))) == 1
+    before = rig.run(stream_operations.locate(rig.stream, later))
+    assert (before, rig.run(stream_operations.count_between(rig.stream, 0, before))) == (3, 3)
+    assert rig.run(stream_operations.truncate(rig.client, rig.stream, 1)) == 1
     assert rig.read().got == [(1, b"1"), (2, b"2"), (3, b"3")]
-    assert rig.run(stream_operations.truncate(rig.client, "log", later)) == 2
+    assert rig.run(stream_operations.truncate(rig.client, rig.stream, before)) == 2
     rig.node.restart()
     assert Rig(rig.node).read().got == [(3, b"3")]
 
 
 def test_lag_is_exact_for_a_reader_and_for_its_stored_offset(rig):
     def stored():
-        found = rig.run(stream_operations.stored_offsets(rig.stream))
-        return [(each.name, each.offset, each.lag) for each in found]
+        status = rig.result(rig.stream.leader.status())
+        offsets = rig.result(rig.stream.leader.tracking()).offsets
+        return [(name, offset, status.lag_after(offset)) for name, offset in offsets.items()]
 
     rig.append(*[message(b"")] * 10)
     sink = rig.read(arguments=TRACKING, prefetch=3)
@@ -173,9 +175,9 @@ def test_lag_is_exact_for_a_reader_and_for_its_stored_offset(rig):
     assert stored() == [("reader", 1, 8)]
     assert [(reader.name, reader.lag()) for reader in rig.stream.readers] == [("reader", 5)]
     rig.result(sink.session.close())
-    rig.run(stream_operations.set_offset(rig.client, "log", "reader", Start(FIRST)))
+    rig.run(stream_operations.set_offset(rig.client, rig.stream, "reader", -1))
     assert stored() == [("reader", -1, 10)]
-    assert rig.run(stream_operations.delete_offset(rig.client, "log", "reader"))
+    assert rig.run(stream_operations.delete_offset(rig.client, rig.stream, "reader"))
     assert (stored(), rig.stream.readers) == ([], {})
 
 

@@ -150,6 +150,27 @@ def test_a_shovel_between_streams_resumes_where_it_stopped(operator, channel, st
     assert reader.wait_for_bodies(3) == [b"1", b"2", b"end"]
 
 
+def test_a_shovel_that_names_no_offset_skips_nothing_while_it_is_away(
+    operator, channel, stream, read
+):
+    channel.queue_declare("source", durable=True, arguments=STREAM)
+    uri = f"amqp:///{operator.vhost}"
+    shovel = {"src-uri": uri, "src-queue": "source", "dest-uri": uri, "dest-queue": stream}
+    path, reader = f"parameters/shovel/{operator.vhost}/copy", read()
+
+    def wait_for_readers(count):
+        wait_until(lambda: channel.queue_declare("source", True).method.consumer_count == count)
+
+    publish(channel, "source", b"before it existed")
+    operator.put(path, {"value": shovel})
+    wait_for_readers(1)
+    operator.delete(path)
+    wait_for_readers(0)
+    publish(channel, "source", b"meanwhile")
+    operator.put(path, {"value": shovel})
+    assert reader.wait_for_bodies(1) == [b"meanwhile"]
+
+
 def test_stomp_declares_filters_and_seeks(stomp):
     for value in "abab":
         stomp.send("/queue/log", value.encode(), x_queue_type="stream", x_stream_filter_value=value)

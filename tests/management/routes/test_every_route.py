@@ -24,9 +24,12 @@ OPEN = {"/api/auth", "/api/openapi.json", "/api/version", "/metrics"}
 REFUSING = {"/api/connections/{name}/sessions", "/api/queues/quorum/{vhost}/{name}/status"}
 REFUSING |= {route.path for route in ROUTES if "/stream/connections/{vhost}/" in route.path}
 # What a user with only the management tag may change, given the right to the object.
-SELF_SERVICE = re.compile(r"/api/(dry-run/)?((queues|exchanges|bindings|connections)/|token$)")
+SELF_SERVICE = re.compile(
+    r"/api/(dry-run/)?((queues|exchanges|bindings|connections|stream/super-streams)/|token$)"
+)
 BODY = {
     "type": "direct", "routing_key": "", "payload": "", "count": 1, "ackmode": "ack_requeue_true",
+    "before": "first",
 }  # fmt: skip
 
 
@@ -40,6 +43,7 @@ def path_of(api, managed, vhost, new_user, open_channel):
     channel.exchange_declare("it", "x-delayed-message", arguments={"x-delayed-type": "direct"})
     channel.queue_bind("it", "it", "key")
     channel.exchange_bind("it", "it", "key")
+    channel.queue_declare("log", durable=True, arguments={"x-queue-type": "stream"})
     channel.basic_qos(prefetch_count=1)
     channel.basic_consume("it", print)
     for _ in range(2):
@@ -66,7 +70,8 @@ def path_of(api, managed, vhost, new_user, open_channel):
     def fill(route):
         named = {"connections": connection, "channels": f"{connection} (1)"}
         kind = route.path.removeprefix("/api/").removeprefix("dry-run/").partition("/")[0]
-        given = values | {"name": named.get(kind, "it")}
+        name = "log" if route.tag == "streams" else named.get(kind, "it")
+        given = values | {"name": connection if "/stream/connections" in route.path else name}
         return route.path.format(**{n: escaped(given.get(n, "it")) for n in route.variables()})
 
     return fill

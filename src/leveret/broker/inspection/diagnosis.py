@@ -44,8 +44,8 @@ def diagnose(queue: Queue, is_progressing: Callable[[Queue | BaseSession], bool]
         return [finding("disk_replaced", node=queue.owner_node)]
     if queue.damage() is not None:
         return [finding("stopped", reason=str(queue.damage()))]
-    if queue.stream is not None:  # It is meant to keep its messages, whoever reads them.
-        return [*_hung_findings(queue), *_argument_findings(queue)]
+    if queue.stream is not None:  # It keeps its messages, and each reader goes at its own pace.
+        return list(_argument_findings(queue))
     if not (queue.arguments or queue.policy or queue.ready() or queue.unacked or queue.delayed()):
         return []
     flow = list(_flow_findings(queue, is_progressing))

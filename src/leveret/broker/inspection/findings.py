@@ -123,6 +123,21 @@ SENTENCES: dict[str, tuple[Severity, str]] = {
         " connection '{connection}' on node '{node}'. A consumer-timeout policy would do that for"
         " you.",
     ),
+    "reader_stalled": (
+        "warning",
+        "The reader '{name}' is {messages} behind, and has taken nothing in the last few seconds."
+        " Check what it waits for, or close its connection '{connection}' on node '{node}'.",
+    ),
+    "offset_discarded": (
+        "warning",
+        "The stream has discarded {messages} after the stored offset of '{name}'. Keep messages"
+        " for longer, or delete that offset if its consumer has gone for good.",
+    ),
+    "no_retention": (
+        "info",
+        "The stream holds {megabytes} MB, and grows until the disk is full. Give it a policy with"
+        " max-age or max-length-bytes.",
+    ),
     "consumer_not_reading": (
         "warning",
         "A consumer has stopped reading from its connection, and no other can take more. Restart"

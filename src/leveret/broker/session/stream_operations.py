@@ -1,73 +1,72 @@
 """An operator's requests to a stream, on any node, with the client's permissions checked."""
 
-from msgspec import Struct
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, cast
 
 from leveret.broker.access.permissions import READ, WRITE
 from leveret.broker.errors import precondition_failed
+from leveret.broker.queue.queue import Queue
+from leveret.broker.queue.queue_events import emit_for_queue
 from leveret.broker.session.client import Client
-from leveret.broker.stream.start import Start
-from leveret.broker.stream.stream import Stream, stream_of
+from leveret.broker.stream.start import NEXT, OFFSET, Start
+
+if TYPE_CHECKING:  # Only a node that has a stream imports this.
+    from leveret.broker.stream.stream import Stream
 
 
-class StoredOffset(Struct, frozen=True):
-    """The last offset that a consumer has processed, and how many messages follow it."""
-
-    name: str
-    offset: int
-    lag: int
-    group_members: int  # Of the single-active-consumer group with this name.
+def require_stream(queue: Queue) -> Stream:
+    if queue.stream is None:
+        raise precondition_failed(f"{queue.description()} is not a stream")
+    return cast("Stream", queue.stream)
 
 
 def find_stream(client: Client, name: str, right: str = READ) -> Stream:
     """Return the stream of that name, if the client has a right to it."""
     client.require_permission(right, "queue", name)
-    queue = client.queue(name)
-    stream = stream_of(queue)
-    if stream is None:
-        raise precondition_failed(f"{queue.description()} is not a stream")
-    return stream
+    return require_stream(client.queue(name))
 
 
-async def stored_offsets(stream: Stream) -> list[StoredOffset]:
-    tracking = await stream.leader.tracking()
+async def locate(stream: Stream, start: Start) -> int:
+    """Return the offset of a point. One beyond the end is refused, since it is likely a slip."""
+    if start.kind == OFFSET:
+        end = await stream.leader.seek(Start(NEXT))
+        if start.value > end:
+            detail = f"that offset is beyond the end of {stream.queue.description()}"
+            raise precondition_failed(f"{detail}, whose next offset is {end}")
+    return await stream.leader.seek(start)
+
+
+async def count_between(stream: Stream, first: int, end: int) -> int:
+    """Count the messages that a stream still has from one offset up to another."""
     status = await stream.leader.status()
-    return [
-        StoredOffset(name, offset, status.lag_after(offset), tracking.groups.get(name, 0))
-        for name, offset in sorted(tracking.offsets.items())
-    ]
+    return max(status.lag_after(first - 1) - status.lag_after(end - 1), 0)
 
 
-async def count_before(client: Client, name: str, start: Start) -> tuple[int, int]:
-    """Return the offset that `truncate` would keep from, and how many messages it would discard."""
-    stream = find_stream(client, name)
-    before = await stream.seek(start)
-    status = await stream.leader.status()
-    return before, status.messages() - status.lag_after(before - 1)
-
-
-async def truncate(client: Client, name: str, start: Start) -> int:
-    """Discard the messages before a point, and return their number. It needs a purge's rights."""
-    stream = find_stream(client, name)
-    before = await stream.seek(start)
-    client.require_permission(READ, "queue", name)
+async def truncate(client: Client, stream: Stream, before: int) -> int:
+    """Discard the messages before an offset, and return their number. It needs a purge's rights."""
+    client.require_permission(READ, "queue", stream.queue.name)
     return await stream.leader.truncate(before, client.actor)
 
 
-async def set_offset(client: Client, name: str, consumer: str, start: Start) -> int:
-    """Make a consumer begin at a point the next time, and return the offset that is stored.
+async def set_offset(client: Client, stream: Stream, consumer: str, offset: int) -> bool:
+    """Store the last offset that a consumer has processed. Return whether the name is new.
 
     A consumer of that name which is running will overwrite it.
     """
-    stream = find_stream(client, name)
-    offset = await stream.seek(start) - 1
-    client.require_permission(READ, "queue", name)
+    previous = await stream.leader.stored_offset(consumer)
+    client.require_permission(READ, "queue", stream.queue.name)
     await stream.leader.store_offset(consumer, offset)
-    return offset
+    details: dict[str, object] = {"consumer": consumer, "offset": offset, "previous": previous}
+    emit_for_queue("stream.offset_set", client.actor, stream.queue, 0, details)
+    return previous is None
 
 
-async def delete_offset(client: Client, name: str, consumer: str) -> bool:
-    return await find_stream(client, name).leader.delete_offset(consumer, client.actor)
+async def delete_offset(client: Client, stream: Stream, consumer: str) -> bool:
+    client.require_permission(READ, "queue", stream.queue.name)
+    return await stream.leader.delete_offset(consumer, client.actor)
 
 
-async def delete_publisher(client: Client, name: str, publisher: str) -> bool:
-    return await find_stream(client, name, WRITE).leader.delete_publisher(publisher, client.actor)
+async def delete_publisher(client: Client, stream: Stream, publisher: str) -> bool:
+    client.require_permission(WRITE, "queue", stream.queue.name)
+    return await stream.leader.delete_publisher(publisher, client.actor)

@@ -78,13 +78,18 @@ async def create_super_stream(
 
 async def delete_super_stream(client: Client, name: str) -> None:
     """Delete the exchange and its partitions, if the client may delete all of them."""
+    await _delete(client, name, [queue.name for queue in deletable_partitions(client, name)])
+
+
+def deletable_partitions(client: Client, name: str) -> list[Queue]:
+    """Return a super stream's partitions, or refuse if the client may not delete it."""
     exchange_operations.require_may_delete_exchange(client, name)
     if not is_super_stream(client.vhost.exchange(name)):
         raise no_such("super stream", name, client.vhost.name)
-    names = [queue.name for queue in partitions(client.vhost, name)]
-    for partition in names:
-        client.require_permission(CONFIGURE, "queue", partition)
-    await _delete(client, name, names)
+    queues = partitions(client.vhost, name)
+    for queue in queues:
+        client.require_permission(CONFIGURE, "queue", queue.name)
+    return queues
 
 
 def _partition_bindings(exchange: Exchange) -> list[Binding]:

@@ -5,7 +5,8 @@ from typing import Final, final
 from leveret.broker.arguments import Arguments
 from leveret.broker.queue.queue import Queue
 from leveret.broker.queue.stream_options import parse_age_ms
-from leveret.broker.stream.start import FIRST, LAST, NEXT, OFFSET, TIMESTAMP, Start
+from leveret.broker.stream.start import NEXT, OFFSET, TIMESTAMP, Start
+from leveret.broker.stream.start_text import NAMED_STARTS
 from leveret.message.table import Timestamp, decode_value, is_integer, split_array, type_name
 
 STREAM_OFFSET: Final = "x-stream-offset"
@@ -16,7 +17,6 @@ OFFSET_TRACKING: Final = "x-stream-automatic-offset-tracking"
 CONSUMER_NAME: Final = "x-stream-consumer-name"
 SINGLE_ACTIVE: Final = "x-single-active-consumer"
 
-_NAMED_STARTS: Final = {"first": FIRST, "last": LAST, "next": NEXT}
 _GENERATED_TAG: Final = "amq.ctag-"
 
 
@@ -55,8 +55,8 @@ def _start(arguments: Arguments, now_ms: int) -> Start:
     if isinstance(value, Timestamp):
         return Start(TIMESTAMP, value.seconds * 1000)
     if isinstance(value, str):
-        if value in _NAMED_STARTS:
-            return Start(_NAMED_STARTS[value])
+        if value in NAMED_STARTS:
+            return Start(NAMED_STARTS[value])
         age_ms = parse_age_ms(value)
         if age_ms is not None:
             return Start(TIMESTAMP, now_ms - age_ms)

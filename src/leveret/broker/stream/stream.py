@@ -72,8 +72,17 @@ class Stream(StreamState):
             consumer.cancel_by_broker()
 
     def count_unread(self, consumer: Consumer) -> int:
-        reader = self.message_readers.get(consumer)
-        return 0 if reader is None else int(reader.lag())
+        reader, log = self.message_readers.get(consumer), self.log
+        if reader is None:
+            return 0
+        if consumer.active_ring is None and log is not None and self.is_in_group(consumer):
+            stored = log.tracking.offsets.get(reader.name)  # Where it would take over.
+            if stored is not None:
+                return int(log.count_from(stored + 1))
+        return int(reader.lag())
+
+    def is_in_group(self, consumer: Consumer) -> bool:
+        return consumer in self._single_active
 
     async def drain(self, consumer: Consumer) -> int | None:
         reader = self.message_readers.get(consumer)

@@ -83,6 +83,8 @@ def _print_banner(verb: Verb, values: dict[str, Any]) -> None:
         banner = banner.replace('user "{user}"', "all users")
         banner = banner.replace('vhost "{vhost}"', "all vhosts")
         banner = banner.replace("vhost {vhost}", "all vhosts")
+    if values.get("streams"):
+        banner = banner.replace("quorum queues", "streams")
     try:
         print(without_passwords(banner.format_map(shown)), flush=True)
     except BrokenPipeError:  # Nobody reads, but the work must still be done.

@@ -25,6 +25,8 @@ from leveret.cli.ctl.verbs import (
     replicas,
     settings,
     startup,
+    stream_clients,
+    streams,
     topology,
     users,
     vhosts,
@@ -41,6 +43,7 @@ GROUPS = {
     "Moving and converting queues": relocation.VERBS,
     "Queues and exchanges": topology.VERBS,
     "Looking into queues": diagnosis.VERBS + messages.VERBS,
+    "Streams": streams.VERBS + stream_clients.VERBS,
     "Connections": connections.VERBS,
     "Users": users.VERBS,
     "Virtual hosts": vhosts.VERBS,
@@ -63,7 +66,7 @@ _COMMON_OPTIONS: dict[str, str | bool | None] = {
 _SHORT_OPTIONS = {
     "p": "vhost", "t": "timeout", "n": "node", "q": "quiet", "s": "silent", "l": "longnames",
     "h": "help", "?": "help", "e": "if_empty", "u": "if_unused", "y": "yes", "a": "address",
-    "P": "pid",
+    "P": "pid", "V": "verbose",
 }  # fmt: skip
 _FOREVER_S = 1e9
 

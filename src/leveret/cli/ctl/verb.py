@@ -155,8 +155,13 @@ class Listing:
             )
         return asked or self.default.split()
 
+    def items(self, call: Invocation, path: str) -> list[Item]:
+        items: list[Item] = call.api.get(path)
+        return items
+
     def __call__(self, call: Invocation) -> Table:
-        columns = self.columns(call.values.get("column", []))
+        is_verbose = call.values.get("verbose")
+        columns = self.choices() if is_verbose else self.columns(call.values.get("column", []))
         readers = [self.derived.get(name) or DerivedColumn(name) for name in columns]
         path = call.path(self.template)
         filters = [row_filter for option, row_filter in self.filters.items() if call[option]]
@@ -168,7 +173,7 @@ class Listing:
         rows = [
             # RabbitMQ writes an object that has none of the columns as [].
             [reader.convert((item or {}).get(reader.source)) for reader in readers]
-            for item in call.api.get(path)
+            for item in self.items(call, path)
             if all(keeps(item.get(source)) for source, keeps in filters)
         ]
         return Table(columns, rows, self.has_headers)

@@ -149,6 +149,15 @@ def publish(
 @click.option(
     "--ack-early", is_flag=True, help="Do not wait for the disk or the reader. May lose some."
 )
+@click.option(
+    "--offset",
+    metavar="START",
+    help="Where to begin in a stream: first, last, next, an offset, an age such as 2h, or a time"
+    " such as 2026-05-01T12:00Z.  [default: next]",
+)
+@click.option(
+    "--name", type=short_text, help="Store a stream's offset under this name, and resume from it."
+)
 def consume(
     queue: str,
     url: str,
@@ -160,12 +169,14 @@ def consume(
     raw: bool,
     prefetch: int,
     ack_early: bool,
+    offset: str | None,
+    name: str | None,
 ) -> None:
     """Print a queue's messages, one on each line.
 
     A message leaves the queue only once it is synced to the file, or read from the pipe.
     """
-    from leveret.cli.pipes.consume import Consumer, Format
+    from leveret.cli.pipes.consume import Consumer, Format, stream_arguments
     from leveret.cli.pipes.output import open_output
     from leveret.cli.pipes.session import connect
 
@@ -174,9 +185,12 @@ def consume(
     if as_json and raw:
         raise click.UsageError("give --json or --raw, but not both")
     style: Format = "json" if as_json else "raw" if raw else "lines"
+    if declare and (offset or name):
+        raise click.UsageError("--declare makes no stream, so it cannot go with --offset or --name")
+    arguments = stream_arguments(offset, name)
     with connect(url, ca_file) as session, closing(open_output(ack_early=ack_early)) as output:
         if declare:
             session.declare_queue(queue)
-        Consumer(session, queue, output, style=style, count=count, prefetch=prefetch).run(
-            idle_timeout
-        )
+        Consumer(
+            session, queue, output, style=style, count=count, prefetch=prefetch, arguments=arguments
+        ).run(idle_timeout)

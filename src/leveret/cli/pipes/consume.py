@@ -11,14 +11,20 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal
 
+import click
+
+from leveret.broker.errors import RefusalError
 from leveret.broker.named_properties import decode_properties
+from leveret.broker.queue.stream_options import parse_age_ms
+from leveret.broker.stream.start import OFFSET, TIMESTAMP
+from leveret.broker.stream.start_text import parse_start
 from leveret.cli.errors import CommandError
 from leveret.cli.pipes.output import STDOUT, Output
 from leveret.cli.pipes.session import Session
 from leveret.cli.text import compact_json, printable
 from leveret.client.events import Cancelled, Delivery
 from leveret.client.sockets import NO_DEADLINE_NS
-from leveret.message.table import MalformedError, Timestamp, to_text
+from leveret.message.table import MalformedError, Timestamp, encode_table, to_text
 from leveret.protocols.amqp091 import methods
 
 Format = Literal["lines", "raw", "json"]
@@ -77,6 +83,23 @@ def _renderer(style: Format) -> Callable[[Delivery], bytes]:
     return _for_terminal if os.isatty(STDOUT) else lambda delivery: delivery.body + b"\n"
 
 
+def stream_arguments(offset: str | None, name: str | None) -> bytes:
+    """Encode where a consumer of a stream begins, and the name under which it stores its offset."""
+    arguments: dict[str, object] = {}
+    if offset is not None:
+        try:
+            start = parse_start(offset, 0)
+        except RefusalError as refusal:
+            raise click.BadParameter(refusal.detail, param_hint="--offset") from None
+        arguments["x-stream-offset"] = int(start.value) if start.kind == OFFSET else offset
+        if start.kind == TIMESTAMP and parse_age_ms(offset) is None:  # An age is the broker's.
+            arguments["x-stream-offset"] = Timestamp(start.value // 1000)
+            arguments["x-stream-timestamp-ms"] = int(start.value)
+    if name is not None:
+        arguments |= {"x-stream-automatic-offset-tracking": True, "x-stream-consumer-name": name}
+    return encode_table(arguments) if arguments else b""
+
+
 class Consumer:
     """Consumes one queue, and writes its messages to the output."""
 
@@ -89,7 +112,9 @@ class Consumer:
         style: Format,
         count: int | None,
         prefetch: int,
+        arguments: bytes,
     ) -> None:
+        self._arguments = arguments
         self._session = session
         self._queue = queue
         self._output = output
@@ -102,7 +127,7 @@ class Consumer:
         session = self._session
         session.call(methods.BASIC_QOS, 0, self._prefetch, False)
         flags = [False] * 4
-        session.call(methods.BASIC_CONSUME, self._queue, _CONSUMER_TAG, *flags, b"")
+        session.call(methods.BASIC_CONSUME, self._queue, _CONSUMER_TAG, *flags, self._arguments)
         try:
             with suppress(BrokenPipeError):
                 self._print_until_done(idle_s)

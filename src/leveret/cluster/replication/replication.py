@@ -64,12 +64,12 @@ class Replication:
         self._creation = GroupCreation(registry, forwarding.all_queues, orphans)
         lease = members.timing.node_lease
         forwarding.limits.leader_timeout_ms = round(1000 * _LEASES_TO_WAIT_FOR_LEADER * lease)
-        self._streams = StreamService(forwarding, self._links, lease)
+        self.streams = StreamService(forwarding, self._links, lease)
         self._context = HostContext(
             broker=self.broker,
             members=members,
             forwarding=forwarding,
-            streams=self._streams,
+            streams=self.streams,
             group_store=self.group_store,
             links=self._links,
             drained_nodes=self.drained_nodes,
@@ -81,8 +81,8 @@ class Replication:
         self._tick_timer = Timer(self._scheduler, self._tick_all, steady=True)
         self._is_running = False
         forwarding.start_replicating = self.replicate
-        forwarding.on_stream_started = self._streams.attach
-        forwarding.on_stream_dropped = self._streams.detach
+        forwarding.on_stream_started = self.streams.attach
+        forwarding.on_stream_dropped = self.streams.detach
         members.serve_replication(self._connect)
         members.on_gone.append(self._on_peer_gone)
         members.on_up.append(self._on_peer_up)
@@ -152,7 +152,7 @@ class Replication:
         if not needs_host and queue_id in self.broker.replica_records:
             self._record_departure(queue, group)
         if queue.stream is not None:
-            self._streams.on_group(queue, group)
+            self.streams.on_group(queue, group)
         if host is not None:
             host.choose_replica_to_read(group.in_sync)  # Before any other is discarded.
             host.member.on_group(group, revision)
@@ -244,7 +244,7 @@ class Replication:
             receive=partial(self._on_message, node),
             on_lost=partial(self._on_link_lost, node),
             clock_ahead_ms=self._scheduler.peer_clocks.ahead_ms(node),
-            on_stream_message=partial(self._streams.on_message, node),
+            on_stream_message=partial(self.streams.on_message, node),
         )
         self._on_link_changed(node)
         if self._is_running and self.members.zones().get(node):
@@ -253,7 +253,7 @@ class Replication:
 
     def _on_link_lost(self, node: str) -> None:
         del self._links[node]
-        self._streams.on_link_lost(node)
+        self.streams.on_link_lost(node)
         self._on_link_changed(node)
 
     def _on_link_changed(self, node: str) -> None:

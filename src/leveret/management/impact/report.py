@@ -56,6 +56,20 @@ SENTENCES: dict[str, tuple[Severity, str]] = {
         "info",
         "A crash or a change of leader during the move can double a message.",
     ),
+    "offset_skips": ("warning", "The consumer '{name}' will miss messages ({messages})."),
+    "offset_repeats": ("warning", "The consumer '{name}' will get messages again ({messages})."),
+    "offset_in_use": (
+        "warning",
+        "A consumer named '{name}' is connected, and will overwrite this. Stop it first.",
+    ),
+    "offset_forgotten": (
+        "warning",
+        "The consumer '{name}' will begin where it asks to, and not after offset {offset}.",
+    ),
+    "publisher_forgotten": (
+        "warning",
+        "Messages of '{name}' with ids up to {sequence} will no longer be dropped as duplicates.",
+    ),
     "transient_messages": ("info", "Some messages are not persistent: a restart loses those."),
     "section_out_of_scope": (
         "warning",

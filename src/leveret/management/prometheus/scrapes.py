@@ -12,6 +12,7 @@ from leveret.management.prometheus import messages, node, text
 from leveret.management.prometheus.conditions import condition_families
 from leveret.management.prometheus.objects import Group, Selection, groups
 from leveret.management.prometheus.queue_status import LABEL_METRICS
+from leveret.management.prometheus.streams import error_families, stream_groups
 from leveret.management.statistics.readings import queues_in
 
 _BATCH = 128
@@ -55,6 +56,7 @@ async def _node_totals(call: Call) -> bytes:
     return (
         await node.node_families(call, sum(each.consumers for each in traffic.values()))
         + messages.traffic_families(traffic)
+        + error_families(call)
         + node.login_families(call)
         + messages.removal_families(call)
         + await condition_families(call.shared)
@@ -74,7 +76,7 @@ async def _aggregated(call: Call) -> _Chunks:
 
 async def _object_totals(call: Call) -> _Chunks:
     selection, counts = _everything(call), call.broker.counts()
-    for group in groups(call):
+    for group in [*groups(call), *await stream_groups(call, selection)]:
         totals = await _gauge_totals(call, group, selection)
         for metric in group.metrics:
             if metric.node_count:
@@ -118,7 +120,7 @@ async def _objects(call: Call, selection: Selection, families: list[str] | None)
             return name
         return name.replace("_", "_detailed_", 1) if set(selected_by) & set(families) else None
 
-    for group in groups(call):
+    for group in [*groups(call), *await stream_groups(call, selection)]:
         for metric in group.metrics:
             if name := name_if_wanted(metric.name, metric.families):
                 yield text.family(name, metric.help, {})

@@ -27,19 +27,15 @@ from leveret.management.routes.operations import (
     replicas,
     settings,
 )
-from leveret.management.routes.topology import (
-    bindings,
-    clients,
-    exchanges,
-    maps,
-    queues,
-    stream_clients,
-)
+from leveret.management.routes.streams import clients as stream_clients
+from leveret.management.routes.streams import logs, super_streams, tracking
+from leveret.management.routes.topology import bindings, clients, exchanges, maps, queues
 
 _MODULES = (
     node, checks, vhosts, users, parameters, exchanges, queues, bindings, messages, clients,
     inspection, delayed, definitions, backup, metrics, plugins, maps, tokens, members, replicas,
-    relocation, moves, features, logins, permissions, audit, settings, stream_clients,
+    relocation, moves, features, logins, permissions, audit, settings, stream_clients, logs,
+    tracking, super_streams,
 )  # fmt: skip
 
 ROUTES = Routes(route for module in _MODULES for route in module.routes)

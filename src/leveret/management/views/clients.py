@@ -252,7 +252,7 @@ def _consumer_view(
     return Consumer(
         consumer_tag=subscription.tag or "",
         queue=QueueName(queue.name, queue.vhost.name),
-        channel_details=_channel_summary(call, session),
+        channel_details=channel_summary(call, session),
         active=is_active,
         activity_status=sole if queue.options.single_active_consumer else "up",
         ack_required=not subscription.auto_ack,
@@ -265,14 +265,14 @@ def _consumer_view(
 
 
 def holder_view(call: Call, holder: Subscription, messages: int) -> Holder:
-    channel = _channel_summary(call, holder.session)
+    channel = channel_summary(call, holder.session)
     if holder.tag is None:
         return Holder("get", "", messages, channel)
     is_consuming = holder.session.subscriptions.get(holder.tag) is holder
     return Holder("consumer" if is_consuming else "cancelled", holder.tag, messages, channel)
 
 
-def _channel_summary(call: Call, session: BaseSession) -> ChannelSummary:
+def channel_summary(call: Call, session: BaseSession) -> ChannelSummary:
     peer = connection_summary(session.client)
     return ChannelSummary(
         name=channel_name(session),

@@ -10,10 +10,11 @@ from leveret.broker.inspection.policy_findings import policy_findings
 from leveret.broker.queue.queue import Queue
 from leveret.broker.session.client import Client
 from leveret.broker.session.queue_operations import readable_queue
-from leveret.broker.session.session import Session
+from leveret.broker.session.subscription import BaseSession
 from leveret.management.errors import is_allowed
 from leveret.management.handling.call import Call
 from leveret.management.views.replicas import replica_findings
+from leveret.management.views.streams import stream_findings
 
 _SEVERITIES = ("error", "warning", "info")
 _FINISHED = [COUNT_NAMES.index(name) for name in ("ack", "deliver_no_ack", "get_no_ack")]
@@ -24,8 +25,14 @@ def diagnosis_of(call: Call, queue: Queue) -> list[Finding]:
     findings = [_as_seen_by_user(call, queue, found) for found in findings]
     if not queue.is_local() or queue.is_replicated:
         findings = [*replica_findings(call, queue), *findings]
+    if queue.stream is not None and queue.damage() is None:
+        findings += stream_findings(call, queue, partial(_is_making_progress, call))
     if queue.is_local():
         findings += policy_findings(queue, is_clustered=call.context.cluster is not None)
+    return gravest_first(findings)
+
+
+def gravest_first(findings: list[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda found: _SEVERITIES.index(found.severity))
 
 
@@ -38,7 +45,7 @@ def _as_seen_by_user(call: Call, queue: Queue, found: Finding) -> Finding:
     return finding(found.code, **found.parameters | {"message": "…", "routing_key": "…"})
 
 
-def _is_making_progress(call: Call, source: Queue | Session) -> bool:
+def _is_making_progress(call: Call, source: Queue | BaseSession) -> bool:
     """Whether a queue or a session has finished with any message in the last few seconds."""
     counts = source.counts.values()
     if not any(counts[index] for index in _FINISHED):

@@ -46,6 +46,7 @@ from leveret.management.views.replicas import (
     queue_state,
     replica_status,
 )
+from leveret.management.views.streams import stream_fields
 from leveret.message.table import join_table, split_table
 
 
@@ -126,6 +127,13 @@ class Queue(stats.Lengths, kw_only=True):
     messages_paged_out: int = 0
     message_bytes_ram: int = 0
     message_bytes_paged_out: int = 0
+    # Only a stream that has a leader has the rest. Its times are in milliseconds since 1970.
+    readers: dict[str, int] | UnsetType = UNSET
+    segments: int | UnsetType = UNSET
+    first_offset: int | UnsetType = UNSET
+    committed_offset: int | UnsetType = UNSET
+    first_timestamp: int | UnsetType = UNSET
+    last_timestamp: int | UnsetType = UNSET
 
 
 _Q = TypeVar("_Q", bound=Queue)
@@ -273,6 +281,7 @@ def queue_view(call: Call, queue: BrokerQueue) -> Queue:
         consumer_capacity=utilisation,
         oldest_message_age_seconds=oldest_age_seconds(queue) if is_served_here(queue) else None,
         head_message_timestamp=call.sampler.head_timestamps.of(queue) if is_local else None,
+        **stream_fields(call, queue),
     )
 
 

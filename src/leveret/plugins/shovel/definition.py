@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from hashlib import sha256
 from typing import Annotated, Any, Literal
 from urllib.parse import unquote
-from zlib import crc32
 
 import msgspec
 from msgspec import Meta, Struct
 
 from leveret.broker.errors import precondition_failed
 from leveret.broker.named_properties import encode_properties
+from leveret.broker.records import ParameterRecord
 from leveret.broker.stream.arguments import CONSUMER_NAME, OFFSET_TRACKING, STREAM_OFFSET
 from leveret.client.uri import MalformedUriError, Uri, UriError, for_amqp10, parse_uri
 from leveret.management.errors import in_field
@@ -19,7 +20,7 @@ from leveret.management.json_errors import invalid_value
 from leveret.message.amqp10.types import Symbol, Timestamp, UInt
 from leveret.message.message import TTL_MS_MAX
 from leveret.message.properties import PropertyValues, split_properties
-from leveret.message.table import encode_table, join_table, split_table, to_bytes
+from leveret.message.table import encode_table, join_table, split_table
 
 PREFETCH_MAX = 65535
 
@@ -212,16 +213,24 @@ def parse_definition(text: bytes) -> Definition:
     )
 
 
-def with_offset_tracking(definition: Definition, shovel: str) -> Definition:
+def with_offset_tracking(
+    definition: Definition, record: ParameterRecord, broker_id: str | int
+) -> Definition:
     """Make a shovel that reads a stream resume where it has stopped, unless it says otherwise.
 
-    Without that, each new connection would repeat or skip messages. Another `x-stream-offset`
-    gives another name, and so a new start. RabbitMQ ignores the added arguments.
+    Any source may be a stream, and other queues ignore the added arguments. So does RabbitMQ.
+    Another `x-stream-offset` gives another name, and so a new start. Equal shovels that read one
+    stream from separate brokers get different names.
     """
     fields = split_table(definition.consumer_arguments)
-    if STREAM_OFFSET not in fields:
-        return definition
-    name = f"shovel-{shovel[:40]}-{crc32(to_bytes(shovel) + fields[STREAM_OFFSET]):08x}"
+    is_remote = any(uri.host for uri in definition.source.uris)
+    identity = (
+        broker_id if is_remote else "",
+        record.vhost,
+        record.name,
+        fields.get(STREAM_OFFSET),
+    )
+    name = f"shovel-{record.name[:40]}-{sha256(ascii(identity).encode()).hexdigest()[:16]}"
     defaults = split_table(encode_table({OFFSET_TRACKING: True, CONSUMER_NAME: name}))
     return replace(definition, consumer_arguments=join_table(defaults | fields))
 

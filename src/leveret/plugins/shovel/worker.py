@@ -91,7 +91,8 @@ class Worker:
         """Move messages from one source connection, reconnecting to the destination as needed."""
         if self.on_connected is not None:
             await self.on_connected()
-        definition = with_offset_tracking(definition, self.record.name)
+        broker_id = self._broker.node_record.cluster or self._broker.id
+        definition = with_offset_tracking(definition, self.record, broker_id)
         queue = await self._declare_source(source, definition)
         transfer = Transfer(source, definition, self.progress)
         while True:

@@ -54,16 +54,19 @@ class LinkFilters:
             elif value is not None:  # Some clients leave the descriptor out.
                 self._add(str(key), value)
         properties = link_properties if isinstance(link_properties, dict) else {}
+        # A queue resumes by itself, so these ask nothing of it. A shovel gives them to any source.
+        self._ignored_by_queues = {stream.CONSUMER_NAME, stream.OFFSET_TRACKING}
+        self._ignored_by_queues -= self._for_stream.keys()
         for name in _STREAM_PROPERTIES:
             if properties.get(name) is not None:
                 self._add(name, properties[name])
 
     def consumer_arguments(self, *, is_stream: bool) -> Fields:
         """Return the arguments for a consumer of a queue or a stream."""
-        if self._for_stream and not is_stream:
+        if not is_stream and self._for_stream.keys() - self._ignored_by_queues:
             problem = "only a stream has offsets, filter values and named consumers"
             raise AmqpError(NOT_IMPLEMENTED, f"the source is not a stream: {problem}")
-        return self._for_stream | self._conditions(CONSUMER_FILTERS)
+        return (self._for_stream if is_stream else {}) | self._conditions(CONSUMER_FILTERS)
 
     def queue_arguments(self) -> Fields:
         """Return the arguments for the queue of a subscription. Its consumer then needs none."""

@@ -17,7 +17,7 @@ from leveret.protocols.common.serial_connection import SerialConnection
 from leveret.protocols.stream import topology
 from leveret.protocols.stream.addresses import Addresses
 from leveret.protocols.stream.codec import keys
-from leveret.protocols.stream.codec.codes import Code, FrameError, StreamError, code_of
+from leveret.protocols.stream.codec.codes import Code, FrameError, StreamError, code_of, count_error
 from leveret.protocols.stream.codec.fields import Fields, array, request, response
 from leveret.protocols.stream.codec.offsets import read_optional_start, read_start
 from leveret.protocols.stream.lookup import find_stream, require_reference
@@ -117,6 +117,7 @@ class Commands:
             raise
         except RefusalError as refusal:
             code, content = code_of(refusal), _FIELDS_IF_REFUSED.get(key, b"")
+            count_error(self._connection.broker, code)
             if code in _LOGGED:
                 self._log_refusal(refusal)
         updates, self._session.held_updates = self._session.held_updates or [], None

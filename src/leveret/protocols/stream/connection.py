@@ -15,7 +15,7 @@ from leveret.protocols.common.connection import CLOSED, CLOSING, OPEN, WORK_PER_
 from leveret.protocols.common.serial_connection import SerialConnection
 from leveret.protocols.stream.addresses import Addresses
 from leveret.protocols.stream.codec import keys
-from leveret.protocols.stream.codec.codes import Code, FrameError, code_of
+from leveret.protocols.stream.codec.codes import Code, FrameError, code_of, count_error
 from leveret.protocols.stream.codec.fields import HEARTBEAT_FRAME, Fields, request, response, string
 from leveret.protocols.stream.commands import Commands
 from leveret.protocols.stream.handshake import HANDSHAKE_FRAME_BYTES_MAX, Handshake
@@ -92,6 +92,7 @@ class StreamConnection(SerialConnection):
             return
         self.end(CLOSING)
         reason = string(refusal.detail[:_REASON_LENGTH_MAX])
+        count_error(self.broker, code_of(refusal))
         self.output.send(request(keys.CLOSE, 1, pack(">H", code_of(refusal)) + reason))
         self.start_close_timeout()
 

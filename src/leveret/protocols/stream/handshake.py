@@ -15,7 +15,7 @@ from leveret.protocols.common.sasl import plain_credentials
 from leveret.protocols.common.serial_connection import SerialConnection
 from leveret.protocols.stream.addresses import Addresses
 from leveret.protocols.stream.codec import keys
-from leveret.protocols.stream.codec.codes import Code, StreamError
+from leveret.protocols.stream.codec.codes import Code, StreamError, count_error
 from leveret.protocols.stream.codec.fields import Fields, frame, properties, response, strings
 
 HANDSHAKE_FRAME_BYTES_MAX = 8192
@@ -177,6 +177,7 @@ class Handshake:
 
     def _close_with(self, key: int, correlation_id: int, code: Code, reason: str) -> None:
         self._connection.note_close_reason(reason)
+        count_error(self._connection.broker, code)
         self._connection.close_with(response(key, correlation_id, code), None)
 
 

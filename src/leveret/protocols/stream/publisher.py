@@ -161,5 +161,6 @@ class StreamPublisher:
         out.write(ids)
 
     def _refuse(self, ids: bytes, code: Code) -> None:
+        self._session.publisher.protocol_counts.count_error(code.name)
         self.errored += len(ids) // ID_BYTES
         self._output.send(publish_error(self.id, ids, code))

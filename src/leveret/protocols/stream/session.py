@@ -20,7 +20,7 @@ from leveret.broker.stream.state import StreamState
 from leveret.message.message import Message
 from leveret.protocols.common.serial_connection import SerialConnection
 from leveret.protocols.stream.codec import keys
-from leveret.protocols.stream.codec.codes import Code, FrameError
+from leveret.protocols.stream.codec.codes import Code, FrameError, count_error
 from leveret.protocols.stream.codec.fields import frame, request, string
 from leveret.protocols.stream.codec.published import PublishedEntries
 from leveret.protocols.stream.delivery import DeliveryLimits
@@ -103,6 +103,7 @@ class StreamSession(DeliverySink, Subscriber):
         if publisher is None:
             ids, code = entries.ids.getvalue(), Code.PUBLISHER_DOES_NOT_EXIST
             self._connection.work += entries.accepted
+            count_error(self._connection.broker, code)
             self._connection.output.send(publish_error(publisher_id, ids, code))
             return
         if entries.problem:
@@ -148,6 +149,7 @@ class StreamSession(DeliverySink, Subscriber):
                 return
         is_unknown = subscription is None
         code = Code.SUBSCRIPTION_ID_DOES_NOT_EXIST if is_unknown else Code.PRECONDITION_FAILED
+        count_error(self._connection.broker, code)
         answer = frame(keys.RESPONSE | keys.CREDIT, pack(">HB", code, subscription_id))
         self._connection.output.send(answer)
 
@@ -208,6 +210,7 @@ class StreamSession(DeliverySink, Subscriber):
         if stream not in self._watchers:
             return
         self._remove_all_of(stream)
+        count_error(self._connection.broker, Code.STREAM_NOT_AVAILABLE)
         content = pack(">H", Code.STREAM_NOT_AVAILABLE) + string(stream.queue.name)
         if self.held_updates is None:
             self._connection.output.send(frame(keys.METADATA_UPDATE, content))

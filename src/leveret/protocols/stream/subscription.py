@@ -72,6 +72,9 @@ class StreamSubscription(GroupMember):
         self._awaited_update = 0  # The correlation id of the latest ConsumerUpdate, until answered.
         self._stopped: Future | None = None  # Done when the client has answered a deactivation.
 
+    def is_reading(self) -> bool:
+        return self._sender is not None
+
     def offset(self) -> i64:
         """Return the offset of the last message sent or skipped, or -1 if there is none."""
         return i64(-1) if self._sender is None else self._sender.next_offset() - 1

@@ -15,7 +15,8 @@ def test_every_flag_is_enabled_and_can_be_enabled_again(api, new_user):
     assert {flag["state"] for flag in flags} == {"enabled"}
     for name in [*(flag["name"] for flag in flags), "khepri_db", "rabbitmq_4.3.0"]:
         assert api.put(f"feature-flags/{name}/enable") == 204
-    assert api.status("PUT", "feature-flags/stream_filtering/enable") == 400
+    assert "stream_filtering" in [flag["name"] for flag in flags]
+    assert api.status("PUT", "feature-flags/absent/enable") == 400
 
 
 def test_a_transient_queue_counts_unless_it_is_exclusive(api, open_channel, used):

@@ -25,6 +25,8 @@ def _peek(call: Invocation) -> Value:
     first = 1 if call["position"] is None else call.positive("position")
     count = 1 if is_one else _PEEKED if call["count"] is None else call.positive("count")
     query = {"offset": first - 1, "count": count}
+    if call["start"] is not None:
+        query["start"] = call["start"]
     if call["truncate"] is not None or call["formatter"] != "json":
         query["truncate"] = _SHOWN_BYTES if call["truncate"] is None else call.number("truncate")
     kind = "delayed" if call["delayed"] else "messages"
@@ -68,8 +70,10 @@ def _describe(number: int, message: Item) -> Iterator[str]:
     notes = [counted(size, "byte"), *(["redelivered"] if message["redelivered"] else [])]
     yield f"Message {number} ({', '.join(notes)})"
     fields = {"exchange": message["exchange"] or "(default)", "routing_key": message["routing_key"]}
-    for name in ("due_at", "expires_at"):
-        if message[name]:
+    if "stream_offset" in message:
+        fields["offset"] = message["stream_offset"]
+    for name in ("written_at", "due_at", "expires_at"):
+        if message.get(name):
             fields[name] = _time(message[name])
     if message["delivery_count"]:
         fields["delivery_count"] = message["delivery_count"]
@@ -158,7 +162,7 @@ VERBS = [
         "Show messages without taking them",
         "Peeking at queue '{queue}' in vhost '{vhost}' ...",
         _peek,
-        {"count": None, "truncate": None, "delayed": False},
+        {"count": None, "truncate": None, "delayed": False, "start": None},
         if_not_found=_NO_QUEUE,
     ),
     Verb(

@@ -35,6 +35,8 @@ def _delete_member(call: Invocation) -> None:
 
 
 def _grow(call: Invocation) -> Table:
+    if call["streams"]:
+        return _change_streams(call, call["strategy"])
     body = {name: call[name] for name in (*_PATTERNS, "strategy")}
     return _outcomes(call.api.request_json("POST", call.path(f"{_ON_NODE}/grow"), body))
 
@@ -49,7 +51,12 @@ def _grow_to_count(call: Invocation) -> Table:
         node["name"] for node in call.get("nodes") if node["running"] and not node["being_drained"]
     ]
     outcomes = []
-    for queue in _chosen_to_grow(call, queues):
+    small = [
+        queue
+        for queue in queues
+        if queue["type"] == "quorum" and len(queue["members"]) < int(call["count"])
+    ]
+    for queue in _chosen_to_grow(call, small):
         size, problem = len(queue["members"]), ""
         free = sorted(
             (node for node in usable if node not in queue["members"]), key=lambda node: load[node]
@@ -76,7 +83,6 @@ def _chosen_to_grow(call: Invocation, queues: list[Item]) -> list[Item]:
     return [
         queue
         for queue in queues
-        if queue["type"] == "quorum" and len(queue["members"]) < int(call["count"])
         if call["strategy"] == "all" or len(queue["members"]) % 2 == 0
         if vhosts.search(queue["vhost"]) and names.search(queue["name"])
     ]
@@ -86,7 +92,30 @@ def _transfer_leadership(call: Invocation) -> None:
     call.api.send("POST", call.path("queues/{vhost}/{queue}/promote"), {"node": call["member"]})
 
 
+def _change_streams(call: Invocation, strategy: str | None) -> Table:
+    """Add a node to the streams that a strategy chooses, or with None remove it from all."""
+    node, outcomes = call["member"], []
+    queues = call.api.get("queues?columns=vhost,name,type,members")
+    streams = [queue for queue in queues if queue["type"] == "stream"]
+    if strategy is None:
+        method, action, step = "DELETE", "delete", -1
+        chosen = [stream for stream in streams if node in stream["members"]]
+    else:
+        method, action, step = "POST", "add", 1
+        chosen = [each for each in _chosen_to_grow(call, streams) if node not in each["members"]]
+    for stream in chosen:
+        path = call.path(f"{_MEMBERS}/{action}", vhost=stream["vhost"], queue=stream["name"])
+        try:
+            call.api.send(method, path, {"node": node})
+            outcomes.append(stream | {"size": len(stream["members"]) + step, "problem": ""})
+        except ApiError as error:
+            outcomes.append(stream | {"problem": str(error)})
+    return _outcomes(outcomes)
+
+
 def _shrink(call: Invocation) -> Table:
+    if call["streams"]:
+        return _change_streams(call, None)
     return _outcomes(call.api.request_json("DELETE", call.path(f"{_ON_NODE}/shrink")))
 
 
@@ -250,7 +279,7 @@ VERBS = [
         "Add a node to 'all' quorum queues, or those of 'even' size",
         "Growing {strategy} quorum queues on {member} ...",
         _grow,
-        _PATTERNS,
+        {**_PATTERNS, "streams": False},
         if_not_found=_NO_NODE,
     ),
     Verb(
@@ -272,6 +301,7 @@ VERBS = [
         "Remove a node from all quorum queues",
         "Shrinking quorum queues on {member} ...",
         _shrink,
+        {"streams": False},
         if_not_found=_NO_NODE,
     ),
     Verb(

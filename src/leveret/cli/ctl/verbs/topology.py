@@ -34,7 +34,7 @@ _QUEUES = Listing(
     "messages_ram messages_ready messages_ready_ram messages_unacknowledged "
     "messages_unacknowledged_ram mirror_pids online operator_policy owner_pid pid policy "
     "slave_pids state synchronised_mirror_pids synchronised_slave_pids type in_sync "
-    "messages_delayed moving_to messages_to_copy diagnosis",
+    "messages_delayed moving_to messages_to_copy diagnosis segments first_offset committed_offset",
     {
         **_ARGUMENTS,
         "owner_pid": DerivedColumn("owner_pid_details", pid_in),

@@ -66,6 +66,13 @@ class GroupLeases:
         await self._commit()
         return [key for key, member in self._members.get(node, {}).items() if member.is_active]
 
+    def readers_by_node(self) -> dict[str, int]:
+        """Count each node's readers. Every reader is reported once with no group."""
+        return {
+            node: sum(not member.group for member in members.values())
+            for node, members in self._members.items()
+        }
+
     def close(self) -> None:
         for timer in self._expiries.values():
             timer.close()

@@ -122,6 +122,10 @@ class StreamService:
             if queue.is_local() and not queue.deleted:
                 self._forwarding.forward_to_leader(queue, NO_LEADER, 0)
 
+    def readers_by_node(self, queue: Queue) -> dict[str, int]:
+        led = self._led.get(queue.id)
+        return {} if led is None else led.leases.readers_by_node()
+
     # Links
 
     def on_message(self, node: str, queue_id: int, message: StreamMessage) -> None:

@@ -15,6 +15,8 @@ from leveret.broker.queue.queue import Queue
 from leveret.broker.routing.exchange import Exchange
 from leveret.broker.session import queue_operations
 from leveret.broker.session.client import Client
+from leveret.broker.session.stream_operations import require_stream
+from leveret.broker.stream.start import Start
 from leveret.management.definitions.schemas import Arguments
 from leveret.management.errors import Problem, from_refusal, is_allowed, unavailable
 from leveret.management.handling.call import Call
@@ -23,6 +25,7 @@ from leveret.management.impact.counting import QueueCounter
 from leveret.management.json_codec import Table, from_table
 from leveret.management.messages import payloads
 from leveret.management.messages.typed_values import Typed, typed_fields
+from leveret.management.routes.streams.requests import start_of
 from leveret.management.routes.topology.exchanges import exchange_in_path
 from leveret.management.routes.topology.queues import queue_in_path
 from leveret.management.views.replicas import is_countable, node_of
@@ -40,12 +43,15 @@ class _BrowsedHead(payloads.MessageHead):
     due_at: int
     typed_headers: Typed | UnsetType = UNSET
     typed_properties: Typed | UnsetType = UNSET
+    stream_offset: int | UnsetType = UNSET
+    written_at: int | UnsetType = UNSET
 
 
 class SeenMessage(_BrowsedHead, kw_only=True):
     """A browsed message.
 
-    `expires_at` and `due_at` are in milliseconds since 1970, or 0 for none.
+    `expires_at` and `due_at` are in milliseconds since 1970, or 0 for none. A stream's message
+    also has its `stream_offset`, and the time of its chunk as `written_at`.
     """
 
     payload: str
@@ -88,10 +94,19 @@ class Explanation(Struct):
     may_publish: bool  # By the rights of the user who asks.
 
 
-@routes.add("GET /api/queues/{vhost}/{name}/messages", Right.MANAGEMENT, query=BROWSE_QUERY)
+@routes.add(
+    "GET /api/queues/{vhost}/{name}/messages", Right.MANAGEMENT, query=(*BROWSE_QUERY, "start")
+)
 async def browse_messages(call: Call) -> Stream[list[SeenMessage]]:
-    """List ready messages in the order of delivery, without taking or reordering any."""
-    return Stream(browsed_chunks(call, readable_queue_in_path(call), delayed=False))
+    """List ready messages in the order of delivery, without taking or reordering any.
+
+    In a stream, `start` is where to begin: an offset, an age, or a time with its zone.
+    """
+    queue, start = readable_queue_in_path(call), None
+    if "start" in call.query:
+        require_stream(queue)
+        start = start_of(call, "start", call.query["start"])
+    return Stream(browsed_chunks(call, queue, delayed=False, start=start))
 
 
 def readable_queue_in_path(call: Call) -> Queue:
@@ -109,7 +124,14 @@ def require_local(call: Call, queue: Queue) -> Queue:
 
 
 async def browse(
-    call: Call, queue: Queue, offset: int, count: int, bytes_max: int, *, delayed: bool = False
+    call: Call,
+    queue: Queue,
+    offset: int,
+    count: int,
+    bytes_max: int,
+    *,
+    delayed: bool = False,
+    start: Start | None = None,
 ) -> list[BrowsedMessage]:
     """Read a range of a queue's messages without consuming them.
 
@@ -117,19 +139,21 @@ async def browse(
     """
     if queue.deleted or not queue.is_local():  # It may have gone during the wait.
         raise unavailable(f"{queue.description()} has gone from this node")
-    scan = Browse(queue, offset, count, bytes_max, delayed)
+    scan = Browse(queue, offset, count, bytes_max, delayed, start)
     await call.wait(scan.done)
     if scan.damage is not None:
         raise unavailable(f"{queue.description()} is damaged: {scan.damage}")
     return scan.found
 
 
-async def browsed_chunks(call: Call, queue: Queue, *, delayed: bool) -> AsyncGenerator[bytes, None]:
+async def browsed_chunks(
+    call: Call, queue: Queue, *, delayed: bool, start: Start | None = None
+) -> AsyncGenerator[bytes, None]:
     bytes_max = call.integer("truncate", 50_000)
     encoding: payloads.Encoding = "base64" if call.query.get("encoding") == "base64" else "auto"
     async with call.shared.browsing:
         window = call.integer("offset", 0), call.integer("count", 10)
-        found_messages = await browse(call, queue, *window, bytes_max, delayed=delayed)
+        found_messages = await browse(call, queue, *window, bytes_max, delayed=delayed, start=start)
         yield b"["
         async for index, browsed in call.slicer.iterate(enumerate(found_messages)):
             message, deadline_ms = browsed.message, browsed.deadline_ms or 0
@@ -140,6 +164,8 @@ async def browsed_chunks(call: Call, queue: Queue, *, delayed: bool) -> AsyncGen
                 browsed.deliveries,
                 *times,
             )
+            if browsed.offset is not None:
+                head.stream_offset, head.written_at = browsed.offset, browsed.written_ms or 0
             if call.flag("typed"):
                 head.typed_headers, head.typed_properties = typed_fields(message.properties)
             pieces = partial(payloads.pieces_of, call, message.body)

@@ -23,7 +23,9 @@ _FLAGS = {
     "quorum_queue": "Queues of type quorum",
     "quorum_queue_non_voters": "A new replica counts only once it has caught up",
     "rabbit_exchange_type_local_random": "Exchanges of type x-local-random",
+    "stream_filtering": "Consumers of a stream can filter it",
     "stream_queue": "Queues of type stream",
+    "stream_single_active_consumer": "A single active consumer of a stream",
     "user_limits": "Limits on a user's connections and channels",
     "virtual_host_metadata": "Descriptions and tags of virtual hosts",
 }
@@ -33,8 +35,10 @@ _INTERNAL_FLAGS = (
     "delete_ra_cluster_mqtt_node", "direct_exchange_routing_v2", "feature_flags_v2", "khepri_db",
     "listener_records_in_ets", "message_containers", "message_containers_deaths_v2",
     "rabbit_mqtt_qos0_queue", "rabbitmq_4.0.0", "rabbitmq_4.1.0", "rabbitmq_4.2.0",
-    "rabbitmq_4.3.0", "tie_binding_to_dest_with_keep_while_cond", "topic_binding_projection_v4",
-    "topic_binding_projection_v5", "track_qq_members_uids", "tracking_records_in_ets",
+    "rabbitmq_4.3.0", "restart_streams", "stream_sac_coordinator_unblock_group",
+    "stream_update_config_command", "tie_binding_to_dest_with_keep_while_cond",
+    "topic_binding_projection_v4", "topic_binding_projection_v5", "track_qq_members_uids",
+    "tracking_records_in_ets",
 )  # fmt: skip
 _DEPRECATED = {
     "classic_queue_mirroring": "Policies with ha-mode. RabbitMQ 4.3 has removed them",

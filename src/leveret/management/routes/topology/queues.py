@@ -23,7 +23,7 @@ from leveret.management.json_codec import from_table, to_table
 from leveret.management.statistics.aggregation import aggregate
 from leveret.management.statistics.readings import consumer_count, lengths_of, queues_in
 from leveret.management.views.clients import consumer_views, is_listed_here
-from leveret.management.views.diagnosis import diagnosis_of
+from leveret.management.views.diagnosis import diagnosis_of, gravest_first
 from leveret.management.views.replicas import is_served_here, node_of, queue_state, replica_status
 from leveret.management.views.stats import MessageStats, message_statistics
 from leveret.management.views.topology import (
@@ -158,6 +158,10 @@ async def get_queue(call: Call) -> QueueInFull:
     views = {call.node: local} | await call.gather(QueueInFull)
     merged = views.pop(local.node if local.node in views else call.node)
     merged = aggregate(merged, views.values(), ["consumer_details"])
+    stalled = [  # Each node serves its own readers of a stream.
+        each for view in views.values() for each in view.diagnosis if each.code == "reader_stalled"
+    ]
+    merged.diagnosis = gravest_first([*merged.diagnosis, *stalled])
     for consumer in merged.consumer_details:  # The owner node knows only its own clients' tags.
         if consumer.exclusive:
             merged.exclusive_consumer_tag = consumer.consumer_tag

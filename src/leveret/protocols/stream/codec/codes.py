@@ -2,6 +2,7 @@
 
 from enum import IntEnum
 
+from leveret.broker.context import BrokerContext
 from leveret.broker.errors import RefusalError, ReplyCode
 
 
@@ -54,6 +55,10 @@ class FrameError(StreamError):
 
     def __init__(self, detail: str, response_code: Code = Code.UNKNOWN_FRAME) -> None:
         super().__init__(response_code, detail)
+
+
+def count_error(context: BrokerContext, code: Code) -> None:
+    context.protocol_counts["stream"].count_error(code.name)
 
 
 def code_of(refusal: Exception) -> Code:

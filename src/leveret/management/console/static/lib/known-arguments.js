@@ -202,6 +202,35 @@ export const QUEUE_ARGUMENTS = [
     ],
   ],
   [
+    t("Streams"),
+    [
+      argument(
+        "x-max-age",
+        "text",
+        t("Maximum age"),
+        t("How long a stream keeps a message: a number and one of Y, M, D, h, m and s."),
+      ),
+      argument(
+        "x-stream-max-segment-size-bytes",
+        "bytes",
+        t("Segment size"),
+        t("The size of a stream's files. Disk space returns one file at a time."),
+      ),
+      argument(
+        "x-stream-filter-size-bytes",
+        "count",
+        t("Filter size"),
+        t("The bytes of each chunk's Bloom filter, from 16 to 255."),
+      ),
+      argument(
+        "x-initial-cluster-size",
+        "count",
+        t("Stream replicas"),
+        t("How many nodes keep a replica of a stream. The default is all."),
+      ),
+    ],
+  ],
+  [
     t("Cluster"),
     [
       argument(

@@ -74,6 +74,17 @@ const BY_CODE = {
   transient_messages: () =>
     t("Some messages are not persistent: a restart loses those in either queue."),
 
+  offset_skips: (values) =>
+    t("“{name}” will miss {messages} {messages|message|messages}.", values),
+  offset_repeats: (values) =>
+    t("“{name}” will get {messages} {messages|message|messages} again.", values),
+  offset_in_use: (values) =>
+    t("A consumer named “{name}” is connected, and will overwrite this. Stop it first.", values),
+  offset_forgotten: (values) =>
+    t("“{name}” will begin where it asks to, and not after offset {offset}.", values),
+  publisher_forgotten: (values) =>
+    t("Messages of “{name}” with ids up to {sequence} will no longer be dropped as duplicates.", values),
+
   section_out_of_scope: ({ section, count }) =>
     t("{section}: {count} in the file, left out because the scope is one virtual host.", {
       section: SECTION_TITLES[section] ?? section,

@@ -92,6 +92,8 @@ const BY_CODE = {
     t("No administrator would be left who can log in. Make another user one first."),
   node_down: ({ node }) =>
     node ? t("The node “{node}” is down.", { node }) : t("A node is down."),
+  exists: (values) => t("“{name}” exists already.", values),
+  invalid_filter: (values) => t("The filter is not valid at character {position}: {problem}", values),
   no_leader: () => t("The queue has no leader at present. Try again."),
   alarm: () => t("The broker is low on memory or disk space, and takes no messages."),
   shovel_loop: () => t("The destination is the source, so messages would go round for ever."),

@@ -3,8 +3,9 @@ import { MoveMessages } from "../forms/move.js";
 import { Publish } from "../forms/publish.js";
 import { DeleteQueue, PurgeQueue } from "../forms/queue.js";
 import { CancelQueueMove, ConvertQueue, isRelocatable, MoveQueue } from "../forms/relocation.js";
+import { TruncateStream } from "../forms/stream.js";
 import { queuePath } from "../lib/api.js";
-import { bytes, count, yesOrNo } from "../lib/format.js";
+import { bytes, count, moment, yesOrNo } from "../lib/format.js";
 import { t } from "../lib/i18n.js";
 import { policyKeys, QUEUE_ARGUMENTS } from "../lib/known-arguments.js";
 import { useApi } from "../lib/polling.js";
@@ -27,11 +28,14 @@ import { BindingList } from "./bindings.js";
 import { ConsumerTable, OtherHolders } from "./consumers.js";
 import { DiscardCounts } from "./discards.js";
 import { QueueFeatures } from "./queues.js";
+import { Publishers, Readers, StreamMessages } from "./stream.js";
 
 const CONSUMER_FINDINGS = [
   "prefetch_full",
   "no_link_credit",
   "consumer_hung",
+  "reader_stalled",
+  "offset_discarded",
   "consumer_not_reading",
   "consumer_not_acknowledging",
   "groups_blocked",
@@ -39,6 +43,7 @@ const CONSUMER_FINDINGS = [
 ];
 
 const isKnown = (queue) => queue.messages_ready !== null;
+const isStream = (queue) => queue.type === "stream";
 const holdersOf = ({ vhost, name }) => href(["queues", vhost, name, "consumers"]);
 
 /** What the user may do with the queue, once known. An exclusive one takes only publishes. */
@@ -51,7 +56,8 @@ function useAllowed(vhost, name, queue) {
   return {
     publish: byName.write,
     read: isShared && own.read,
-    move: isShared && own.read && byName.write,
+    write: own.write,
+    move: isShared && own.read && byName.write && !isStream(queue),
     bind: isShared && own.write && readsAny,
     delete: isShared && own.configure,
   };
@@ -74,18 +80,29 @@ function Relocation({ queue }) {
   return html`${isClustered && move}${!queue.auto_delete && button(ConvertQueue, t("Convert to quorum…"))}`;
 }
 
+function queueTiles(queue) {
+  const unacked = count(queue.messages_unacknowledged);
+  return [
+    [t("Ready"), count(queue.messages_ready)],
+    [t("Unacknowledged"), html`<a href=${holdersOf(queue)}>${unacked}</a>`],
+    [t("Delayed"), count(queue.messages_delayed)],
+    queue.groups_held > 0 && [t("Behind their group"), count(queue.messages_behind_groups)],
+    [t("Consumers"), count(queue.consumers)],
+  ];
+}
+
+const streamTiles = (queue) => [
+  [t("Messages"), count(queue.messages_ready)],
+  queue.messages_ready > 0 && [t("First offset"), count(queue.first_offset)],
+  queue.messages_ready > 0 && [t("Last offset"), count(queue.committed_offset)],
+  [t("Readers"), html`<a href=${holdersOf(queue)}>${count(queue.consumers)}</a>`],
+];
+
 function Summary({ queue }) {
   const owner = queue.owner_pid_details;
-  const unacked = count(queue.messages_unacknowledged);
+  const tiles = isStream(queue) ? streamTiles(queue) : queueTiles(queue);
   return html`
-    <${Tiles} tiles=${[
-      [t("Ready"), count(queue.messages_ready)],
-      [t("Unacknowledged"), html`<a href=${holdersOf(queue)}>${unacked}</a>`],
-      [t("Delayed"), count(queue.messages_delayed)],
-      queue.groups_held > 0 && [t("Behind their group"), count(queue.messages_behind_groups)],
-      [t("Consumers"), count(queue.consumers)],
-      [t("Size"), bytes(queue.message_bytes)],
-    ]} />
+    <${Tiles} tiles=${[...tiles, [t("Size"), bytes(queue.message_bytes)]]} />
     ${
       isKnown(queue) &&
       html`
@@ -109,7 +126,10 @@ function Summary({ queue }) {
           [t("Operator policy"), policyLink(queue.vhost, queue.operator_policy, true)],
           queue.delivery_limit >= 0 && [t("Delivery limit"), count(queue.delivery_limit)],
           queue.messages_active_priorities > 1 && [t("Ready by priority"), byPriority(queue)],
-          [t("Messages in memory"), bytes(queue.memory)],
+          isStream(queue)
+            ? [t("Segment files"), queue.segments]
+            : [t("Messages in memory"), bytes(queue.memory)],
+          queue.last_timestamp > 0 && [t("Last written"), moment(queue.last_timestamp)],
           queue.groups_held > 0 && [t("Groups in progress"), count(queue.groups_held)],
           queue.deduplication_keys > 0 && [t("Remembered keys"), count(queue.deduplication_keys)],
         ]} />
@@ -126,6 +146,8 @@ function Tab({ queue, tab, may }) {
   const showsMessages = tab === "messages" || tab === "delayed";
   if (showsMessages && !may.read) return html`<${NotReadable} isExclusive=${queue.exclusive} />`;
   if ((showsMessages || tab === "consumers") && !isKnown(queue)) return html`<${OutOfReach} />`;
+  const OfStream = { messages: StreamMessages, consumers: Readers, publishers: Publishers }[tab];
+  if (isStream(queue) && OfStream) return html`<${OfStream} queue=${queue} may=${may} />`;
   switch (tab) {
     case "messages":
       return html`<${ReadyMessages} queue=${queue} source=${source} maySendBack=${may.move && !isOfferedAbove} />`;
@@ -154,6 +176,7 @@ function Actions({ queue, may }) {
     ${may.publish && html`<${Button} icon="send" onClick=${publish}>${t("Publish…")}<//>`}
     ${may.move && html`<${Button} onClick=${open(MoveMessages)}>${t("Move…")}<//>`}
     <a class="button" href=${href(["map"], { vhost, queue: name })}><${Icon} name="map" />${t("Map")}</a>
+    ${may.read && isStream(queue) && html`<${Button} tone="danger" onClick=${open(TruncateStream)}>${t("Truncate…")}<//>`}
     ${may.read && html`<${Button} tone="danger" onClick=${open(PurgeQueue)}>${t("Purge…")}<//>`}
     ${may.delete && html`<${Button} tone="danger" onClick=${open(DeleteQueue)}>${t("Delete…")}<//>`}`;
 }
@@ -188,8 +211,9 @@ export function Queue({ vhost, name, tab }) {
         <${Tabs} base=${["queues", vhost, name]} current=${tab} tabs=${[
           ["", t("Overview")],
           may.read && ["messages", t("Messages"), count(queue.messages_ready)],
-          may.read && ["delayed", t("Delayed"), count(queue.messages_delayed)],
-          ["consumers", t("Consumers"), count(queue.consumers)],
+          may.read && !isStream(queue) && ["delayed", t("Delayed"), count(queue.messages_delayed)],
+          ["consumers", isStream(queue) ? t("Readers") : t("Consumers"), count(queue.consumers)],
+          isStream(queue) && ["publishers", t("Publishers")],
           ["bindings", t("Bindings")],
         ]} />
         <${Tab} queue=${queue} tab=${tab} may=${may} />`}

@@ -14,16 +14,17 @@ import { Pager } from "./list.js";
 import { Message } from "./message.js";
 import { SendBack } from "./send-back.js";
 
-const PAGE_SIZE = 20;
+export const PAGE_SIZE = 20;
 const DEPTH_MAX = 10_000; // The API browses no deeper.
-const SHOWN_BYTES = 64 << 10;
+export const SHOWN_BYTES = 64 << 10;
 const DOWNLOAD_BYTES_MAX = 32 << 20;
 
-async function wholeBody(source, offset, seen) {
+/** Fetches a message again, from the `place` in the list at which it was `seen`. */
+export async function wholeBody(source, place, seen) {
   if (seen.payload_bytes > DOWNLOAD_BYTES_MAX) {
     throw new Error(t("A body over 32 MiB can only be consumed, not downloaded."));
   }
-  const query = { offset, count: 1, truncate: DOWNLOAD_BYTES_MAX, encoding: "base64" };
+  const query = { ...place, count: 1, truncate: DOWNLOAD_BYTES_MAX, encoding: "base64" };
   const [found] = await get(source, query);
   const body = found && bytesOf(found);
   const isSame =
@@ -81,7 +82,7 @@ function MessageList(props) {
           (message, index) => html`
           <${Message} key=${toJson([offset + index, message])} vhost=${holder.vhost} message=${message}
             position=${offset + index + 1} startsOpen=${index === 0} action=${actionOf?.(message)}
-            fetchWhole=${() => wholeBody(`${source}/${list}`, offset + index, message)} />`,
+            fetchWhole=${() => wholeBody(`${source}/${list}`, { offset: offset + index }, message)} />`,
         )}
       </div>
       <${Pager} first=${offset + 1} last=${last} total=${seen.total}

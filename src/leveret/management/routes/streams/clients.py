@@ -18,7 +18,7 @@ from leveret.management.views import stream_clients as stream_views
 if TYPE_CHECKING:  # The protocol is imported only if it is served.
     from leveret.protocols.stream.session import StreamSession
 
-routes = Routes(tag="clients")
+routes = Routes(tag="streams")
 
 
 async def _clients(call: Call) -> list[Client]:
