@@ -290,6 +290,16 @@ def test_local_random_stays_on_its_node_and_modulus_hash_agrees_on_all(channels)
     assert sorted(depth(third, queue) for queue in queues) == [0, 3]
 
 
+@pytest.mark.parametrize("queue_type", ["classic", "quorum"])
+def test_an_amqp_1_0_message_is_forwarded_byte_for_byte(cluster, channels, queue_type):
+    dead = durable(channels[1])
+    queue = durable(channels[0], {"x-queue-type": queue_type} | dead_letters_to(dead))
+    sent, (_, second, third) = [*SMALL, LARGE], [node.url for node in cluster.nodes[:3]]
+    send(second, queue, sent)
+    assert receive_bare(third, queue, len(sent), Rejected()) == sent
+    assert receive_bare(third, dead, len(sent)) == sent
+
+
 def test_an_alarm_on_one_node_blocks_publishers_on_all(cluster, on, channels):
     owner, publisher = channels[0], on(cluster.nodes[1], confirms=False)
     queue, notices = durable(owner), []
@@ -307,13 +317,3 @@ def test_an_alarm_on_one_node_blocks_publishers_on_all(cluster, on, channels):
     assert drain(channels[2], queue) == [b"earlier"]
     alarmed.stop()
     assert get(channels[2], queue).body == b"blocked"
-
-
-@pytest.mark.parametrize("queue_type", ["classic", "quorum"])
-def test_an_amqp_1_0_message_is_forwarded_byte_for_byte(cluster, channels, queue_type):
-    dead = durable(channels[1])
-    queue = durable(channels[0], {"x-queue-type": queue_type} | dead_letters_to(dead))
-    sent, (_, second, third) = [*SMALL, LARGE], [node.url for node in cluster.nodes[:3]]
-    send(second, queue, sent)
-    assert receive_bare(third, queue, len(sent), Rejected()) == sent
-    assert receive_bare(third, dead, len(sent)) == sent
