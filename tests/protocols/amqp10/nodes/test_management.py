@@ -21,7 +21,12 @@ def management_of(client):
     receiver = client.receiver("/management", Paired(), name="pair")
 
     def request(method, path, body=None):
-        sender.send(Message(body, id=ulong(7), subject=method, address=path, reply_to="$me"))
+        message = Message(body, id=ulong(7), subject=method, address=path, reply_to="$me")
+        delivery = sender.delivery(sender.delivery_tag())
+        # Proton leaves a null body out, and RabbitMQ needs it.
+        sender.stream(bytes(message.encode()) + (b"\x00Sw@" if body is None else b""))
+        sender.advance()
+        delivery.settle()
         response = receiver.receive()
         assert (response.correlation_id, response.properties) == (7, {"http:response": "1.1"})
         assert isinstance(response.subject, str)
