@@ -7,6 +7,7 @@ import pytest
 
 from leveret.broker.events.actor import BROKER
 from leveret.broker.limits import BrokerLimits
+from leveret.management.statistics.readings import lengths_of
 from leveret.storage.limits import StorageLimits
 from tests.protocols.stream.client import (
     NO_VHOST,
@@ -47,11 +48,12 @@ def hold_syncs(node, action):
         node.host.scheduler.run_turn()
 
 
-def test_nothing_is_confirmed_or_delivered_before_its_sync(node, client):
+def test_nothing_is_confirmed_delivered_or_counted_before_its_sync(node, client):
     client.subscribe("s")
     hold_syncs(node, lambda: client.send(publish_frame(0, [entry(b"m")])))
-    assert not client.link.output
-    assert (client.confirms(1), client.receive(1)) == ([0], {0: b"m"})
+    queue = node.broker.vhosts["/"].queues["s"]
+    assert (client.link.output, lengths_of(queue)) == (b"", (0, 0))
+    assert (client.confirms(1), client.receive(1), lengths_of(queue)) == ([0], {0: b"m"}, (1, 0))
 
 
 def test_a_publisher_is_not_read_while_too_much_is_unconfirmed(node, client):
