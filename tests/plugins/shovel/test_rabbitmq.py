@@ -5,7 +5,8 @@ from contextlib import closing
 import pytest
 
 from tests.management.impact.dry_runs import dry_run
-from tests.plugins.shovel.sides import Side
+from tests.plugins.shovel.sides import Relay, Side
+from tests.support.messaging import publish
 from tests.support.process import BrokerProcess
 from tests.support.rabbitmq import RabbitMq
 from tests.support.waiting import wait_until
@@ -129,3 +130,23 @@ def test_a_shovel_from_an_exchange_of_rabbitmq_cleans_up(near, rabbit):
     assert near.take_bodies(1) == [b"a.1"]
     near.api.delete(f"parameters/shovel/{near.vhost}/s")
     assert wait_until(lambda: [row[0] for row in topology(rabbit)["queues"]] == ["q"])
+
+
+@pytest.mark.parametrize("queue_type", ["stream", "classic"])
+def test_a_reconnect_to_rabbitmq_skips_nothing(near, rabbit, queue_type):
+    rabbit.channel.queue_declare("log", durable=True, arguments={"x-queue-type": queue_type})
+    # A queue's message has this header if it has come from a stream.
+    headers = {"x-stream-offset": 7} if queue_type == "classic" else None
+    with closing(Relay(rabbit)) as relay:
+        near.define(relay.uri, near.inside, src_queue="log")
+        near.wait_until_running()
+        publish(rabbit.channel, "log", b"before", headers=headers)
+        wait_until(lambda: near.status()["forwarded"] == 1)
+        relay.cut()
+        publish(rabbit.channel, "log", b"meanwhile", headers=headers)
+        relay.is_up = True
+        bodies = []
+        while b"meanwhile" not in bodies:
+            bodies += near.take_bodies(1)
+    if queue_type == "stream":  # A queue may not have had the last ack.
+        assert bodies == [b"before", b"meanwhile"]

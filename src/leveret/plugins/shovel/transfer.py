@@ -15,7 +15,7 @@ import contextlib
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from operator import attrgetter
 from typing import Any
@@ -37,6 +37,7 @@ from leveret.client.events import (
 )
 from leveret.message.table import MalformedError
 from leveret.plugins.shovel.definition import Definition
+from leveret.plugins.shovel.resuming import StreamPosition
 from leveret.plugins.shovel.rewriting import Rewriter
 from leveret.protocols.amqp091 import methods
 
@@ -61,6 +62,7 @@ class Progress:
     is_blocked: bool = False
     # After a refusal messages go singly, so that none overtakes another or is sent twice.
     sends_singly: bool = False
+    position: StreamPosition = field(default_factory=StreamPosition)
 
 
 class Transfer:
@@ -107,8 +109,14 @@ class Transfer:
             source.flush()
             return
         await source.call(methods.BASIC_QOS, 0, prefetch, False)
-        flags, arguments = [False] * 4, definition.consumer_arguments
-        await source.call(methods.BASIC_CONSUME, queue, self._consumer_tag, *flags, arguments)
+        position = self._progress.position
+        flags, arguments = [False] * 4, position.arguments(definition.consumer_arguments)
+        try:
+            await source.call(methods.BASIC_CONSUME, queue, self._consumer_tag, *flags, arguments)
+        except ClientError as error:
+            if error.code == ReplyCode.PRECONDITION_FAILED:
+                position.on_refused()
+            raise
 
     async def run(self, destination: _Connection) -> None:
         """Publish to `destination` until no message remains, or raise if a connection fails.
@@ -180,6 +188,8 @@ class Transfer:
 
     def _on_delivery(self, message: Delivery) -> None:
         assert self.rewriter is not None
+        if message.tag == 1:
+            self._progress.position.on_first_delivery(message)
         try:
             self.rewriter.rewrite(message)
         except (MalformedError, RefusalError, IndexError) as error:
@@ -246,15 +256,16 @@ class Transfer:
         progress, protocol = self._progress, self._source.protocol
         pending = [*self._refused, *islice(self._unconfirmed.values(), 1)]
         earliest = min((message.tag for message in pending), default=1 << 64)
-        through = 0
+        through, last = 0, moved[0]
         for message in moved:
             self._held_bytes -= _held_bytes_of(message)
             if message.tag > earliest:
                 protocol.ack(message.tag)
             elif message.tag > through:
-                through = message.tag
+                through, last = message.tag, message
         if through:
             protocol.ack_through(through)
+            progress.position.on_moved_through(last)
         progress.forwarded += len(moved)
         if progress.remaining is not None:
             progress.remaining -= len(moved)
