@@ -18,7 +18,7 @@ from leveret.broker.routing.exchange import Exchange
 from leveret.broker.session.client import Client
 from leveret.broker.session.session import Session
 from leveret.broker.session.session import sessions_of as sessions_of_client
-from leveret.broker.stream.stream import stream_of
+from leveret.broker.session.stream_operations import require_stream
 from leveret.management.context import Context
 from leveret.management.statistics.history import Reading
 from leveret.management.time_slicing import TimeSlicer
@@ -73,9 +73,9 @@ def lengths_of(queue: Queue) -> Reading:
     A stream's messages are ready once they are committed, whatever its consumers hold. Clients take
     that count as a sign that their messages have been confirmed.
     """
-    stream = stream_of(queue)
-    if stream is not None:
-        return (stream.log.count_from(0) if stream.log is not None and queue.is_local() else 0), 0
+    if queue.stream is not None:
+        log = require_stream(queue).log
+        return (log.count_from(0) if log is not None and queue.is_local() else 0), 0
     return (queue.ready(), queue.unacked) if queue.is_local() else (0, 0)
 
 
