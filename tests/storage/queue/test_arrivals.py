@@ -17,7 +17,7 @@ MESSAGE = Message(make_address("", ""), b"\0\0", b"")
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_an_age_is_never_too_low_and_at_most_a_second_or_a_tenth_too_high(seed):
+def test_an_age_is_never_too_low_and_at_most_20_ms_or_a_fiftieth_too_high(seed):
     random, now_ms, arrivals, taken = Random(seed), 0, {}, []
     with closing(ManualNode(StorageLimits(reserve_bytes=16))) as node:
         subqueue = node.broker.store.backlog(1, durable=False).subqueue(0)
@@ -39,8 +39,8 @@ def test_an_age_is_never_too_low_and_at_most_a_second_or_a_tenth_too_high(seed):
                 assert subqueue.arrival_ms(position) == UNKNOWN
             else:
                 excess_ms = arrived_ms - subqueue.arrival_ms(position)
-                assert 0 <= excess_ms <= max(1000, (now_ms - arrived_ms) // 10)
-        assert len(subqueue.packed_runs()) < 2048
+                assert 0 <= excess_ms <= max(20, (now_ms - arrived_ms) // 50)
+        assert len(subqueue.packed_runs()) < 6144
 
 
 @pytest.mark.parametrize("is_catch_up", [False, True])

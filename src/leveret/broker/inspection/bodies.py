@@ -42,3 +42,12 @@ class BodyChunks:
         self.damage = damage
         self._source.backlog.report_damage(damage)
         ended.resolve()
+
+
+async def file_contains(file: BodyFile, source: Queue, part: bytes) -> bool:
+    """Return whether a body file has these bytes. The caller must hold a reference to it."""
+    chunks, window = BodyChunks(file, source), b""
+    while chunks.has_more() and part not in window:
+        await chunks.read().wait()
+        window = window[-len(part) :] + chunks.chunk
+    return part in window

@@ -1,8 +1,8 @@
 """Records when a subqueue's messages arrived, without storing a time for each message.
 
-Positions that arrive within a second form a run, which keeps its first position and the time of
-that message. Old runs are merged. So an age is never too low, and is too high by at most a second
-or a tenth of itself.
+Positions that arrive within 20 ms form a run, which keeps its first position and the time of that
+message. Old runs are merged. So an age is never too low, and is too high by at most 20 ms or a
+fiftieth of itself.
 """
 
 from typing import Final
@@ -18,10 +18,10 @@ from leveret.storage.segments.segment import LIVE
 
 UNKNOWN: Final = NEVER  # The arrival of a message that a replica got while catching up.
 
-_RUN_MS: Final = 1000
+_RUN_MS: Final = 20
 _RUN_BYTES: Final = 16  # A position and a time.
 _MERGE_EVERY_BYTES: Final = 16 * _RUN_BYTES
-_AGE_PER_RUN_MIN: Final = 10
+_AGE_PER_RUN_MIN: Final = 50
 
 
 class TimedSubqueue(PagedSubqueue):
@@ -58,12 +58,15 @@ class TimedSubqueue(PagedSubqueue):
         if position >= self._run_position:
             return self._run_ms
         runs = self._earlier_runs
-        arrived_ms: i64 = UNKNOWN
-        for at in range(0, i64(len(runs)), _RUN_BYTES):
-            if read_i64_be(runs, at) > position:
-                break
-            arrived_ms = read_i64_be(runs, at + 8)
-        return arrived_ms
+        low: i64 = 0
+        high = i64(len(runs)) // _RUN_BYTES
+        while low < high:
+            middle = (low + high) >> 1
+            if read_i64_be(runs, middle * _RUN_BYTES) <= position:
+                low = middle + 1
+            else:
+                high = middle
+        return read_i64_be(runs, low * _RUN_BYTES - 8) if low else i64(UNKNOWN)
 
     def packed_runs(self) -> bytes:
         out = BytesWriter()

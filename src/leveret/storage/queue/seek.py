@@ -27,6 +27,28 @@ def is_paged_out(subqueue: Subqueue, position: i64) -> bool:
     return _flags(subqueue, position) & PAGED_OUT != 0
 
 
+def is_ready(subqueue: Subqueue, position: i64) -> bool:
+    return is_paged_out(subqueue, position) or find_ready(subqueue, position) is not None
+
+
+def take_previewed(preview: QueueEntry) -> QueueEntry | None:
+    """Take the message that a preview has, from anywhere in its subqueue, if it is still ready."""
+    subqueue, position = preview.subqueue, preview.position
+    assert isinstance(subqueue, Subqueue)
+    entry = find_ready(subqueue, position)
+    if entry is None and is_paged_out(subqueue, position):
+        segment_list = subqueue.open_segment_list()
+        segment = segment_list.segment_of(position)
+        slot = position - segment.first
+        entry = segment_list.page_in(segment, slot, i64(preview.size), preview.deadline_ms)
+        entry.message = preview.message
+        entry.deliveries = segment.deliveries(slot, preview.deliveries)
+        subqueue.add_loaded([entry])
+    if entry is not None:
+        subqueue.take_out_of_order(entry)
+    return entry
+
+
 def is_in_segment(entry: QueueEntry) -> bool:
     """Return whether an entry's message can be read from a segment."""
     assert isinstance(entry.subqueue, Subqueue)

@@ -27,7 +27,7 @@ from leveret.storage.queue.arrivals import TimedSubqueue
 from leveret.storage.queue.deadline_heaps import ExpirySearch
 from leveret.storage.queue.state import BacklogState
 from leveret.storage.segments.deadlines import page_in_overdue
-from leveret.storage.subqueue_keys import is_deliverable
+from leveret.storage.subqueue_keys import DELAYED_SUBQUEUES, is_deliverable
 
 
 @final
@@ -59,7 +59,7 @@ class Subqueue(TimedSubqueue):
         self, arrived_ms: i64, message: Message, deadline_ms: i64, *, durable: bool, deliveries: i32
     ) -> QueueEntry:
         """Append a ready message that arrived at that time, which may be UNKNOWN."""
-        if self.is_deliverable:
+        if self.is_deliverable or self.key in DELAYED_SUBQUEUES:
             self.record_arrival(arrived_ms)
         size = message.size()
         entry = QueueEntry(self, self.next_position, size, deadline_ms)

@@ -143,6 +143,19 @@ class RecordCursor:
         self.position = read_i64_be(self.block, self.at + 4)
         return True
 
+    def advance_to(self, needle: bytes) -> bool:
+        """Like `advance`, but pass over the records in which these bytes do not begin."""
+        while self.advance():
+            if not len(needle):
+                return True
+            found_at: i64 = self.block.find(needle, self.at)
+            if found_at >= 0:
+                while self.stop <= found_at:
+                    self.advance()
+                return True
+            self.stop = len(self.block)
+        return False
+
     def deadline_ms(self) -> i64:
         return read_i64_be(self.block, self.at + 12)
 

@@ -56,6 +56,11 @@ class SegmentList:
             segment = self._last_used = self.segments[self._index_of(position)]
         return segment
 
+    def segments_from(self, position: i64) -> list[Segment]:
+        """Return the segments, at most two, among which is the next live position from this one."""
+        index = self._index_of(position)
+        return self.segments[index : index + 2]
+
     def flags(self, position: i64) -> i64:
         """Return a position's flags, which are 0 if it is removed or in no segment."""
         if not self.segments:

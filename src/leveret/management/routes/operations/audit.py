@@ -1,10 +1,10 @@
 """The route that searches the audit logs of all nodes."""
 
 import re
-from datetime import UTC, datetime
 
 from msgspec import Struct
 
+from leveret.broker.inspection.times import parse_time_ms
 from leveret.management.audit.entries import AuditEntry, id_prefix, storable_text
 from leveret.management.audit.search import Search, newest
 from leveret.management.errors import bad_request
@@ -15,7 +15,6 @@ _EXACT_FILTERS = ("user", "vhost", "name", "node")
 _QUERY = ("since", "until", "action", *_EXACT_FILTERS, "search", "limit", "before")
 _LIMIT_DEFAULT = 100
 _LIMIT_MAX = 1000
-_UNIT_MS = {"s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000}
 _ID = re.compile(r"\d{13}-[0-9a-f-]{1,64}", re.ASCII)
 
 routes = Routes()
@@ -80,18 +79,5 @@ def _search_of(call: Call) -> Search:
 
 
 def _time_ms(call: Call, name: str) -> int | None:
-    """Parse a time: milliseconds since 1970, a duration before now, or ISO 8601."""
     text = call.query.get(name)
-    if not text:
-        return None
-    if match := re.fullmatch(r"(\d{1,15})([smhd]?)", text, re.ASCII):
-        number, unit = int(match[1]), match[2]
-        return call.broker.scheduler.wall_ms() - number * _UNIT_MS[unit] if unit else number
-    try:
-        time = datetime.fromisoformat(text)
-        return round(time.replace(tzinfo=time.tzinfo or UTC).timestamp() * 1000)
-    except (ValueError, OverflowError):
-        raise bad_request(
-            f"{name} must be a time such as 2027-01-31T09:00:00Z, a duration before now such as"
-            " 15m, 2h or 7d, or milliseconds since 1970"
-        ) from None
+    return parse_time_ms(name, text, call.broker.scheduler.wall_ms()) if text else None
