@@ -133,6 +133,7 @@ class ReplicaRecord(msgspec.Struct, frozen=True, tag="copy"):
     is_restored: bool = False  # It came from a backup, and has not caught up since.
     is_behind: bool = False  # It was not in sync when this node last knew its group.
     is_stream: bool = False  # If so, `backlog_id` names a stream's log.
+    is_sole: bool = False  # No other was in sync when this node last knew its group.
 
 
 class QueueRecord(msgspec.Struct, frozen=True, tag="queue", omit_defaults=True):

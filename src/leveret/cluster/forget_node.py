@@ -9,7 +9,9 @@ from leveret.broker.queue.queue import Queue
 from leveret.broker.routing.exchange import delayed_exchange_of
 from leveret.cluster.definitions.batches import Proposal
 from leveret.cluster.definitions.keys import starts_key
-from leveret.cluster.membership.records import NODE_PREFIX
+from leveret.cluster.definitions.proposer import Plan
+from leveret.cluster.membership.records import LIVE_PREFIX, NODE_PREFIX
+from leveret.cluster.metadata.operations import Delete
 from leveret.cluster.node import ClusterNode
 
 
@@ -36,11 +38,11 @@ async def forget_node(cluster: ClusterNode, node: str, actor: Actor) -> None:
     replicated queues drop the node from their groups by themselves.
     """
     members, registry = cluster.members, cluster.registry
-    plans, propose = registry.plans, registry.proposer.propose
+    plans, propose = registry.plans, partial(_propose_while_down, cluster, node)
     if node != members.local_name and node not in members.peers:
         raise not_found(f"no node '{node}' in the cluster")
     if node == members.local_name or members.peers[node].is_live:
-        raise precondition_failed(f"node '{node}' is running; stop it first")
+        raise _is_running(node)
     etcd = cluster.builtin_etcd
     if etcd is not None and not (await etcd.fresh_view()).has_quorum():
         raise RefusalError(
@@ -58,17 +60,48 @@ async def forget_node(cluster: ClusterNode, node: str, actor: Actor) -> None:
             continue
         if exchange is None:
             queue.note_deleter(cascade)
-            if not await propose(partial(_plan_deletion, cluster, queue, node)):
-                queue.note_deleter(None)
+            is_deleted = False
+            try:
+                is_deleted = await propose(partial(_plan_deletion, cluster, queue, node))
+            finally:
+                if not is_deleted:
+                    queue.note_deleter(None)
         elif queue.id in cluster.replication.groups:
             await cluster.maintenance.force_promote(queue, members.local_name)
         else:
             record = exchange.to_record()
             await propose(partial(plans.move_exchange, record, members.local_name))
-    await registry.proposer.delete_keys([NODE_PREFIX + node, starts_key(node)])
+    await propose(partial(_plan_removal, cluster, node))
     await registry.barrier.wait()
     if etcd is not None:
         await etcd.wait_for_removals()
+
+
+async def _propose_while_down(cluster: ClusterNode, node: str, plan: Plan) -> bool:
+    """Commit what a plan proposes, or refuse if the node has started meanwhile."""
+    mirror, live_key = cluster.members.mirror, LIVE_PREFIX + node
+
+    def plan_while_down() -> Proposal | None:
+        if live_key in mirror.entries:
+            raise _is_running(node)
+        proposal = plan()
+        if proposal is not None:
+            proposal.compares.append(mirror.unchanged(live_key))
+        return proposal
+
+    return await cluster.registry.proposer.propose(plan_while_down)
+
+
+def _is_running(node: str) -> RefusalError:
+    return precondition_failed(f"node '{node}' is running; stop it first")
+
+
+def _plan_removal(cluster: ClusterNode, node: str) -> Proposal | None:
+    mirror = cluster.members.mirror
+    present = [key for key in (NODE_PREFIX + node, starts_key(node)) if key in mirror.entries]
+    if not present:
+        return None
+    return Proposal([mirror.unchanged(key) for key in present], [Delete(key) for key in present])
 
 
 def _plan_deletion(cluster: ClusterNode, queue: Queue, node: str) -> Proposal | None:

@@ -38,7 +38,7 @@ from leveret.cluster.membership.records import NODE_PREFIX
 from leveret.cluster.metadata.operations import Change, MetadataEntry, Put
 from leveret.cluster.restore.backups import BackupDetector
 from leveret.cluster.restore.detector import RestoreDetector
-from leveret.cluster.restore.orphans import OrphanedQueues
+from leveret.cluster.restore.orphans import OrphanedQueues, count_in_sole_replica
 from leveret.runtime.future import Future
 
 _UPLOADS_AT_ONCE = 1024
@@ -173,6 +173,8 @@ class Reconciler:
             for queue in vhost.queues_and_delay_queues():
                 if queue.is_local() and self._was_taken_away(queue):
                     at_risk += _messages_in(queue)
+                if self._orphans.has_drop_order(queue.id):
+                    at_risk += count_in_sole_replica(self._broker, queue.id)
         if at_risk:
             raise ClusterError(
                 f"node {name!r} has been removed from the cluster, and joining again would delete"

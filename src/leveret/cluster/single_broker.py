@@ -22,10 +22,10 @@ from leveret.broker.records import (
 from leveret.broker.routing.exchange import DELAYED_EXCHANGE_TYPE
 from leveret.cluster.definitions.keys import recovered_name
 from leveret.cluster.replication.stream.entries import ReplicaState
+from leveret.cluster.restore.orphans import count_messages
 from leveret.message.table import encode_table
 from leveret.storage.queue.backlog import Backlog
 from leveret.storage.stream.log import StreamLog
-from leveret.storage.subqueue_keys import METADATA_SUBQUEUES
 
 _STREAM_ARGUMENTS = encode_table({"x-queue-type": "stream"})
 
@@ -114,11 +114,7 @@ class LeavingPlan:
         return "it is from a backup" if replica.is_restored or self._is_backup else ""
 
     def _count(self, backlog_id: int) -> int:
-        if (log := self._logs.get(backlog_id)) is not None:
-            return log.count_from(0) + log.end_offset - log.committed_offset
-        backlog = self._backlogs.get(backlog_id)
-        subqueues = {} if backlog is None else backlog.subqueues
-        return sum(each.ready for key, each in subqueues.items() if key not in METADATA_SUBQUEUES)
+        return count_messages(self._backlogs.get(backlog_id), self._logs.get(backlog_id))
 
 
 def _holds_messages(record: QueueRecord | ExchangeRecord) -> bool:

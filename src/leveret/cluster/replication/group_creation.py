@@ -166,6 +166,15 @@ class GroupCreation:
         if is_candidate and queue.id not in self._broker.replica_records:
             self._add_own_messages(queue)
 
+    def keep_messages_from_backup(self, queue: Queue) -> None:
+        """Turn the messages that a queue had before it was replicated into a replica.
+
+        Only an old copy of the disk has such messages. They may be all that is left of the queue.
+        """
+        if queue.id not in self._broker.replica_records and has_own_messages(self._broker, queue):
+            self._add_own_messages(queue)
+            self.unattached[queue.id][-1].set_restored(is_restored=True)
+
     def _add_own_messages(self, queue: Queue) -> None:
         vhost_id, is_stream = vhost_of(queue).record.id, queue.stream is not None
         self.add_unattached(create_replica(self._broker, queue.id, vhost_id, is_stream, queue.id))

@@ -140,7 +140,7 @@ class ReplicaHost:
     def create_replica(self) -> Replica:
         queue, vhost_id = self.queue, vhost_of(self.queue).record.id
         replica = create_replica(self._broker, queue.id, vhost_id, queue.stream is not None)
-        replica.set_behind(is_behind=True)
+        replica.set_standing(is_behind=True)
         return self._adopt(replica)
 
     def on_options_changed(self) -> None:
@@ -149,10 +149,12 @@ class ReplicaHost:
             self._configure(replica)
 
     def record_whether_in_sync(self, group: ReplicaGroup) -> None:
-        """Note on disk which replicas are in sync. Only `leveret leave-cluster` reads that."""
+        """Note on disk which replicas are in sync. That is read where the group is gone."""
         for replica in [] if group.needs_recovery else self.member.replicas:
             assert isinstance(replica, StoredReplica)
-            replica.set_behind(is_behind=replica.id not in group.in_sync)
+            is_in_sync = replica.id in group.in_sync
+            is_sole = is_in_sync and len(group.in_sync) == 1
+            replica.set_standing(is_behind=not is_in_sync, is_sole=is_sole)
 
     def choose_replica_to_read(self, in_sync: Container[int]) -> None:
         """Have a stream's readers use this node's replica if it is in sync, or else the leader."""

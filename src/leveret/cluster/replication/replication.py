@@ -147,10 +147,13 @@ class Replication:
         self._record_sole_replica(queue, group)
         if group.needs_recovery:
             self._creation.keep_messages_for_recovery(queue, group)
+        elif not self._is_running:
+            self._creation.keep_messages_from_backup(queue)
         needs_host = self.members.local_name in group.nodes or group.needs_recovery
         host = self.hosts.get(queue_id)
-        if not needs_host and queue_id in self.broker.replica_records:
-            self._record_departure(queue, group)
+        has_moved = queue.options.queue_type == "classic" and group.leader != queue.owner_node
+        if not needs_host and (has_moved or queue_id in self.broker.replica_records):
+            self._record_owner(queue, group)
         if queue.stream is not None:
             self.streams.on_group(queue, group)
         if host is not None:
@@ -184,10 +187,11 @@ class Replication:
                 replica.hold_snapshots_until_synced()
         queue.set_sole_replica(has_sole_replica=group.has_sole_replica)
 
-    def _record_departure(self, queue: Queue, group: ReplicaGroup) -> None:
-        """Store another node as the owner of a queue whose replica here is about to be deleted.
+    def _record_owner(self, queue: Queue, group: ReplicaGroup) -> None:
+        """Store the owner of a queue whose group lacks this node.
 
-        If etcd then loses the group, this node does not take the queue for its own and empty.
+        If etcd then loses the group, the nodes agree on who has the queue, and none takes it for
+        its own and empty.
         """
         if queue.delayed_exchange is None:
             record = replace(queue_record(queue), owner_node=group.leader or group.nodes[0])

@@ -79,9 +79,9 @@ class StoredReplica(Replica, ABC):
         if is_restored != self.is_restored:
             self.save(replace(self.record, is_restored=is_restored))
 
-    def set_behind(self, *, is_behind: bool) -> None:
-        if is_behind != self.record.is_behind:
-            self.save(replace(self.record, is_behind=is_behind))
+    def set_standing(self, *, is_behind: bool, is_sole: bool = False) -> None:
+        if (is_behind, is_sole) != (self.record.is_behind, self.record.is_sole):
+            self.save(replace(self.record, is_behind=is_behind, is_sole=is_sole))
 
     def raise_fence(self, epoch: int) -> None:
         if epoch > self.fence_epoch:

@@ -31,6 +31,7 @@ from leveret.cluster.metadata.operations import MetadataEntry
 from leveret.cluster.restore.forks import (
     CreateReplica,
     forked_queues,
+    queues_served_unreplicated,
     queues_with_other_members,
     recovered_queues,
     split_off_replicas,
@@ -83,7 +84,7 @@ class RestoreDetector:
                 await self._check_against_disk(is_reported)
                 if self.is_new_generation():
                     # No election waits for a forgotten node, so one may end before it has joined.
-                    self._split_off_if_unregistered(queues_with_other_members)
+                    self._split_off_if_unregistered(queues_with_other_members, self._create_replica)
                 return await self._members.mark_ready()  # If it was being rebuilt.
             except MetadataError as error:
                 seconds = self._members.timing.node_lease
@@ -154,16 +155,19 @@ class RestoreDetector:
             raise ClusterError(
                 f"this data directory belongs to the node {name!r}: give it --node-name {name}"
             )
-        self._split_off_if_unregistered(recovered_queues)
+        self._split_off_if_unregistered(recovered_queues, self._create_replica)
+        self._split_off_if_unregistered(queues_served_unreplicated, None)
 
     def _split_off_if_unregistered(
-        self, find_queues: Callable[[Broker, Mapping[str, MetadataEntry]], list[Queue]]
+        self,
+        find_queues: Callable[[Broker, Mapping[str, MetadataEntry]], list[Queue]],
+        create_replica: CreateReplica | None,
     ) -> None:
         broker = self._broker
         if not self.is_disk_registered():
             fork_id = self._members.generation ^ broker.id
             for queue in find_queues(broker, self._mirror.entries):
-                split_off_replicas(broker, queue, fork_id, self._create_replica)
+                split_off_replicas(broker, queue, fork_id, create_replica)
 
     async def _check_against_disk(self, is_reported: bool) -> None:
         broker, record, entries = self._broker, self._broker.node_record, self._mirror.entries

@@ -17,9 +17,11 @@ from leveret.broker.broker import Broker
 from leveret.broker.definitions.restore import restore_queue
 from leveret.broker.definitions.vhost import vhost_of
 from leveret.broker.queue.queue import Queue
+from leveret.broker.records import decode_record
 from leveret.cluster.definitions import keys
 from leveret.cluster.definitions.keys import recovered_name
 from leveret.cluster.definitions.local_records import queue_record
+from leveret.cluster.membership.records import LIVE_PREFIX
 from leveret.cluster.metadata.operations import MetadataEntry
 from leveret.cluster.replica_group import ReplicaGroup
 from leveret.cluster.restore.orphans import has_replica_with_messages
@@ -45,6 +47,23 @@ def recovered_queues(broker: Broker, entries: Mapping[str, MetadataEntry]) -> li
     return _queues_whose_group(broker, entries, lambda group: not group.needs_recovery)
 
 
+def queues_served_unreplicated(broker: Broker, entries: Mapping[str, MetadataEntry]) -> list[Queue]:
+    """Return the queues with a replica here that a former owner node may be serving as its own.
+
+    That node runs on a backup from before the queue was moved or replicated.
+    """
+
+    def is_served(queue: Queue) -> bool:
+        vhost, owner = queue.vhost.name, queue.owner_node
+        stored = entries.get(keys.queue_key(vhost, queue.name))
+        is_listed = stored is not None and decode_record(stored.value).id == queue.id
+        has_joined = LIVE_PREFIX + owner in entries or keys.starts_key(owner) in entries
+        is_elsewhere = owner != broker.node_name and has_joined
+        return is_listed and is_elsewhere and keys.group_key(vhost, queue.id) not in entries
+
+    return list(filter(is_served, _queues_with_messages(broker)))
+
+
 def queues_with_other_members(broker: Broker, entries: Mapping[str, MetadataEntry]) -> list[Queue]:
     """Return the queues with messages here for which another node may be elected."""
     return _queues_whose_group(broker, entries, lambda group: group.nodes != (broker.node_name,))
@@ -56,18 +75,23 @@ def _queues_whose_group(
     def is_forked(queue: Queue) -> bool:
         stored = entries.get(keys.group_key(queue.vhost.name, queue.id))
         group = None if stored is None else msgspec.json.decode(stored.value, type=ReplicaGroup)
-        return group is not None and matches(group) and has_replica_with_messages(broker, queue.id)
+        return group is not None and matches(group)
 
+    return list(filter(is_forked, _queues_with_messages(broker)))
+
+
+def _queues_with_messages(broker: Broker) -> list[Queue]:
     queues = [queue for vhost in broker.vhosts.values() for queue in vhost.queues.values()]
-    return list(filter(is_forked, queues))
+    return [queue for queue in queues if has_replica_with_messages(broker, queue.id)]
 
 
 def split_off_replicas(
-    broker: Broker, queue: Queue, fork_id: int, create_replica: CreateReplica
+    broker: Broker, queue: Queue, fork_id: int, create_replica: CreateReplica | None
 ) -> None:
     """Give the queue's local replicas to a new queue, whose id derives from `fork_id`.
 
     Call this before the replicas are opened. `OrphanedQueues` then writes the queue to the store.
+    With `create_replica`, the old queue stays replicated here.
     """
     digest = blake2b(f"{queue.id} {fork_id}".encode(), digest_size=7).digest()
     new_id = int.from_bytes(digest)
@@ -85,5 +109,5 @@ def split_off_replicas(
     restore_queue(vhost_of(queue), record)
     for replica in replicas:
         broker.record_store.write(replica.id, replica)
-    # The old queue stays replicated here.
-    create_replica(queue.id, vhost_of(queue).record.id, queue.stream is not None)
+    if create_replica is not None:
+        create_replica(queue.id, vhost_of(queue).record.id, queue.stream is not None)

@@ -38,7 +38,12 @@ from leveret.cluster.definitions.registry import ClusterRegistry
 from leveret.cluster.metadata.operations import MetadataEntry, Put
 from leveret.cluster.restore.repair_plan import assumed_group
 from leveret.storage.queue.backlog import Backlog
-from leveret.storage.subqueue_keys import DEDUPLICATION_SUBQUEUES, STATE_SUBQUEUE
+from leveret.storage.stream.log import StreamLog
+from leveret.storage.subqueue_keys import (
+    DEDUPLICATION_SUBQUEUES,
+    METADATA_SUBQUEUES,
+    STATE_SUBQUEUE,
+)
 
 _log = logging.getLogger("leveret.cluster")
 
@@ -77,6 +82,24 @@ def has_replica_with_messages(broker: Broker, queue_id: int) -> bool:
     return any(_has_stored_messages(broker, replica.backlog_id) for replica in replicas)
 
 
+def count_messages(backlog: Backlog | None, log: StreamLog | None) -> int:
+    """Count the messages in a stream's log, or else in a backlog that nothing serves."""
+    if log is not None:
+        return log.count_from(0) + log.end_offset - log.committed_offset
+    subqueues = {} if backlog is None else backlog.subqueues
+    return sum(each.ready for key, each in subqueues.items() if key not in METADATA_SUBQUEUES)
+
+
+def count_in_sole_replica(broker: Broker, queue_id: int) -> int:
+    """Count the messages in this node's replica of a queue, if no other replica was in sync."""
+    store, replicas = broker.store, broker.replica_records.get(queue_id, [])
+    return sum(
+        count_messages(store.backlogs.get(each.backlog_id), store.streams.logs.get(each.backlog_id))
+        for each in replicas
+        if each.is_sole
+    )
+
+
 class OrphanedQueues:
     """Finds orphans before a change of definitions is applied, and writes them back."""
 
@@ -93,7 +116,8 @@ class OrphanedQueues:
         """Return the queues whose messages these changes would delete without a drop order.
 
         A queue whose name another has taken is renamed. The queues of delayed exchanges count too.
-        With `include_replicas`, so do the messages in replicas that are not being served.
+        With `include_replicas`, so do the messages in replicas that are not being served. Those in
+        a sole replica always count.
         """
         found: dict[Queue, None] = {}
         for _, record in present:
@@ -203,7 +227,8 @@ class OrphanedQueues:
             return False
         if include_replicas and has_replica_with_messages(self._broker, queue.id):
             return True
-        return has_own_messages(self._broker, queue)
+        broker = self._broker
+        return has_own_messages(broker, queue) or count_in_sole_replica(broker, queue.id) > 0
 
     def has_drop_order(self, record_id: int) -> bool:
         return keys.drop_key(self._members.local_name, record_id) in self._entries

@@ -66,7 +66,8 @@ def _require_usable(
 ) -> None:
     if not record.changed_at or record.name not in nodes:
         raise ClusterError(
-            "it has never caught up with its cluster on this release; use another node"
+            "it has never caught up with its cluster on this release; use another node, or"
+            " after an upgrade first start every node once with the former etcd"
         )
     if not (settings.etcd or settings.cluster_seeds) or not settings.cluster_secret:
         raise ClusterError("give the node's settings: cluster_seeds or etcd, and cluster_secret")

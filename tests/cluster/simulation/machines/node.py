@@ -72,6 +72,16 @@ class Node:
     def replace_disk(self):
         self.disk = Disk(self)
 
+    def copy_disk(self):
+        """Return a disk with all that this node's seems to hold, as a backup does."""
+        disk = Disk(self)
+        disk._folders = self.disk.copy(disk, self.random)._folders
+        return disk
+
+    def has_replica(self, name):
+        broker = self._process.broker
+        return broker.vhosts["/"].queues[name].id in broker.replica_records
+
     async def stop(self):
         """Stop as on SIGTERM."""
         if self._process is not None and self._process.has_joined:
@@ -95,6 +105,9 @@ class Node:
         """Try to remove another node from the cluster."""
         if self.is_serving:
             await self._process.run(partial(self._process.forget, other.name))
+
+    async def force_promote(self, name, leader):
+        await self._process.run(partial(self._process.force_promote, name, leader.name))
 
     async def relocate(self, name, node):
         """Ask to move a queue to a node, or with None to convert it. Return the answer, if any."""

@@ -113,6 +113,10 @@ class Process:
         with suppress(RefusalError):
             await forget_node(self.cluster, name, BROKER)
 
+    async def force_promote(self, name, node):
+        self.scheduler.read_clock()
+        await self.cluster.maintenance.force_promote(self.broker.vhosts["/"].queues[name], node)
+
     async def relocate(self, name, node):
         relocation, queue = self.cluster.relocation, self.broker.vhosts["/"].queues.get(name)
         self.scheduler.read_clock()

@@ -212,9 +212,12 @@ class GroupMember(MemberState):
         """Return whether this node has certainly been removed from the group.
 
         Its absence is not enough: a watch that lags may show a time before the leader added it.
+        And a replica from a backup may be the last one, so it stays until a leader has been heard.
         """
         group, (epoch, revision) = self.group, self._latest_from_leader
         if self.env.node in group.nodes:
+            return False
+        if epoch < group.epoch and any(replica.is_restored for replica in self.replicas):
             return False
         fence_epoch = self.fence_epoch()
         return fence_epoch < group.epoch or (fence_epoch <= epoch and revision <= self.revision)
