@@ -31,6 +31,7 @@ TINY_STORAGE = StorageLimits(
     deadline_index_rows=4,
     expired_keys_allowed=4,
     stale_sort_keys_allowed=4,
+    tenant_record_messages=4,
 )
 
 

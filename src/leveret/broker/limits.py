@@ -36,7 +36,8 @@ class BrokerLimits:
     transaction_bytes_max: int = 64 * MIB
     transaction_bytes_share: int = 256 * KIB
     deduplication_keys_max: int = 1 << 24
-    # The size of ordered groups' indexes of ready messages, at 12 bytes a message.
+    queue_tenants_max: int = 1 << 17  # Those that take turns in one queue at a time.
+    # The size of the indexes of ready messages, for ordered groups and for fair delivery.
     group_index_bytes: int = 128 * MIB
     group_index_bytes_share: int = 64 * KIB
     # Bodies still arriving stay in memory up to this sum. Others stream to disk.

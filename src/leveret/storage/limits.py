@@ -35,5 +35,8 @@ class StorageLimits:
     stream_read_bytes: int = 32 * MIB  # What all their readers have read ahead.
     # How many expired de-duplication keys a queue may store, beyond one for each live key.
     expired_keys_allowed: int = 256
-    # How many stale items the index of a queue's ordered groups may have, likewise.
+    # How many stale items the index of a queue's groups or tenants may have, likewise.
     stale_sort_keys_allowed: int = 1 << 14
+    # A tenant record covers so many messages, or fewer whose bodies have this size.
+    tenant_record_messages: int = 4096
+    tenant_record_body_bytes: int = 4 * MIB

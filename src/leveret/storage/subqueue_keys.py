@@ -14,11 +14,17 @@ WALL_CLOCK_SUBQUEUE: Final = DELAY_SUBQUEUE + 5  # Only here are deadlines times
 DELAYED_SUBQUEUES: Final = (DELAY_SUBQUEUE, RETRY_SUBQUEUE, WALL_CLOCK_SUBQUEUE)
 
 # These hold the broker's own records in place of messages: de-duplication keys, the name of the
-# queue that each target subqueue is for, and the queue's `StoredState`.
+# queue that each target subqueue is for, the queue's `StoredState`, and its messages' tenants.
 DEDUPLICATION_SUBQUEUES: Final = (DELAY_SUBQUEUE + 2, DELAY_SUBQUEUE + 3)
 TARGET_NAMES_SUBQUEUE: Final = DELAY_SUBQUEUE + 4
 STATE_SUBQUEUE: Final = (1 << 40) - 1
-METADATA_SUBQUEUES: Final = (*DEDUPLICATION_SUBQUEUES, TARGET_NAMES_SUBQUEUE, STATE_SUBQUEUE)
+TENANTS_SUBQUEUE: Final = STATE_SUBQUEUE - 1
+METADATA_SUBQUEUES: Final = (
+    *DEDUPLICATION_SUBQUEUES,
+    TARGET_NAMES_SUBQUEUE,
+    STATE_SUBQUEUE,
+    TENANTS_SUBQUEUE,
+)
 
 FIRST_DUE_RETRY_SUBQUEUE: Final = DELAY_SUBQUEUE + 256  # Retries that are due, by priority.
 FIRST_PARKING_SUBQUEUE: Final = 1 << 56  # The parking queue has one for each origin.
@@ -37,7 +43,7 @@ def is_deliverable(key: i64) -> bool:
     """Return whether consumers are served from the subqueue with that key."""
     return (
         key != OUTBOX_SUBQUEUE
-        and key != STATE_SUBQUEUE
+        and key not in (STATE_SUBQUEUE, TENANTS_SUBQUEUE)
         and not DELAY_SUBQUEUE <= key < FIRST_DUE_RETRY_SUBQUEUE
         and not is_target_subqueue(key)
     )
@@ -66,7 +72,7 @@ def can_pack_location(key: i64) -> bool:
         key <= OUTBOX_SUBQUEUE
         or DELAY_SUBQUEUE <= key < DELAY_SUBQUEUE + _PACKED_DELAY_KEY
         or is_target_subqueue(key)
-        or key == STATE_SUBQUEUE  # It has no message whose location is ever packed.
+        or key in (STATE_SUBQUEUE, TENANTS_SUBQUEUE)  # No location in these is ever packed.
     )
 
 

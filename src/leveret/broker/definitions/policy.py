@@ -48,6 +48,7 @@ QUEUE_KEYS = (
     "deduplication-property",
     "cache-ttl",
     "message-groups",
+    "fair-by",
 )
 # Those that apply to a stream. They override its arguments, as in RabbitMQ.
 STREAM_KEYS = (*[name.removeprefix("x-") for name in STREAM_POLICY_ARGUMENTS], "consumer-timeout")

@@ -139,10 +139,7 @@ class Feature:
 
 @mypyc_attr(allow_interpreted_subclasses=True)
 class Selector(Feature):
-    """A feature that chooses the next message to deliver. A queue has at most one.
-
-    Such a queue keeps all new messages in its main subqueue, whatever their priority.
-    """
+    """A feature that chooses the next message to deliver. A queue has at most one."""
 
     def __init__(self, context: FeatureContext) -> None:
         super().__init__(context)

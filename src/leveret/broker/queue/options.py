@@ -9,7 +9,7 @@ from leveret.broker.queue.backoff import BACKOFF_ARGUMENTS, read_backoff
 from leveret.broker.queue.priorities import NO_PRIORITIES, QUORUM_PRIORITIES, Priorities
 from leveret.broker.queue.stream_options import STREAM_ARGUMENTS, StreamOptions
 from leveret.message.headers import DELIVERY_LIMIT
-from leveret.message.table import join_table, split_table
+from leveret.message.table import join_table, split_table, to_bytes
 
 DROP_HEAD: Final = "drop-head"
 REJECT_PUBLISH: Final = "reject-publish"
@@ -26,6 +26,7 @@ _UNCHECKED_IN_FORMAT_1: Final = (
     "x-deduplication-property",
     "x-cache-ttl",
     "x-message-groups",
+    "x-fair-by",
 )
 # A redeclare must agree on these.
 COMPARED_ARGUMENTS: Final = (
@@ -121,11 +122,17 @@ class QueueOptions:
         self.deduplicates_by_id = source == "message_id"
         self.cache_ttl_ms = arguments.duration_ms("x-cache-ttl", False)
         self.has_groups = arguments.flag("x-message-groups", False)
+        self.fair_by = arguments.short_text("x-fair-by")
+        if self.fair_by == "":
+            raise arguments.invalid("x-fair-by", "it must name a header").because("required")
+        name = to_bytes(self.fair_by or "")
+        self.fair_header = bytes([len(name)]) + name if len(name) else b""  # A short string.
         self.counts_deliveries = (
             self.quorum
             or self.delivery_limit is not None
             or self.backoff is not None
             or self.has_groups
+            or self.fair_by is not None
         )
 
     def priorities(self) -> Priorities:
@@ -148,9 +155,14 @@ class QueueOptions:
         return self.dead_letter_exchange is not None or reason == DELIVERY_LIMIT
 
     def without_message_keys(self) -> "QueueOptions":
-        """Return a copy in which groups and de-duplication are off."""
-        options = QueueOptions(self.arguments)
+        """Return a copy in which groups, de-duplication and fair delivery are off."""
+        options = self.without_fair_delivery()
         options.has_groups = options.deduplicates = False
+        return options
+
+    def without_fair_delivery(self) -> "QueueOptions":
+        options = QueueOptions(self.arguments)
+        options.fair_by, options.fair_header = None, b""
         return options
 
 

@@ -3,8 +3,8 @@
 from functools import partial
 from typing import Final, final
 
+from leveret.broker.queue.feature import Selector
 from leveret.broker.queue.features.filtering import Filtering
-from leveret.broker.queue.features.groups import Groups
 from leveret.broker.queue.local.local_queue import feature_of
 from leveret.broker.queue.queue import Queue
 from leveret.broker.queue.redelivery import flag_only_before
@@ -17,9 +17,9 @@ _KEPT_MS: Final = 10_000
 def delivered_positions(queue: Queue) -> list[tuple[int, int]]:
     """Return the key of each subqueue with ready messages, and its first undelivered position.
 
-    Groups and filters deliver out of order, so a queue that has them gives none.
+    Groups, tenants and filters deliver out of order, so a queue that has them gives none.
     """
-    is_out_of_order = feature_of(queue, Groups) or feature_of(queue, Filtering)
+    is_out_of_order = feature_of(queue, Selector) or feature_of(queue, Filtering)
     subqueues = [] if is_out_of_order else list(queue.backlog.subqueues.values())
     return [
         (subqueue.key, subqueue.delivered_until)

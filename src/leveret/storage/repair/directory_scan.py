@@ -37,6 +37,7 @@ from leveret.storage.subqueue_keys import (
     OUTBOX_SUBQUEUE,
     STATE_SUBQUEUE,
     TARGET_NAMES_SUBQUEUE,
+    TENANTS_SUBQUEUE,
     is_target_subqueue,
 )
 
@@ -120,9 +121,11 @@ class DirectoryScan:
                 self._keep_subqueue(backlog.subqueues[key], key, name)
         keys = [key for key in DEDUPLICATION_SUBQUEUES if key in backlog.subqueues]
         # A key that outlived its message would have the message dropped when it is republished.
+        # Nor may a tenant record, since a lost message's position may be used again.
         if self.report.lost[name] == lost_before and not self._has_unknown_losses:
-            for key in keys:
-                self._keep_subqueue(backlog.subqueues[key], key, name)
+            for key in (*keys, TENANTS_SUBQUEUE):
+                if key in backlog.subqueues:
+                    self._keep_subqueue(backlog.subqueues[key], key, name)
         elif any(backlog.subqueues[key].ready for key in keys):
             self.report.add(
                 f"queue {name!r} may have de-duplication keys of messages that are lost",

@@ -20,6 +20,7 @@ from leveret.storage.subqueue_keys import (
     DELAYED_SUBQUEUES,
     STATE_SUBQUEUE,
     TARGET_NAMES_SUBQUEUE,
+    TENANTS_SUBQUEUE,
 )
 
 
@@ -71,6 +72,8 @@ class SegmentRepairer:
                 findings[-1].effects.append(f"queue {queue!r} forgets some de-duplication keys")
             elif subqueue.key == TARGET_NAMES_SUBQUEUE:
                 findings[-1].effects.append(f"queue {queue!r} may park dead letters that it holds")
+            elif subqueue.key == TENANTS_SUBQUEUE:
+                findings[-1].effects.append(f"queue {queue!r} reads its tenants from its messages")
             elif subqueue.key == STATE_SUBQUEUE:
                 findings[-1].effects.append(f"queue {queue!r} forgets part of its MQTT session")
             else:

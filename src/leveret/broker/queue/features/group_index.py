@@ -11,6 +11,8 @@ from librt.vecs import append, vec
 from mypy_extensions import i64
 
 from leveret.broker.limits import Budget
+from leveret.broker.queue.features.tenants.rounds import Rounds
+from leveret.broker.queue.features.tenants.tenant import tenant_name
 from leveret.broker.queue.message_keys import key_in_header
 from leveret.message.message import GROUP_ID, Message
 
@@ -28,8 +30,9 @@ _KEY_BYTES_MAX: Final = 32
 class Group:
     """The sort keys of one group's messages, in order."""
 
-    def __init__(self, key: bytes) -> None:
+    def __init__(self, key: bytes, tenant: bytes | None) -> None:
         self.key = key
+        self.tenant = tenant  # Whose turns it takes, with `x-fair-by`.
         self.holds: i64 = 0  # How many of its messages are taken or await a retry.
         self.first: i64 = NO_MESSAGE  # Of the message that may go now, or that is taken.
         self.later = vec[i64]()
@@ -50,14 +53,24 @@ class GroupIndex:
         self._deliverable_groups: dict[int, Group] = {}  # Their groups, by sort key.
         self.behind: i64 = 0  # How many messages wait behind another of their group.
         self.size_bytes: i64 = 0
+        self.fair_header = b""  # A change takes effect with `clear`.
+        self._rounds: Rounds | None = None
 
     def clear(self, held: list[Group]) -> None:
         """Forget all but these groups, and of them keep only the sort keys of taken messages."""
         self.deliverable, self._deliverable_groups, self.behind = [], {}, 0
+        self._rounds = Rounds() if len(self.fair_header) else None
         self._groups = {group.key: group for group in held}
         for group in self._groups.values():
             group.later, group.later_at = vec[i64](), 0
         self._charge(_GROUP_BYTES * len(self._groups) - self.size_bytes)
+
+    def count(self) -> i64:
+        count = self.behind + len(self.deliverable)
+        return count if self._rounds is None else count + self._rounds.held_back
+
+    def tenant_of(self, message: Message) -> bytes | None:
+        return None if self._rounds is None else tenant_name(message, self.fair_header)
 
     def group_of(self, message: Message) -> Group | None:
         key = key_in_header(message, GROUP_ID)
@@ -67,16 +80,18 @@ class GroupIndex:
             key = blake2s(key).digest()
         group = self._groups.get(key)
         if group is None:
-            group = self._groups[key] = Group(key)
+            group = self._groups[key] = Group(key, self.tenant_of(message))
             self._charge(_GROUP_BYTES)
         return group
 
-    def add(self, sort_key: i64, group: Group | None) -> None:
+    def add_ungrouped(self, sort_key: i64, tenant: bytes | None) -> None:
+        """Index a message of no group. Without a tenant, it waits for no turn."""
+        self._offer(sort_key, tenant)
+        self._charge(_UNGROUPED_BYTES)
+
+    def add(self, sort_key: i64, group: Group) -> None:
         """Index a message, after the others of its group."""
-        if group is None:
-            heapq.heappush(self.deliverable, sort_key)
-            self._charge(_UNGROUPED_BYTES)
-        elif group.first == NO_MESSAGE and not group.holds:
+        if group.first == NO_MESSAGE and not group.holds:
             group.first = sort_key
             self.make_deliverable(group)
         else:
@@ -89,6 +104,12 @@ class GroupIndex:
         group = self._deliverable_groups.pop(heapq.heappop(self.deliverable), None)
         if group is None:
             self._charge(-_UNGROUPED_BYTES)
+        rounds = self._rounds
+        if rounds is not None and rounds.is_over(len(self.deliverable)):
+            self._charge(-rounds.memory_bytes())
+            self.deliverable.extend(rounds.begin_next())
+            heapq.heapify(self.deliverable)
+            self._charge(rounds.memory_bytes())
         return group
 
     def make_deliverable(self, group: Group) -> None:
@@ -105,7 +126,7 @@ class GroupIndex:
             if group.later_at > group.later_count():
                 group.later, group.later_at = group.later[group.later_at :], 0
         self._deliverable_groups[group.first] = group
-        heapq.heappush(self.deliverable, group.first)
+        self._offer(group.first, group.tenant)
 
     def forecast(self, count: i64) -> list[int]:
         """Return the sort keys that would be delivered next if each were acknowledged at once."""
@@ -125,7 +146,19 @@ class GroupIndex:
                     following = group.later_at
             if group is not None and following < len(group.later):
                 heapq.heappush(candidates, (group.later[following], following, group))
+        if self._rounds is not None:
+            return list(dict.fromkeys(sort_keys[: count >> 1] + self._rounds.forecast(count >> 1)))
         return sort_keys
+
+    def _offer(self, sort_key: i64, tenant: bytes | None) -> None:
+        """Make a message deliverable, now or when its tenant has its next turn."""
+        rounds = self._rounds
+        if rounds is not None and tenant is not None:
+            before = rounds.memory_bytes()
+            if not rounds.admit(sort_key, tenant):
+                return
+            self._charge(rounds.memory_bytes() - before)
+        heapq.heappush(self.deliverable, sort_key)
 
     def _charge(self, size: i64) -> None:
         self.size_bytes += size

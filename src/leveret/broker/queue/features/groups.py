@@ -16,6 +16,7 @@ from mypy_extensions import i64, trait
 
 from leveret.broker.queue.feature import FeatureContext, Selector
 from leveret.broker.queue.features.group_index import NO_MESSAGE, Group, GroupIndex
+from leveret.broker.queue.features.read_ahead import ReadAhead
 from leveret.broker.queue.options import QueueOptions
 from leveret.message.message import Message
 from leveret.runtime.scheduler import NEVER, Timer
@@ -42,9 +43,6 @@ _PRIORITY_SHIFT: Final = POSITION_BITS + 1
 _RETRY_MS: Final = 1000
 _STEPS_PER_CALL: Final = 2048
 _KEPT_IN_MEMORY: Final = 256  # Of each group's messages.
-_READ_AHEAD_MAX: Final = 1 << 14
-_READ_AHEAD_GROWTH: Final = 4
-_OBJECT_BYTES: Final = 320  # About what a message's objects add to its stored size.
 
 
 @trait
@@ -70,7 +68,7 @@ class Groups(Selector):
         self._budget = queue.broker.group_index_budget
         self._share: i64 = queue.broker.limits.group_index_bytes_share
         store_limits = queue.broker.store.limits
-        self._read_ahead_bytes: i64 = store_limits.message_memory_bytes // 4
+        self._reads = ReadAhead(store_limits)
         self._stale_allowed: i64 = store_limits.stale_sort_keys_allowed
         self._priority_max: i64 = queue.options.priority_max
         self._priorities = queue.options.priorities()
@@ -78,11 +76,12 @@ class Groups(Selector):
         keys = [key for key in self._subqueues if key < OUTBOX_SUBQUEUE]
         self._highest: i64 = max(queue.options.priority_max, max(keys))
         self._index = GroupIndex(self._budget)
+        # Priorities and tenants need every sort key, and not only enough to deliver.
+        self._indexes_all = False
         self._holders: dict[int, Group] = {}  # By the location of the message that holds it.
         self._ungrouped: dict[int, int] = {}  # Sort keys of taken messages, by location.
         self._retry = Timer(queue.scheduler, queue.mark_changed, steady=True)
         self._steps: i64 = 0  # The work done since the last update.
-        self._taken_since_read: i64 = 0
         # Those that have yet to be scanned for messages that hold a group.
         self._holding_subqueues = [
             subqueue
@@ -96,6 +95,12 @@ class Groups(Selector):
     @staticmethod
     def is_enabled(options: QueueOptions) -> bool:
         return options.has_groups
+
+    def configure(self, options: QueueOptions) -> None:
+        self._indexes_all = self._priority_max > 0 or options.fair_by is not None
+        if options.fair_header != self._index.fair_header:
+            self._index.fair_header = options.fair_header
+            self._start_again()
 
     def behind(self) -> i64:
         """Return how many ready messages are known to wait behind another of their group."""
@@ -152,8 +157,8 @@ class Groups(Selector):
         return None
 
     def on_enqueued(self, entry: QueueEntry) -> None:
-        # Priorities need every sort key, and to index the message now saves reading it again.
-        if self._priority_max and self._has_room(is_starved=False) and self._is_next_to_scan(entry):
+        # To index the message now saves reading it again.
+        if self._indexes_all and self._has_room(is_starved=False) and self._is_next_to_scan(entry):
             self._cursor += 1
             self._add_to_index(entry)
 
@@ -183,7 +188,7 @@ class Groups(Selector):
         if location in self._holders:
             self._release(self._holders.pop(location))
         elif location in self._ungrouped:
-            self._index.add(self._ungrouped.pop(location), None)
+            self._index.add_ungrouped(self._ungrouped.pop(location), None)
         else:  # It was taken before groups were turned on.
             self._start_again()
 
@@ -242,7 +247,7 @@ class Groups(Selector):
         if subqueue.key == MAIN_SUBQUEUE and self._cursor >= subqueue.next_position:
             return False
         if has_due_retry or self._index.deliverable:
-            return self._priority_max > 0 and self._has_room(is_starved=False)
+            return self._indexes_all and self._has_room(is_starved=False)
         return self._has_room(is_starved=True)
 
     def _has_room(self, *, is_starved: bool) -> bool:
@@ -251,7 +256,7 @@ class Groups(Selector):
         Half of the budget is kept for starved queues, which would otherwise deliver nothing.
         """
         budget, index = self._budget, self._index
-        if index.behind + len(index.deliverable) > 2 * self._backlog.ready + self._stale_allowed:
+        if index.count() > 2 * self._backlog.ready + self._stale_allowed:
             self._start_again()
         if index.size_bytes < self._share or budget.has_room(
             0 if is_starved else budget.limit >> 1
@@ -296,8 +301,11 @@ class Groups(Selector):
                 priority = self._priorities.key_for(message)
         sort_key |= (self._highest - priority) << _PRIORITY_SHIFT
         group = self._index.group_of(message)
+        if group is None:
+            self._index.add_ungrouped(sort_key, self._index.tenant_of(message))
+            return
         self._index.add(sort_key, group)
-        if group is not None and group.later_count() > _KEPT_IN_MEMORY:
+        if group.later_count() > _KEPT_IN_MEMORY:
             entry.subqueue.page_out_entry(entry)
 
     def _take_deliverable(self) -> QueueEntry | None:
@@ -312,7 +320,7 @@ class Groups(Selector):
             self.is_searching = True
             return None
         self._steps += 1
-        self._taken_since_read += 1
+        self._reads.taken += 1
         group = self._index.pop()
         if group is None:
             if entry is not None:
@@ -333,30 +341,17 @@ class Groups(Selector):
         return self._subqueues[self._highest - (sort_key >> _PRIORITY_SHIFT)]
 
     def _read_ahead(self, subqueue: Subqueue, position: i64) -> None:
-        """Start to read the message at a position, with those that are likely to follow it.
-
-        They may be anywhere in the subqueue. A batch grows with how many were taken since the last,
-        so a wrong forecast costs no more than a few times the work that was done.
-        """
-        segments = subqueue.open_segment_list()
-        if segments.is_loading:
-            return
-        bytes_max = self._read_ahead_bytes
-        message_bytes = segments.segment_of(position).mean_size() + _OBJECT_BYTES
-        count = min(_READ_AHEAD_GROWTH * self._taken_since_read, bytes_max // message_bytes)
-        self._taken_since_read = 0
-        later: list[int] = [position]
-        earlier: list[int] = []
-        forecast = self._index.forecast(min(count, i64(_READ_AHEAD_MAX)))
-        self._steps += len(forecast) >> 1
-        for sort_key in forecast:
-            other = i64(sort_key) & POSITION_MASK
-            if other != position and self._subqueue_of(sort_key) is subqueue:
-                (later if other > position else earlier).append(other)
-        positions = sorted(later) + sorted(earlier)
-        segments.load_only(
-            [other for other in positions if is_paged_out(subqueue, other)], bytes_max
-        )
+        """Start to read the message at a position, with those that are likely to follow it."""
+        count = self._reads.count_to_read(subqueue, position)
+        if count:
+            forecast = self._index.forecast(count)
+            self._steps += len(forecast) >> 1
+            positions = [
+                sort_key & int(POSITION_MASK)
+                for sort_key in forecast
+                if self._subqueue_of(sort_key) is subqueue
+            ]
+            self._reads.start(subqueue, position, positions)
 
     def _release(self, group: Group) -> None:
         group.holds -= 1

@@ -18,7 +18,6 @@ from leveret.message.message import HAS_DUE_TIME, Message
 from leveret.runtime.future import Future
 from leveret.runtime.scheduler import NEVER
 from leveret.storage.entry import QueueEntry
-from leveret.storage.queue.subqueue import Subqueue
 
 NO_LIMIT: Final = 1 << 61
 
@@ -38,7 +37,8 @@ class LimitContext(DropContext):
         """Like `holds_more_than`, but count only the messages that can be dropped."""
 
     @abstractmethod
-    def subqueue_to_trim(self) -> Subqueue: ...
+    def take_to_drop(self) -> QueueEntry | None:
+        """Take the message to drop next, unless it must be read first."""
 
     @abstractmethod
     def make_room(self, outcome: PublishOutcome | None) -> bool:
@@ -168,11 +168,9 @@ class LengthLimit(Feature):
         queue = self._queue
         dropped: i64 = 0
         while dropped < count_max and self.needs_trim() and queue.can_dead_letter():
-            subqueue = queue.subqueue_to_trim()
-            entry = subqueue.peek()
+            entry = queue.take_to_drop()
             if entry is None:
                 break
-            subqueue.take(entry)
             queue.dead_letter(entry, MAXLEN)
             dropped += 1
         if not self.needs_trim():

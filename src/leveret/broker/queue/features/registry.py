@@ -29,6 +29,7 @@ from leveret.broker.queue.features.expiry import Expiry
 from leveret.broker.queue.features.filtering import Filtering
 from leveret.broker.queue.features.groups import Groups
 from leveret.broker.queue.features.length_limit import LengthLimit
+from leveret.broker.queue.features.tenants.fair_delivery import FairDelivery
 from leveret.broker.queue.moves.dead_letterer import DeadLetterer
 from leveret.broker.queue.moves.mover import Mover
 from leveret.broker.queue.options import (
@@ -44,6 +45,7 @@ FEATURES: Final[list[type[Feature]]] = [
     DeadLetterer,  # First, since the others stop while too many moves wait.
     Mover,
     Groups,  # Before `Delays`, whose retries must not move until their groups are known.
+    FairDelivery,
     Delays,
     DeferredDrops,  # Before the two features whose drops it defers.
     Expiry,  # Before `LengthLimit`, so that no live message is dropped for an expired one.

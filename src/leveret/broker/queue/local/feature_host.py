@@ -20,6 +20,7 @@ from leveret.broker.queue.features.filtering import Filtering, FilteringContext
 from leveret.broker.queue.features.groups import GroupContext
 from leveret.broker.queue.features.length_limit import LengthLimit, LimitContext
 from leveret.broker.queue.features.registry import order_of
+from leveret.broker.queue.features.tenants.fair_delivery import FairDelivery
 from leveret.broker.queue.lifecycle import RUNNING, is_draining_to_delete
 from leveret.broker.queue.local.order import PriorityOrder, SubqueueOrder
 from leveret.broker.queue.loops import LoopWatch
@@ -131,16 +132,18 @@ class FeatureHost(
                 return self.main_subqueue
             self._awaits_priority = False
             self.open_order()
-        # Under a selector, such as ordered groups, priority must not reorder messages.
-        if self.order is None or self.features.selector is not None:
+        # Priority must not reorder the messages of a group.
+        if self.order is None or self.options.has_groups:
             return self.main_subqueue
         return self.order.subqueue_for(message)
 
     def _can_use_quorum_priorities(self) -> bool:
         # A leader on release 0.1 would serve only the main subqueue. An imported MQTT session
         # may have a quorum queue, and knows its messages by their positions in that subqueue.
-        is_session = self.queue.name.startswith("mqtt-subscription-")
-        return not is_session and not self.scheduler.peer_clocks.may_be_outdated()
+        return not self.is_mqtt_session() and not self.scheduler.peer_clocks.may_be_outdated()
+
+    def is_mqtt_session(self) -> bool:
+        return self.queue.name.startswith("mqtt-subscription-")
 
     def push(self, subqueue: Subqueue, message: Message, deliveries: i32) -> QueueEntry:
         """Make a message ready at the end of a subqueue. Its TTL starts now."""
@@ -392,17 +395,25 @@ class FeatureHost(
         return self.queue.consumers.credit(wanted)
 
     def delivers_next_publish(self) -> bool:
-        is_choosy = self.features.selector is not None or self.queue.consumers.filters is not None
+        is_choosy = self.options.has_groups or self.queue.consumers.filters is not None
         return not self.backlog.ready and not is_choosy
 
     def first_due_retries(self) -> Subqueue | None:
         return None if self.order is None else self.order.first_due_retries()
 
-    def subqueue_to_trim(self) -> Subqueue:
-        """Return the subqueue to drop from. Delayed messages go only when none is ready."""
+    def take_to_drop(self) -> QueueEntry | None:
+        """Take the message to drop next. Delayed messages go only when none is ready."""
+        selector = self.features.selector
         if not self.backlog.ready and self.delays is not None:
-            return self.delays.subqueue_to_trim()
-        return self.main_subqueue if self.order is None else self.order.subqueue_to_trim()
+            subqueue = self.delays.subqueue_to_trim()
+        elif selector is not None and isinstance(selector, FairDelivery):
+            return selector.take_to_drop()
+        else:
+            subqueue = self.main_subqueue if self.order is None else self.order.subqueue_to_trim()
+        entry = subqueue.peek()
+        if entry is not None:
+            subqueue.take(entry)
+        return entry
 
     def defer_drops(self) -> None:
         (self.deferred_drops or self.add_feature(DeferredDrops(self))).defer()

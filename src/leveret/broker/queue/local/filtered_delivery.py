@@ -55,7 +55,7 @@ def has_no_match(local: FeatureHost, consumer: Consumer) -> bool:
 
 
 def _obstacle(local: FeatureHost) -> str | None:
-    if local.features.selector is not None:
+    if local.options.has_groups:
         return "it has ordered groups, whose messages may not overtake each other"
     if local.order is not None and not isinstance(local.order, PriorityOrder):
         return "it is the parking queue"

@@ -92,9 +92,11 @@ class LocalQueue(FeatureHost):
 
     def effective_options(self, options: QueueOptions) -> QueueOptions:
         """Return the options that this queue can honour."""
-        has_keys = options.has_groups or options.deduplicates
+        has_keys = options.has_groups or options.deduplicates or options.fair_by is not None
         if has_keys and not all(can_pack_location(key) for key in self.backlog.subqueues):
             return options.without_message_keys()  # A repair has made it from a parking queue.
+        if options.fair_by is not None and self.is_mqtt_session():
+            return options.without_fair_delivery()  # MQTT promises the order of each topic.
         return options
 
     def on_options_changed(self, options: QueueOptions) -> None:

@@ -20,7 +20,7 @@ _REFUSED_KEYS = (
     "ha-promote-on-shutdown", "queue-master-locator",
     "park", "delayed-retry-type", "delayed-retry-min", "delayed-retry-max",
     "delayed-retry-multiplier", "message-deduplication", "deduplication-property", "cache-ttl",
-    "message-groups",
+    "message-groups", "fair-by",
 )  # fmt: skip
 
 
