@@ -78,6 +78,7 @@ def exactly(value):
         (Array(codes.BOOLEAN, [True, True]), "e00402560101 e0020241"),
         (Array(codes.UBYTE, [UByte(1)], (ULong(7),)), "e006010053075001"),
         (Described(ULong(0x24), []), "00532445 00800000000000000024c00100"),
+        (Described(-1, None), "0055ff40"),  # A peer may send it, and be echoed.
     ],
 )
 def test_every_encoding_of_a_type_is_read_and_the_first_is_written(value, encodings):

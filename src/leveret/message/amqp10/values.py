@@ -194,7 +194,7 @@ def encode(value: object) -> bytes:
 
 
 def _encode_descriptor(descriptor: Any) -> bytes:
-    if type(descriptor) is int:
+    if type(descriptor) is int and descriptor >= 0:
         return b"\x00" + encode(types.ULong(descriptor))
     return b"\x00" + encode(Symbol(descriptor) if type(descriptor) is str else descriptor)
 

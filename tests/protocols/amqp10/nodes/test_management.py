@@ -40,6 +40,16 @@ def ask(client):
     return management_of(client)
 
 
+@pytest.mark.leveret_only
+def test_a_symbol_may_stand_for_a_string(ask, channel, new_name, new_queue):
+    exchange, queue = new_name(), new_queue(durable=True)
+    assert ask("PUT", f"/exchanges/{exchange}", {"type": symbol("direct")})[0] == 204
+    binding = {"source": exchange, "destination_queue": queue, "binding_key": "k"}
+    assert ask("POST", "/bindings", {key: symbol(text) for key, text in binding.items()})[0] == 204
+    channel.basic_publish(exchange, "k", b"m")
+    assert drain(channel, queue) == [b"m"]
+
+
 def test_a_queue_is_declared_described_purged_and_deleted(ask, channel, connection, name):
     path, arguments = f"/queues/{name}", {"x-max-length": int32(5), "x-queue-type": "classic"}
     assert ask("GET", path)[0] == 404

@@ -1,7 +1,7 @@
 """The requests and responses of the `/management` node, which are HTTP's in AMQP messages."""
 
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from librt.strings import BytesWriter
 
@@ -79,7 +79,7 @@ class Body:
         value = default if value is None else value
         if not isinstance(value, kind):
             raise invalid_field(f"the field '{name}' must be {_TYPE_NAMES[kind]}")
-        return value
+        return cast(_T, str(value)) if kind is str else value  # A symbol could not be stored.
 
     def arguments(self) -> bytes:
         """Return the field `arguments` as a field table."""
