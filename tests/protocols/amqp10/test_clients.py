@@ -11,6 +11,7 @@ import pytest
 import rabbitmq_amqp_python_client as official
 from rabbitmq_amqp_python_client.qpid.proton.utils import SendException
 
+from tests.support.messaging import publish
 from tests.support.operator import unique
 from tests.support.proton_client import Proton, Terminus, Transaction, send, take
 from tests.support.waiting import DEADLINE_S, wait_until
@@ -134,3 +135,10 @@ def test_rhea_is_answered_on_a_dynamic_queue(urls, quorum_queue):
         timeout=DEADLINE_S,
     )
     assert json.loads(printed) == [[0, True], [1, True], [2, True]]
+
+
+def test_proton_reads_headers_whose_names_are_not_ascii(broker_url, channel, queue):
+    publish(channel, queue, b"m", headers={"x-größe": 1, "x-table": {"é": 2}})
+    with closing(Proton(broker_url)) as client:
+        received = client.receiver(queue).receive()
+    assert (received.properties, received.annotations["x-table"]) == ({"x-größe": 1}, {"é": 2})

@@ -4,8 +4,11 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
+from leveret.message.hidden_fields import sections_offset
 from leveret.message.message import NO_PRIORITY, Message
 from leveret.storage.subqueue_keys import MAIN_SUBQUEUE
+
+_AMQP10_DEFAULT: Final = 4  # Its clients leave the field out to say this.
 
 
 @final
@@ -21,10 +24,13 @@ class Priorities:
         self.default = default
 
     def key_for(self, message: Message) -> i64:
-        if message.priority == NO_PRIORITY:
-            return MAIN_SUBQUEUE
+        priority = message.priority
+        if priority == NO_PRIORITY:
+            if sections_offset(message.hidden_fields) == len(message.hidden_fields):
+                return MAIN_SUBQUEUE
+            priority = _AMQP10_DEFAULT
         # The swap is symmetric, so the same function maps a priority to its key.
-        return self.priority_of(min(message.priority, self.highest))
+        return self.priority_of(min(priority, self.highest))
 
     def priority_of(self, key: i64) -> i64:
         if key == MAIN_SUBQUEUE:

@@ -56,13 +56,12 @@ class AnnotationWriter:
         self._count: i64 = 0
         self._address = self._address_items = b""
         # What the headers have said.
-        self.delivery_count: i64 = 0
         self.has_deaths = False
         self.is_utf8 = False
 
     def reset(self) -> None:
         self._items.truncate(0)
-        self._count = self.delivery_count = 0
+        self._count = 0
         self.has_deaths = self.is_utf8 = False
 
     def write_section(self, out: BytesWriter, address: bytes) -> None:
@@ -164,8 +163,6 @@ class AnnotationWriter:
             return False
         elif write_short_text(items, codes.SYMBOL8, data, name_at):
             self._count += 2
-            if letter == ord("l") and is_at(data, name_at, names.DELIVERY_COUNT):
-                self.delivery_count = max(read_i64_be(data, at + 1), i64(0))
         else:
             return False
         return write_value(items, data, at, end, 0)

@@ -2,7 +2,7 @@
 
 from typing import Final, final
 
-from librt.strings import BytesWriter, write_u32_be
+from librt.strings import BytesWriter, read_i64_be, write_u32_be
 from mypy_extensions import i64, u32
 
 from leveret.message.amqp10 import codes, kept, names
@@ -25,7 +25,8 @@ from leveret.message.amqp10.writing import (
     write_uint,
 )
 from leveret.message.hidden_fields import sections_offset
-from leveret.message.message import Message
+from leveret.message.lookup import header_offset
+from leveret.message.message import DELIVERY_COUNT, Message
 from leveret.message.scan_cache import slice_equals
 
 COUNT_IN_HEADERS: Final = -1  # As a delivery count: take the header `x-delivery-count`, or else 0.
@@ -137,8 +138,8 @@ class MessageEncoder:
         else:
             self._convert(message)
         out.truncate(0)
-        if delivery_count == COUNT_IN_HEADERS:
-            delivery_count = annotations.delivery_count
+        if delivery_count == COUNT_IN_HEADERS and not self._is_stored:
+            delivery_count = _count_in_headers(message.properties)
         self._write_header(not redelivered and not annotations.has_deaths, delivery_count)
         annotations.write_section(out, message.address)
         if is_kept:
@@ -218,6 +219,13 @@ class MessageEncoder:
         self._out, self._bare = BytesWriter(), BytesWriter()
         self._basic = BasicProperties()
         self._annotations = AnnotationWriter(self._basic)
+
+
+def _count_in_headers(properties: bytes) -> i64:
+    at = header_offset(properties, DELIVERY_COUNT)
+    if at and properties[at] == ord("l"):
+        return max(read_i64_be(properties, at + 1), i64(0))
+    return 0
 
 
 def _is_same(first: bytes, second: bytes) -> bool:

@@ -21,6 +21,7 @@ from leveret.message.amqp10.reading import (
     content_start,
     first_item,
     has_content,
+    is_ascii,
     is_binary,
     is_map,
     is_utf8,
@@ -262,6 +263,13 @@ def write_short_text(out: BytesWriter, code: i64, data: bytes, at: i64) -> bool:
     return True
 
 
+def _write_key(out: BytesWriter, table: bytes, at: i64) -> bool:
+    """Write a name as a symbol, or as a string if it is not ASCII."""
+    if is_ascii(table, at + 1, at + 1 + table[at]):
+        return write_short_text(out, codes.SYMBOL8, table, at)
+    return write_short_text(out, codes.STRING8, table, at)
+
+
 def _write_compound(out: BytesWriter, table: bytes, at: i64, end: i64, depth: i64) -> bool:
     has_names = table[at] == ord("F")
     start = begin_compound(out, codes.MAP32 if has_names else codes.LIST32)
@@ -273,7 +281,7 @@ def _write_compound(out: BytesWriter, table: bytes, at: i64, end: i64, depth: i6
         if has_names:
             value_at += 1 + table[at]
         stop = skip_value(table, value_at, end, 1)
-        if has_names and not write_short_text(out, codes.SYMBOL8, table, at):
+        if has_names and not _write_key(out, table, at):
             is_exact = False
         else:
             count += 2 if has_names else 1

@@ -4,6 +4,7 @@ from typing import Final
 
 from mypy_extensions import i64
 
+from leveret.message.amqp10.reading import is_ascii
 from leveret.message.scan_cache import slice_equals
 
 # Names are short strings: a length, and the text.
@@ -21,7 +22,6 @@ DELIVERY_DELAY: Final = b"\x14x-opt-delivery-delay"
 CC: Final = b"\x02CC"
 BCC: Final = b"\x03BCC"
 TIMESTAMP_IN_MS: Final = b"\x0ftimestamp_in_ms"
-DELIVERY_COUNT: Final = b"\x10x-delivery-count"
 SUBJECT: Final = b"\x09x-subject"
 MESSAGE_ID: Final = b"\x0cx-message-id"
 CORRELATION_ID: Final = b"\x10x-correlation-id"
@@ -44,5 +44,5 @@ def is_annotation(data: bytes, at: i64) -> bool:
     """Return whether the header with the name at `at` is an annotation in 1.0."""
     length: i64 = data[at]
     if length >= 2 and data[at + 1] == ord("x") and data[at + 2] == ord("-"):
-        return True
+        return is_ascii(data, at + 3, at + 1 + length)  # Its key would be a symbol.
     return (length == 2 and is_at(data, at, CC)) or is_at(data, at, TIMESTAMP_IN_MS)
