@@ -241,3 +241,22 @@ class RawClient:
 
     def settle(self, first, state=p.Accepted(), last=None, settled=True):  # noqa: B008
         self.send(p.Disposition(p.RECEIVER, first, last, settled, state))
+
+    # Transactions
+
+    def declare(self):
+        """Attach a link to the coordinator, and return the state for a new transaction's work."""
+        self._coordinator = self.attach(
+            p.SENDER, p.Source(), p.Coordinator(), initial_delivery_count=0
+        )
+        self.send_to_coordinator(p.Declare())
+        return p.TransactionalState(self.expect(p.Disposition).state.txn_id, p.Accepted())
+
+    def send_to_coordinator(self, request):
+        self.transfer(self._coordinator, b"\x00\x53\x77" + p.encode(request))
+
+    def discharge(self, state, fail=False):
+        """Commit or roll back. Return the condition of the error, or None."""
+        self.send_to_coordinator(p.Discharge(state.txn_id, fail))
+        outcome = self.expect(p.Disposition).state
+        return None if outcome == p.Accepted() else outcome.error.condition

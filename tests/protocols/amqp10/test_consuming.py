@@ -1,14 +1,18 @@
 """Link credit, drain and the outcomes that a consumer gives."""
 
 import time
+from urllib.parse import quote
 
 import pytest
 
-from leveret.message.amqp10.types import Symbol, Timestamp, UInt
+from leveret.message.amqp10 import codes, values
+from leveret.message.amqp10.types import Described, Symbol, Timestamp, UByte, UInt
 from leveret.protocols.amqp10 import errors
 from leveret.protocols.amqp10 import performatives as p
 from leveret.protocols.amqp10.frames import UINT_MAX
 from tests.protocols.amqp10.raw import message, queue_address
+from tests.support.messaging import queue_exists
+from tests.support.waiting import wait_until
 
 QUORUM = {"x-queue-type": "quorum"}
 NOTE = {Symbol("x-opt-note"): "tried"}
@@ -200,3 +204,36 @@ def test_a_timeout_on_a_classic_queue_ends_only_that_link(raw, filled):
 
     raw.receiver(address, credit=1)
     assert raw.receive().history == (False, 0)
+
+
+@pytest.mark.leveret_only
+def test_a_message_without_a_priority_has_the_specifications_four(raw, new_queue):
+    address = queue_address(new_queue({"x-max-priority": 9}))
+    sender = raw.sender(address)
+    raw.publish(sender, message(b"4"))
+    for priority in (3, 5):
+        header = values.encode(values.composite(codes.HEADER, False, UByte(priority)))
+        raw.publish(sender, header + message(b"%d" % priority))
+    deliveries, _ = raw.drain(raw.receiver(address), 0, 3)
+    assert [each.body for each in deliveries] == [b"5", b"4", b"3"]
+
+
+@pytest.mark.leveret_only
+def test_a_shared_subscription_whose_first_link_is_refused_leaves_no_queue(raw, connection, name):
+    source = p.Source(f"/topics/{name}", capabilities=("shared", "global"))
+    raw.attach(p.RECEIVER, source, name=name, properties={"rabbitmq:priority": "high"})
+    assert raw.expect_error(p.Detach) == errors.INVALID_FIELD
+    wait_until(lambda: not queue_exists(connection, f"amqp-subscription-{quote(name, safe='')}+"))
+
+
+@pytest.mark.leveret_only
+def test_a_filter_on_the_management_node_is_refused(raw):
+    selector = Described("amqp:sql-filter", "a = 1")
+    raw.attach(p.RECEIVER, p.Source("/management", filter={"sql-filter": selector}))
+    assert raw.expect_error(p.Detach) == errors.NOT_IMPLEMENTED
+
+
+def test_a_failure_counts_for_a_message_that_was_republished_with_a_count(raw, filled):
+    raw.receiver(filled(1, QUORUM, **{"x-delivery-count": 1}), credit=2)
+    raw.settle(raw.receive().id, p.Modified(delivery_failed=True))
+    assert raw.receive().history == (False, 1)

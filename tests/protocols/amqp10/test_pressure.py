@@ -16,6 +16,7 @@ from leveret.protocols.amqp10 import errors
 from leveret.protocols.amqp10 import performatives as p
 from leveret.protocols.amqp10.connection import Connection
 from leveret.runtime.future import Future
+from leveret.storage.layout import BODIES
 from tests.protocols.amqp10.raw import RawClient, message
 from tests.support.manual import TINY_STORAGE, ManualNode, ManualSocket
 
@@ -141,6 +142,34 @@ def test_a_close_does_not_overtake_messages_that_are_held(node, raw, pause):
     assert node.queues["a"].ready() == 3
 
 
+def test_a_commit_fails_if_its_held_message_is_dropped(node, raw, pause):
+    slow, other, state = raw.sender("/queues/a"), raw.sender("/queues/b"), raw.declare()
+    raw.publish(other, message(b"half"), state=state)
+    raw.transfer(slow, message(b"pauses the link"), settled=True)
+    raw.transfer(slow, message(b"other half"), state=state)
+
+    node.broker.vhosts["/"].delete_queue(node.queues["a"])
+    assert raw.expect_error(p.Detach) == errors.RESOURCE_DELETED
+    assert raw.discharge(state) == "amqp:transaction:rollback"
+    assert node.queues["b"].ready() == 0
+
+
+def test_a_commit_waits_for_a_message_that_its_session_and_then_its_link_holds(node, raw, pause):
+    state, attaching = raw.declare(), Future()
+    raw.begin(channel=1).send(p.Attach("slow", 0, p.SENDER, target=p.Target("a")), channel=1)
+    raw.expect(p.Attach)
+    raw.send(p.Transfer(0, 0, b"0", 0, True), message(b"pauses the link"), channel=1)
+    raw.link.connection.sessions[1].holder.wait_for(attaching)
+    raw.send(p.Transfer(0, 1, b"1", 0, True, state=state), message(b"m"), channel=1)
+    raw.send_to_coordinator(p.Discharge(state.txn_id))
+
+    attaching.resolve()
+    raw.echo()  # No outcome yet.
+    pause.over.resolve()
+    assert raw.expect(p.Disposition).state == p.Accepted()
+    assert node.queues["a"].ready() == 2
+
+
 def test_a_drain_has_every_message_of_a_queue_that_is_paged_out(node, raw):
     sender, bodies = raw.sender("/queues/a"), [bytes([size]) * size for size in range(100)]
     for body in bodies:
@@ -170,6 +199,15 @@ def test_a_message_above_max_message_size_ends_its_link(raw):
     assert raw.attached.max_message_size == LIMITS.body_bytes_max
     raw.transfer(sender, message(bytes(LIMITS.body_bytes_max)))
     assert raw.expect_error(p.Detach) == errors.MESSAGE_SIZE_EXCEEDED
+
+
+def test_many_small_sections_reach_a_file_in_large_chunks(node, raw):
+    body = b"\x00\x53\x76\x45" * 2000
+    assert raw.publish(raw.sender("/queues/a"), body) == p.Accepted()
+    (size,) = node.disk.sizes(BODIES).values()
+    assert size < len(body) + 100
+    raw.receiver("/queues/a", credit=1)
+    assert raw.receive().payload.endswith(body)
 
 
 def test_delivery_ids_wrap(node, raw):

@@ -34,6 +34,7 @@ class PayloadSplitter:
     def __init__(self) -> None:
         self.announced: i64 = 0  # The size of the payload in the sections that have begun.
         self.section_bytes: i64 = 0  # Likewise, the size of all else.
+        self.section_count: i64 = 0
         self._head, self._prefixes, self._footer = BytesWriter(), BytesWriter(), BytesWriter()
         self._unfinished = b""  # The start of a section, too short to tell its size.
         self._section: i64 = 0
@@ -86,6 +87,7 @@ class PayloadSplitter:
         section = read_descriptor(data, at)
         check_section(self._section, section, data[value_at])
         self._section = section
+        self.section_count += 1
         if section < codes.DATA or section == codes.FOOTER:
             self.section_bytes += stop - at
         elif is_plain(section, data[value_at]):

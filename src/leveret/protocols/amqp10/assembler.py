@@ -21,7 +21,7 @@ class MessageAssembler:
         self.size: i64 = 0  # Of all sections so far.
         self.splitter = PayloadSplitter()
         self._body: BodyAssembler | None = None
-        self._unwritten: list[Range] = []  # In reverse order.
+        self._unwritten: list[Range] = []  # At most one, while the disk has no room for it.
 
     def add(self, data: bytes, at: i64, end: i64) -> Future | None:
         """Append `data[at:end]`, or raise `DecodeError`.
@@ -29,8 +29,7 @@ class MessageAssembler:
         If the disk has no room, return what to wait for before calling again with the same bytes.
         """
         if not self._unwritten:
-            self._unwritten = self.splitter.split(data, at, end)
-            self._unwritten.reverse()
+            self._unwritten = _joined(self.splitter.split(data, at, end))
         blocked = self._write_payload()
         if blocked is None:
             self.size += end - at
@@ -62,3 +61,11 @@ class MessageAssembler:
             if stop < end:
                 self._unwritten.append((data, stop, end))
         return None
+
+
+def _joined(ranges: list[Range]) -> list[Range]:
+    """Return the payload of many sections as one range, so that it takes one write to a file."""
+    if len(ranges) <= 1:
+        return ranges
+    data = b"".join([source[at:end] for source, at, end in ranges])
+    return [(data, 0, len(data))]

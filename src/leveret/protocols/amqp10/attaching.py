@@ -133,7 +133,7 @@ async def _attach_receiver(
             node.replies.attach(link.send)
     finally:
         if link is None:
-            node.release(False)
+            node.abandon()
     is_settled = attach.snd_settle_mode == SETTLED or node.replies is not None
     reply.snd_settle_mode = SETTLED if is_settled else UNSETTLED
     if attach.snd_settle_mode == MIXED and node.replies is None:

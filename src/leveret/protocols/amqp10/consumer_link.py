@@ -229,6 +229,7 @@ class ConsumerLink(OutgoingLink):
         self._sink.forget(subscription)
         cancelled = core.cancel(subscription.tag or "") if self._is_subscribed() else None
         if subscription.unacked:
+            self.session.taken_back_through = core.last_tag
             self.connection.work += core.unacked.count >> 3
         requeued = core.requeue_deliveries(subscription)
         return core.context.scheduler.spawn(self._wait_until_in_effect(cancelled, requeued))

@@ -46,6 +46,8 @@ def apply_disposition(
     first = core.last_tag - serial_difference(core.last_tag - 1, disposition.first)
     last = min(first + ((disposition.last - disposition.first) & UINT_MAX), core.last_tag)
     count_before = core.unacked.count
+    if core.before_close is not None and disposition.state != frames.TRANSACTIONAL_STATE:
+        _note_settled(session, disposition, first, last)
     if disposition.state == frames.ACCEPTED:
         settling = core.settle_between(first, last, ACK, b"")
         _echo(session, disposition, ACCEPTED_STATE)
@@ -74,7 +76,6 @@ def _apply_other_state(
     if not isinstance(given, Accepted | Rejected | Released | Modified):
         if not disposition.is_settled:
             return None
-        session.nodes.transactions.note_settled(session.core, range(first, last + 1))
         given = Released()  # The default outcome.
     outcome, headers = _outcome_of(given), _headers_of(given)
     echoed = b"" if disposition.is_settled else encode(_without_details(given))
@@ -87,9 +88,21 @@ def _apply_other_state(
             errors.NOT_IMPLEMENTED, "an outcome in a transaction cannot add annotations"
         )
     on_commit = None if disposition.is_settled else partial(_settle_committed, session, echoed)
-    tags = range(first, last + 1)
-    session.nodes.transactions.settle(txn_id, session.core, tags, outcome, on_commit)
+    transactions = session.nodes.transactions
+    doubtful = range(max(first, i64(1)), min(last, session.taken_back_through) + 1)
+    transactions.fail_unless_unsettled(txn_id, session.core, doubtful)
+    session.connection.work += len(doubtful)
+    _note_settled(session, disposition, first, last)
+    transactions.settle(txn_id, session.core, range(first, last + 1), outcome, on_commit)
     return None
+
+
+def _note_settled(
+    session: LinkSession, disposition: DispositionFields, first: i64, last: i64
+) -> None:
+    if disposition.is_settled:
+        tags = range(first, last + 1)
+        session.connection.work += session.nodes.transactions.note_settled(session.core, tags)
 
 
 def _settle_committed(session: LinkSession, state: bytes, tag: int) -> None:

@@ -90,6 +90,9 @@ class FrameHolder:
         self.wait_for(future)
         self.hold(frame).rotate(1)
 
+    def frames(self) -> list[bytes]:
+        return [] if self._frames is None else list(self._frames)
+
     def caught_up(self) -> Future:
         """Return a future that is done when nothing is held or awaited."""
         if not self.is_holding:

@@ -143,6 +143,9 @@ class IncomingLink(Link):
     def stop(self) -> Future | None:
         self.outcomes.stop()
         self._end_partial()
+        if self.holder.commit_blocker is not None:
+            for frame in self.holder.frames():
+                self.session.drop_frame(frame, 0, len(frame))
         self.holder.close()
         return None
 
@@ -153,6 +156,8 @@ class IncomingLink(Link):
         fields.open(frame, 0, len(frame))
         transfer.read(fields)
         self._take(transfer, frame, 0, len(frame))
+        if not self.is_attached:
+            self.session.drop_frame(frame, 0, len(frame))
 
     def _take(self, transfer: TransferFields, data: bytes, at: i64, end: i64) -> None:
         blocked = self.admit()

@@ -21,7 +21,7 @@ from leveret.protocols.amqp10.holding import HoldingConnection
 from leveret.protocols.amqp10.performatives import Detach, Error, frame
 from leveret.protocols.amqp10.sender import TransferSender
 from leveret.protocols.amqp10.termini import Node, Nodes
-from leveret.protocols.amqp10.transfers import FlowFields, TransferFields
+from leveret.protocols.amqp10.transfers import FlowFields, TransferFields, transaction_named_by
 from leveret.protocols.common.connection import OPEN
 from leveret.runtime.future import Future, wait_all
 
@@ -92,10 +92,18 @@ class LinkSession:
         self.next_incoming_id = next_incoming_id
         self.window_end = next_incoming_id + INCOMING_WINDOW  # The furthest that was granted.
         self.client_window_end: i64 = 0  # Of its outgoing window, which is only for the HTTP API.
+        self.taken_back_through: i64 = 0  # Up to this tag, the broker may have requeued unasked.
         self.publisher_count: i64 = 0
         self.congested_links: i64 = 0  # They hold so much that the window must stay closed.
         self.is_window_open = True
         self._flow = FlowFields()
+
+    def drop_frame(self, data: bytes, at: i64, end: i64) -> None:
+        """Pass over the frame body `data[at:end]`. Its transaction, if any, can then not commit."""
+        self.connection.work += 1
+        txn_id = transaction_named_by(data, at, end)
+        if txn_id is not None:
+            self.nodes.transactions.fail(txn_id, "a link or a session has ended before its work")
 
     def update_window(self) -> None:
         """Close the incoming window while publishers must wait, or open it again."""

@@ -9,7 +9,6 @@ from leveret.broker.session.publisher import Publisher
 from leveret.message.amqp10.decoder import MessageDecoder
 from leveret.message.amqp10.reading import ABSENT
 from leveret.message.message import NO_ADDRESS, Message
-from leveret.message.table import MalformedError
 from leveret.protocols.amqp10 import errors
 from leveret.protocols.amqp10.assembler import MessageAssembler
 from leveret.protocols.amqp10.errors import AmqpError, as_amqp_error, queue_deleted
@@ -26,7 +25,12 @@ from leveret.protocols.amqp10.performatives import (
 )
 from leveret.protocols.amqp10.rejections import local_refusal
 from leveret.protocols.amqp10.termini import TargetNode
-from leveret.protocols.amqp10.transfers import ACCEPTED_STATE, RELEASED_STATE, TransferFields
+from leveret.protocols.amqp10.transfers import (
+    ACCEPTED_STATE,
+    RELEASED_STATE,
+    TransferFields,
+    transaction_in,
+)
 from leveret.protocols.common.connection import WORK_PER_REQUEST
 from leveret.runtime.future import Future
 
@@ -54,6 +58,7 @@ class PublishLink(IncomingLink):
         self._last_state = b""
         self._txn_id: bytes | None = None
         self._accepted_in_transaction = b""
+        self._partial_txn_id: bytes | None = None  # That of the message in `_assembler`.
         session.publisher_count += 1
         if node.queue is not None:
             node.queue.add_deletion_listener(self._on_queue_deleted)
@@ -70,14 +75,19 @@ class PublishLink(IncomingLink):
 
     def add_piece(self, data: bytes, at: i64, end: i64) -> Future | None:
         if self._assembler is None:
+            self._partial_txn_id = self._transaction_id()
+            self._count_partial(1)
             self._assembler = MessageAssembler(self.connection.broker, self._decoder)
-        return self._assembler.add(data, at, end)
+        sections_before = self._assembler.splitter.section_count
+        blocked = self._assembler.add(data, at, end)
+        self.connection.work += (self._assembler.splitter.section_count - sections_before) >> 2
+        return blocked
 
     def memory_bytes(self) -> i64:
         return i64(0) if self._assembler is None else self._assembler.splitter.section_bytes
 
     def on_held(self, transfer: TransferFields) -> None:
-        if transfer.state_at != ABSENT:
+        if transfer.state_at != ABSENT or self._partial_txn_id is not None:
             self.holder.block_commits()
 
     def take_pieces(self) -> None:
@@ -87,7 +97,8 @@ class PublishLink(IncomingLink):
     def drop_pieces(self) -> None:
         if self._assembler is not None:
             self._assembler.release()
-            self._assembler = None
+            self._count_partial(-1)
+            self._assembler = self._partial_txn_id = None
 
     def reject(self, error: AmqpError) -> None:
         if self._has_fixed_route and error.condition == errors.NOT_FOUND:  # Its exchange is gone.
@@ -108,6 +119,9 @@ class PublishLink(IncomingLink):
     def stop(self) -> Future | None:
         if self._queue is not None:
             self._queue.remove_deletion_listener(self._on_queue_deleted)
+        if self._partial_txn_id is not None:
+            reason = "a link has ended in the middle of one of its messages"
+            self.session.nodes.transactions.fail(self._partial_txn_id, reason)
         super().stop()
         self.session.publisher_count -= 1
         self.session.update_window()
@@ -144,12 +158,17 @@ class PublishLink(IncomingLink):
         """Return the transaction that the latest delivery names, if any."""
         state = self.state
         if state is not None and state != self._last_state:
-            self._last_state, self._txn_id = state, None
+            self.connection.work += WORK_PER_REQUEST
             decoded = decode(state)[0]
+            self._last_state, self._txn_id = state, None
             if isinstance(decoded, TransactionalState):
                 self._txn_id = decoded.txn_id
                 self._accepted_in_transaction = encode(TransactionalState(self._txn_id, Accepted()))
         return None if state is None else self._txn_id
+
+    def _count_partial(self, change: i64) -> None:
+        if self._partial_txn_id is not None:
+            self.session.nodes.transactions.count_partial(self._partial_txn_id, change)
 
     def _add_to_transaction(self, message: Message) -> bool:
         """Add a message to the transaction that its state names. Return False if it names none."""
@@ -166,10 +185,8 @@ class PublishLink(IncomingLink):
 
     def _fail_transaction(self, error: AmqpError) -> bytes | None:
         """Keep the latest delivery's transaction from committing without it. Return its id."""
-        try:
-            txn_id = self._transaction_id()
-        except MalformedError:
-            return None
+        state = self.state
+        txn_id = None if state is None else transaction_in(state, 0, len(state))
         if txn_id is not None:
             self.session.nodes.transactions.fail(txn_id, error.detail)
         return txn_id

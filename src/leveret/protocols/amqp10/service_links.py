@@ -61,7 +61,8 @@ class RequestLink(IncomingLink):
 
     async def _handle(self, message: bytes) -> None:
         if self._is_coordinator:  # A commit must not overtake the work of its transaction.
-            await wait_all([holder.commit_blocker for holder in self.connection.holders])
+            for _ in range(2):  # A transfer may wait in its session, and then in its link.
+                await wait_all([holder.commit_blocker for holder in self.connection.holders])
         try:
             self.settle(await self._service.handle(message))
         except MalformedError as error:

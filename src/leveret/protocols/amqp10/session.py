@@ -66,8 +66,8 @@ class Session(LinkSession):
         try:
             if kind != TRANSFER and kind != DISPOSITION and kind != FLOW:
                 self._on_performative(data, at, fields.end)
-            elif self.has_ended:
-                pass  # The client had not seen the broker's `end` yet.
+            elif self.has_ended:  # The client had not seen the broker's `end` yet.
+                self.drop_frame(data, at, end)
             elif kind == TRANSFER:
                 self._on_transfer(fields, data, at, end)
             elif kind == DISPOSITION:
@@ -79,6 +79,7 @@ class Session(LinkSession):
             else:
                 self._on_flow(fields)
         except RefusalError as refusal:
+            self.drop_frame(data, at, end)
             self._fail(refusal)
 
     def hold(self, frame: bytes) -> None:
@@ -118,6 +119,8 @@ class Session(LinkSession):
         link = self._link(transfer.handle)
         if link.is_attached:
             link.on_transfer(transfer, data, at, end)
+        if not link.is_attached:
+            self.drop_frame(data, at, end)
 
     def _on_flow(self, fields: FieldReader) -> None:
         flow = self._received_flow

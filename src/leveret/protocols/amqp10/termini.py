@@ -92,6 +92,10 @@ class SourceNode(Node):
         self.replies = replies
         self.reply_queue: Queue | None = None  # Direct reply-to's, which its name does not find.
 
+    def abandon(self) -> None:
+        """Free what was made for a link that is refused after all."""
+        self.release(False)
+
 
 class Transactions(ABC):
     """The open transactions of one connection."""
@@ -103,6 +107,14 @@ class Transactions(ABC):
     @abstractmethod
     def fail(self, txn_id: bytes, reason: str) -> None:
         """Make the commit of a transaction fail, since some of its work was refused."""
+
+    @abstractmethod
+    def count_partial(self, txn_id: bytes, change: int) -> None:
+        """Count the messages that are half sent. A commit fails while there is one."""
+
+    @abstractmethod
+    def fail_unless_unsettled(self, txn_id: bytes, session: Session, tags: range) -> None:
+        """Make the commit fail if the broker has taken back one of these deliveries."""
 
     @abstractmethod
     def settle(
@@ -119,8 +131,11 @@ class Transactions(ABC):
         """
 
     @abstractmethod
-    def note_settled(self, session: Session, tags: range) -> None:
-        """Note that the client has settled deliveries, which a transaction may hold."""
+    def note_settled(self, session: Session, tags: range) -> int:
+        """Note that the client has settled deliveries, which a transaction may hold.
+
+        Return the work done.
+        """
 
 
 class Nodes(ABC):

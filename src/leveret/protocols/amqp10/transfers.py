@@ -26,6 +26,8 @@ from leveret.protocols.amqp10.frames import (
     DISPOSITION,
     FLOW,
     HEADER_BYTES,
+    TRANSACTIONAL_STATE,
+    TRANSFER,
     UINT_MAX,
     begin_frame,
 )
@@ -41,6 +43,9 @@ HANDLE_MAX: Final = 0xFFFF  # The highest that they can write.
 _TRANSFER_OF_5_FIELDS: Final = 0x005314C013057000  # Up to the first byte of the handle.
 _TRANSFER_OF_10_FIELDS: Final = 0x005314C0180A7000
 _TAG_OF_4_BYTES: Final = (0xA004 - 0x10000) << 48
+# The place of the field `state`, from 1.
+_TRANSFER_STATE_FIELD: Final = 8
+_DISPOSITION_STATE_FIELD: Final = 5
 
 
 def _required(number: i64, field: str) -> i64:
@@ -162,6 +167,30 @@ class FlowFields:
                 count = 11
         end_compound(out, list_at, count)
         end_frame(out, frame_at)
+
+
+def transaction_named_by(data: bytes, at: i64, end: i64) -> bytes | None:
+    """Return the id of the transaction that the frame body `data[at:end]` is for, if any."""
+    fields = FieldReader()
+    try:
+        kind = fields.open(data, at, end)
+        if kind != TRANSFER and kind != DISPOSITION:
+            return None
+        state_at: i64 = ABSENT
+        for _ in range(_TRANSFER_STATE_FIELD if kind == TRANSFER else _DISPOSITION_STATE_FIELD):
+            state_at = fields.next()
+    except DecodeError:
+        return None
+    return None if state_at == ABSENT else transaction_in(data, state_at, end)
+
+
+def transaction_in(data: bytes, at: i64, end: i64) -> bytes | None:
+    """Return the id of the transaction that the delivery state at `at` names, if any."""
+    fields = FieldReader()
+    try:
+        return fields.content() if fields.open(data, at, end) == TRANSACTIONAL_STATE else None
+    except DecodeError:
+        return None
 
 
 def _write_number(out: BytesWriter, number: i64) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from leveret.broker.errors import RefusalError
 from leveret.broker.session.session import Session
-from leveret.protocols.amqp10.errors import ILLEGAL_STATE, AmqpError
+from leveret.protocols.amqp10.errors import ILLEGAL_STATE, NOT_IMPLEMENTED, AmqpError
 from leveret.protocols.amqp10.nodes.management_operations import perform
 from leveret.protocols.amqp10.nodes.requests import decode_request
 from leveret.protocols.amqp10.performatives import Source, Target
@@ -32,6 +32,8 @@ class LinkPairs:
         return node
 
     def open_source(self, session: Session, name: str, source: Source) -> SourceNode:
+        if source.filter:
+            raise AmqpError(NOT_IMPLEMENTED, "the responses of /management cannot be filtered")
         if (name, session) in self.receivers:
             raise AmqpError(ILLEGAL_STATE, f"the session already has a receiver named '{name}'")
         return _ResponseNode(source, _Responses(self.receivers, (name, session)))

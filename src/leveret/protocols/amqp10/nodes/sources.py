@@ -38,6 +38,18 @@ class _OwnQueue(SourceNode):
         return dynamic.discard(self._client, self._queue)
 
 
+class _SharedSubscription(SourceNode):
+    """A queue that is deleted with its last consumer, or if it does not get its first."""
+
+    def __init__(self, client: Client, source: Source, queue: Queue) -> None:
+        super().__init__(source, queue_name=queue.name)
+        self._client, self._queue = client, queue
+
+    def abandon(self) -> None:
+        if not self._queue.deleted:  # This is refused if another link uses it.
+            self._queue.scheduler.spawn(subscriptions.unsubscribe(self._client, self._queue))
+
+
 class _DurableSubscription(SourceNode):
     """A queue that outlives its links, until one of them is closed rather than detached."""
 
@@ -118,7 +130,7 @@ async def _subscribe(
     if is_durable:
         return _DurableSubscription(client, source, queue, is_shared)
     if is_shared:
-        return SourceNode(source, queue_name=queue.name)  # It goes with its last consumer.
+        return _SharedSubscription(client, source, queue)
     return _OwnQueue(client, source, queue, b"")
 
 

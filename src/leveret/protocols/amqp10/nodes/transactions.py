@@ -38,6 +38,7 @@ class OpenTransaction:
         self.id = txn_id
         self.work = Transaction(session)
         self.failure: str | None = None  # Why it can no longer commit.
+        self.partial_messages = 0
         # The deliveries that the client has not settled, by session and tag. Each has the function
         # that settles it for the client after a commit. The coordinator's session is here too.
         self.unsettled: dict[Session, dict[int, Callable[[int], None]]] = {}
@@ -85,6 +86,19 @@ class LocalTransactions(Transactions):
         if transaction is not None:
             transaction.failure = transaction.failure or reason
 
+    def count_partial(self, txn_id: bytes, change: int) -> None:
+        transaction = self._open.get(txn_id)
+        if transaction is not None:
+            transaction.partial_messages += change
+
+    def fail_unless_unsettled(self, txn_id: bytes, session: Session, tags: range) -> None:
+        transaction = self._open.get(txn_id)
+        if transaction is None or transaction.failure is not None:
+            return
+        held = transaction.unsettled.get(session, {})
+        if not all(tag in held or session.unacked.find(tag) >= 0 for tag in tags):
+            transaction.failure = "one of its deliveries had been requeued"
+
     def settle(
         self,
         txn_id: bytes,
@@ -93,8 +107,6 @@ class LocalTransactions(Transactions):
         outcome: int,
         on_commit: Callable[[int], None] | None,
     ) -> None:
-        if on_commit is None:
-            self.note_settled(session, tags)
         unacked = session.unacked
         indexes = range(unacked.index_after(tags.start - 1), unacked.index_after(tags.stop - 1))
         held = [unacked.tags[index] for index in indexes if unacked.entries[index] is not None]
@@ -114,12 +126,15 @@ class LocalTransactions(Transactions):
         finally:
             session.transaction = None
 
-    def note_settled(self, session: Session, tags: range) -> None:
+    def note_settled(self, session: Session, tags: range) -> int:
+        work = 0
         for transaction in self._by_session.get(session, ()):
             unsettled = transaction.unsettled[session]
+            work += 1 + min(len(tags), len(unsettled))
             for tag in tags if len(tags) < len(unsettled) else list(unsettled):
                 if tag in tags:
                     unsettled.pop(tag, None)
+        return work
 
     # Sessions
 
@@ -171,6 +186,8 @@ class LocalTransactions(Transactions):
         work = transaction.work
         if transaction.failure is not None:
             return _rolled_back(transaction.failure)
+        if transaction.partial_messages:
+            return _rolled_back("one of its messages has not arrived in full")
         operations = work.operations
         try:
             await (await work.commit(self._broker.coordinate_commit))
