@@ -6,12 +6,13 @@ idle. It exits 1 if a reading is not under its bound.
 
 import sys
 
-from benchmarks.bounds import features, footprints, stalls, streams
+from benchmarks.bounds import features, footprints, stalls, streams, tenants
 from benchmarks.gauges import report
 
 SCENARIOS = {
     scenario.__name__: scenario
-    for scenario in footprints.SCENARIOS + stalls.SCENARIOS + features.SCENARIOS + streams.SCENARIOS
+    for module in (footprints, stalls, features, tenants, streams)
+    for scenario in module.SCENARIOS
 }
 
 

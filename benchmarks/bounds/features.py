@@ -36,7 +36,7 @@ def _persistent_with(header, value):
     return b"\x30\x00" + table({header: b"l" + struct.pack(">q", value)}) + b"\x02"
 
 
-def _fill(client, header, values, body=SMALL_BODY, exchange=""):
+def fill(client, header, values, body=SMALL_BODY, exchange=""):
     """One persistent message for each value of the header."""
     marker = 0x7A7A7A7A7A7A7A7A
     frames = publish_frames(QUEUE, body, _persistent_with(header, marker), exchange)
@@ -51,7 +51,7 @@ def _fill(client, header, values, body=SMALL_BODY, exchange=""):
     client.wait_until_durable(QUEUE)
 
 
-def _restart(what, broker):
+def restart(what, broker):
     broker.kill()
     began = time.monotonic()
     Load(broker.start().url).ready(QUEUE)
@@ -89,11 +89,11 @@ def waiting_in_a_queue():
         client = Load(broker.url)
         client.declare([QUEUE])
         with bystander(broker) as longest_ms:
-            _fill(client, b"x-deliver-after", _far_waits())
+            fill(client, b"x-deliver-after", _far_waits())
         yield Reading(f"{what}: longest stall while filling", longest_ms.value, "ms", 50)
         yield from _punctuality(f"{what}, and 10,000 sooner", broker)
         yield Reading(f"{what}: peak memory", peak_memory(broker) / MB, "MB", 300)
-        yield _restart(what, broker)
+        yield restart(what, broker)
         yield from _punctuality(f"{what}, after kill -9, and 10,000 sooner", broker)
         assert Api(broker.http_url).get(f"queues/%2F/{QUEUE}")["messages_delayed"] == WAITING
         yield Reading(f"{what}: peak memory after kill -9", peak_memory(broker) / MB, "MB", 300)
@@ -106,9 +106,9 @@ def waiting_in_an_exchange():
         client.declare([QUEUE])
         inner_type = {"x-delayed-type": "direct"}
         api.put("exchanges/%2F/later", type="x-delayed-message", durable=True, arguments=inner_type)
-        _fill(client, b"x-delay", _far_waits(), exchange="later")
+        fill(client, b"x-delay", _far_waits(), exchange="later")
         yield Reading(f"{what}: peak memory", peak_memory(broker) / MB, "MB", 300)
-        yield _restart(what, broker)
+        yield restart(what, broker)
         api = Api(broker.http_url)
         assert api.get("exchanges/%2F/later")["messages_delayed"] == WAITING
         with bystander(broker) as longest_ms:
@@ -124,12 +124,12 @@ def remembered_keys():
         client.declare([QUEUE], message_deduplication=True, cache_ttl=HOUR_MS)
         empty = memory(broker)
         for first in range(0, MILLION, FLOWING):  # Purged in between, so that only keys add up.
-            _fill(client, b"x-deduplication-header", range(first, first + FLOWING))
+            fill(client, b"x-deduplication-header", range(first, first + FLOWING))
             assert client.call(1, spec.Queue.Purge(queue=QUEUE)).message_count == FLOWING
         yield Reading(f"{what}: memory grew", (peak_memory(broker) - empty) / MB, "MB", 100)
-        yield _restart(what, broker)
+        yield restart(what, broker)
         client = Load(broker.url)
-        _fill(client, b"x-deduplication-header", range(MILLION))
+        fill(client, b"x-deduplication-header", range(MILLION))
         yield Reading(f"{what}: forgotten after kill -9", client.ready(QUEUE), "", 1)
         grew = (peak_memory(broker) - empty) / MB
         yield Reading(f"{what}: memory grew, after kill -9", grew, "MB", 100)
@@ -140,7 +140,7 @@ def _flow_past_a_stuck_group(what, broker):
     holder.call(1, spec.Basic.Get(queue=QUEUE))
     holder.read_content()
     for phase, count in (("first message of another group", 1), ("100,000 more", FLOWING)):
-        _fill(publisher, b"x-group-id", (1 + number % 1000 for number in range(count)), BODY)
+        fill(publisher, b"x-group-id", (1 + number % 1000 for number in range(count)), BODY)
         consumer = Load(broker.url)
         with bystander(broker) as longest_ms:
             began = time.monotonic()
@@ -161,9 +161,9 @@ def stuck_group():
     with fresh_broker() as broker:
         client = Load(broker.url)
         client.declare([QUEUE], message_groups=True)
-        _fill(client, b"x-group-id", [0] * MILLION, BODY)
+        fill(client, b"x-group-id", [0] * MILLION, BODY)
         yield from _flow_past_a_stuck_group(what, broker)
-        yield _restart(what, broker)
+        yield restart(what, broker)
         yield from _flow_past_a_stuck_group(f"{what}, after kill -9", broker)
 
 

@@ -229,6 +229,19 @@ def group_order(setup):
 
 
 @scenario
+def the_turns_of_tenants(setup):
+    queue = setup.replicated(QUORUM | {"x-fair-by": "tenant"})
+    publish(setup.at_leader, queue, *[bytes(1 << 20)] * 5, headers={"tenant": "flood"})
+    wait_for_depth(setup.channel, queue, 5)
+    setup.send(queue, b"small", headers={"tenant": "small"})
+    top = [{"name": "flood", "messages_ready": 5}, {"name": "small", "messages_ready": 1}]
+    assert setup.api.get(f"queues/%2F/{queue}")["tenants"]["top"] == top
+    yield
+    assert [len(body) for body in drain(setup.channel, queue)][:3] == [1 << 20, 5, 1 << 20]
+    assert setup.api.get(f"queues/%2F/{queue}/tenants")["count"] == 0
+
+
+@scenario
 def the_single_active_consumer(setup):
     queues = [setup.replicated(QUORUM | SINGLE, suffix) for suffix in "abcdef"]
     with setup.third.connect() as connection:

@@ -12,7 +12,7 @@ from leveret.management.routes.administration import (
     users,
     vhosts,
 )
-from leveret.management.routes.messaging import delayed, inspection, messages, moves
+from leveret.management.routes.messaging import delayed, inspection, messages, moves, tenants
 from leveret.management.routes.openapi import describe
 from leveret.management.routes.operations import (
     audit,
@@ -35,7 +35,7 @@ _MODULES = (
     node, checks, vhosts, users, parameters, exchanges, queues, bindings, messages, clients,
     inspection, delayed, definitions, backup, metrics, plugins, maps, tokens, members, replicas,
     relocation, moves, features, logins, permissions, audit, settings, stream_clients, logs,
-    tracking, super_streams,
+    tracking, super_streams, tenants,
 )  # fmt: skip
 
 ROUTES = Routes(route for module in _MODULES for route in module.routes)

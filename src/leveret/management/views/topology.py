@@ -47,6 +47,7 @@ from leveret.management.views.replicas import (
     replica_status,
 )
 from leveret.management.views.streams import stream_fields
+from leveret.management.views.tenants import Tenants
 from leveret.message.table import join_table, split_table
 
 
@@ -149,6 +150,7 @@ class QueueInFull(Queue, kw_only=True):
     consumer_details: list[Consumer]
     incoming: list[Table]
     deliveries: list[Table]
+    tenants: Tenants | UnsetType = UNSET  # With `x-fair-by`, for a user who may read the queue.
 
 
 class ExchangeStats(Struct):

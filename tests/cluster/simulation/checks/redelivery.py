@@ -40,7 +40,8 @@ def _may_seem_delivered(history, copy, before):
         if any(disruption.overlaps(other.sent_at, before) for other in delayed):
             return True
         if disruption.queue in (None, queue) and disruption.overlaps(start, before):
-            is_out_of_order = queue.filter_colours or "x-message-groups" in queue.arguments
+            selects = queue.arguments.keys() & {"x-message-groups", "x-fair-by"}
+            is_out_of_order = queue.filter_colours or selects
             if disruption.kind is not Disruption.HAND_OVER or is_out_of_order:
                 return True
             # The copy may have been on its way to a consumer, or to the target of a move.

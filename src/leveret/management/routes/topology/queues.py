@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct
 from msgspec.structs import asdict
 
 from leveret.broker.access.permissions import CONFIGURE
 from leveret.broker.queue.queue import Queue as BrokerQueue
 from leveret.broker.session import queue_operations
 from leveret.management.definitions.schemas import QueueBody, is_set, new_name
-from leveret.management.errors import bad_request, found
+from leveret.management.errors import bad_request, found, is_allowed
 from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing, by_names
 from leveret.management.http.routing import Right, Routes, WriteResult
@@ -26,6 +26,7 @@ from leveret.management.views.clients import consumer_views, is_listed_here
 from leveret.management.views.diagnosis import diagnosis_of, gravest_first
 from leveret.management.views.replicas import is_served_here, node_of, queue_state, replica_status
 from leveret.management.views.stats import MessageStats, message_statistics
+from leveret.management.views.tenants import tenants_view
 from leveret.management.views.topology import (
     Queue,
     QueueInFull,
@@ -155,6 +156,8 @@ async def get_queue(call: Call) -> QueueInFull:
     consumers = await consumer_views(call, local_consumers)
     view = queue_view(call, queue)
     local = QueueInFull(**asdict(view), consumer_details=consumers, incoming=[], deliveries=[])
+    if queue.options.fair_by and is_allowed(lambda: _require_readable(call, queue)):
+        local.tenants = tenants_view(queue) or UNSET
     views = {call.node: local} | await call.gather(QueueInFull)
     merged = views.pop(local.node if local.node in views else call.node)
     merged = aggregate(merged, views.values(), ["consumer_details"])
@@ -168,6 +171,10 @@ async def get_queue(call: Call) -> QueueInFull:
         if consumer.activity_status == "single_active":
             merged.single_active_consumer_tag = consumer.consumer_tag
     return with_nulls(call, merged)
+
+
+def _require_readable(call: Call, queue: BrokerQueue) -> None:
+    queue_operations.readable_queue(call.client(), queue.name)
 
 
 @routes.add("PUT /api/queues/{vhost}/{name}", Right.MANAGEMENT, etag_source=_current)

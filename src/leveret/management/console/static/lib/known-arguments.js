@@ -179,6 +179,14 @@ export const QUEUE_ARGUMENTS = [
         ),
       ),
       argument(
+        "x-fair-by",
+        "text",
+        t("Fair by header"),
+        t(
+          "The header that names a message's tenant. Tenants take turns, so that one's flood holds up no other.",
+        ),
+      ),
+      argument(
         "x-max-priority",
         "count",
         t("Maximum priority"),

@@ -22,6 +22,7 @@ import { connectionLink, policyLink, vhostLink } from "../parts/links.js";
 import { DelayedMessages, ReadyMessages } from "../parts/message-list.js";
 import { NoPermission, NotReadable, OutOfReach } from "../parts/obstacles.js";
 import { SendBack } from "../parts/send-back.js";
+import { Tenants } from "../parts/tenants.js";
 import { Values } from "../parts/values.js";
 import { WhoDeleted } from "./audit.js";
 import { BindingList } from "./bindings.js";
@@ -111,6 +112,7 @@ function Summary({ queue }) {
         <${LengthsChart} totals=${queue} />
       </div>`
     }
+    ${queue.tenants && html`<${Tenants} tenants=${queue.tenants} />`}
     <div class="columns">
       <${Card} title=${t("Settings")} actions=${html`<${Relocation} queue=${queue} />`}>
         <${Facts} facts=${[
