@@ -106,3 +106,12 @@ def test_explain_shows_each_hop(ctl, channel, name, queue):
     assert "would reach no queue" in ctl("explain", name, "other")
     assert json.loads(ctl("explain", "", queue, "--formatter", "json"))["queues"] == [queue]
     assert ctl.failure(69, "explain", "absent") == "Exchange not found"
+
+
+def test_list_tenants_shows_who_has_the_most(ctl, channel, name, queue, publish):
+    channel.queue_declare(name, arguments={"x-fair-by": "tenant"})
+    for tenant in (f"small{CLEAR_SCREEN}", "flood", "flood"):
+        publish(name, b"", headers={"tenant": tenant})
+    assert ctl.rows("list_tenants", name, "--count", 1) == [["flood", "2"]]
+    assert CLEAR_SCREEN not in ctl("list_tenants", name)
+    assert "x-fair-by" in ctl.failure(69, "list_tenants", queue)

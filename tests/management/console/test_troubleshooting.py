@@ -164,3 +164,11 @@ def test_a_name_with_stray_spaces_does_not_look_like_its_twin(console, api, vhos
         console.page.close()
     finally:
         api.delete(f"vhosts/{escaped(vhost + ' ')}")
+
+
+def test_a_fair_queue_shows_who_has_the_most(console, api, vhost):
+    api.put(f"queues/{vhost}/jobs", arguments={"x-fair-by": "customer"})
+    for headers in ({}, *[{"customer": "<b>acme</b>"}] * 2):
+        api.publish(vhost, "jobs", headers=headers)
+    console.visit("queues", vhost, "jobs")
+    expect(console.main.locator(".counts dt")).to_have_text(["<b>acme</b>", "Without the header"])

@@ -59,3 +59,10 @@ def test_a_group_has_one_message_outstanding(client):
     assert (first.body, other.body, client.arrived()) == (b"a1", b"b1", [])
     client.cast("ACK", id=first["ack"])
     assert client.message().body == b"a2"
+
+
+def test_a_header_names_the_tenant(client):
+    for tenant in "aab":
+        client.send("/queue/fair", tenant.encode(), tenant=tenant, x_fair_by="tenant")
+    client.subscribe("/queue/fair", x_fair_by="tenant")
+    assert [frame.body for frame in client.messages(3)] == [b"a", b"b", b"a"]

@@ -13,7 +13,7 @@ from leveret.storage.subqueue_keys import DEDUPLICATION_SUBQUEUES
 from tests.management.client import Api
 from tests.storage.repair.steps import lose_segment_rows, recovered_queue, repair
 from tests.support.files import CATALOG, flip, flip_bit, spoil_row
-from tests.support.messaging import drain, get, round_trip
+from tests.support.messaging import drain, get, publish, round_trip, wait_for_depth
 from tests.support.running import leveret, store
 
 pytestmark = pytest.mark.leveret_only
@@ -169,3 +169,16 @@ def test_a_repair_keeps_the_state_of_a_plugin_that_is_not_installed(filled, data
     filled.start().stop()
     with closing(LocalDisk(data_dir)) as disk, closing(Catalog(disk)) as catalog:
         assert decode_record(catalog.load()["definition/7"]) == record
+
+
+def test_damaged_tenant_records_lose_no_message_and_no_turn(broker, data_dir):
+    channel = broker.channel()
+    channel.queue_declare("jobs", durable=True, arguments={"x-fair-by": "tenant"})
+    for tenant, size in [("<flood>", 1 << 20)] * 5 + [("small", 1)]:
+        publish(channel, "jobs", bytes(size), delivery_mode=2, headers={"tenant": tenant})
+    wait_for_depth(channel, "jobs", 6)
+    broker.stop()
+    flip(data_dir / "segments", b"\x00\x01\x07<flood>")
+    assert "Lost: no message.\n" in repair(data_dir)
+    sizes = [len(body) for body in drain(broker.start().channel(), "jobs")]
+    assert sizes == [1 << 20, 1, *[1 << 20] * 4]

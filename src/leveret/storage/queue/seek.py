@@ -79,6 +79,22 @@ def first_ready(subqueue: Subqueue, position: i64) -> i64:
     return first
 
 
+def has_ready(subqueue: Subqueue, first: i64, end: i64) -> bool:
+    """Return whether a message is ready at any position from `first` up to `end`."""
+    segment_list = subqueue.segment_list
+    if segment_list is not None and segment_list.first_paged_out(first, end) < end:
+        return True
+    entries = subqueue.in_memory_from(first)
+    while entries:
+        for entry in entries:
+            if entry.position >= end:
+                return False
+            if entry.state == READY:
+                return True
+        entries = subqueue.in_memory_from(entries[-1].position + 1)
+    return False
+
+
 def preview_first(subqueue: Subqueue, count: i64) -> list[QueueEntry]:
     """Return previews of the first `count` ready messages."""
     previews = [preview_of(entry) for entry in _ready_in_memory(subqueue, 0, count)]

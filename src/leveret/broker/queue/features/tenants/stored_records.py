@@ -15,7 +15,7 @@ from leveret.message.message import NO_ADDRESS, Message
 from leveret.message.properties import NO_PROPERTIES
 from leveret.runtime.scheduler import NEVER
 from leveret.storage.queue.backlog import Backlog
-from leveret.storage.queue.seek import find_ready, first_ready, is_paged_out
+from leveret.storage.queue.seek import find_ready, first_ready, has_ready, is_paged_out
 from leveret.storage.queue.subqueue import Subqueue
 from leveret.storage.subqueue_keys import TENANTS_SUBQUEUE
 
@@ -103,7 +103,7 @@ class StoredRecords:
         """Look at so many records, and remove those that cover no ready message."""
         for _ in range(min(checks, len(self._stored))):
             stored = self._stored.popleft()
-            if first_ready(stored.covered, stored.first) < stored.end:
+            if has_ready(stored.covered, stored.first, stored.end):
                 self._stored.append(stored)
             else:
                 self._remove(stored)
