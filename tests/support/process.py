@@ -22,6 +22,8 @@ class BrokerProcess:
     def __init__(self, data_dir, **settings):
         self.data_dir = Path(data_dir)
         ports = {"amqp_port": 0, "http_port": 0, "metrics_port": "off"}
+        if "tls_certificate" in settings:
+            ports |= {"amqps_port": 0, "https_port": 0}
         self.settings = {"data_dir": data_dir, **ports, **settings}
         self.variables = {}  # Further ones, under their full names.
         self.launcher = []  # A command that execs the broker's, as in another namespace.
