@@ -4,7 +4,7 @@ from typing import Final
 
 from leveret.broker.arguments import Arguments
 from leveret.broker.errors import RefusalError
-from leveret.broker.filters.filter import Both, Filter
+from leveret.broker.filters.filter import Conjunction, Filter
 from leveret.message.table import split_table
 
 # Each pair names a SQL filter and a JMS selector. A message must match both.
@@ -16,7 +16,7 @@ def read_filter(arguments: Arguments, names: tuple[str, str]) -> Filter | None:
     """Return the filter in a pair of arguments. As in JMS, an empty selector is none."""
     sql = _parse(arguments, names[0], is_selector=False)
     selector = _parse(arguments, names[1], is_selector=True)
-    return Both(sql, selector) if sql and selector else sql or selector
+    return Conjunction(sql, selector) if sql and selector else sql or selector
 
 
 def size_without_filter(table: bytes) -> int:

@@ -89,7 +89,7 @@ class Exists(Expression):
 
 
 @final
-class TimeOfDay(Expression):
+class CurrentTime(Expression):
     """`UTC()`: the milliseconds since the epoch."""
 
     def __init__(self) -> None:
@@ -158,7 +158,7 @@ class IsNull(Expression):
 
 @final
 class Comparison(Expression):
-    """One of the operators from EQUAL to GREATER_OR_EQUAL."""
+    """A comparison of two operands: `=`, `<>`, `<`, `<=`, `>` or `>=`."""
 
     def __init__(self, operator: i64, left: Expression, right: Expression) -> None:
         super().__init__([left, right])
@@ -196,7 +196,7 @@ class Between(Expression):
 
 @final
 class In(Expression):
-    """IN. Text literals are looked up in a set, so that a long list of them costs little."""
+    """IN, which looks text literals up in a set, so that a long list of them costs little."""
 
     def __init__(self, operand: Expression, choices: list[Expression]) -> None:
         super().__init__([operand, *choices])
@@ -234,7 +234,7 @@ class Like(Expression):
 
 @final
 class Arithmetic(Expression):
-    """One of the operators from ADD to REMAINDER."""
+    """An operation on two numbers: `+`, `-`, `*`, `/` or `%`."""
 
     def __init__(self, operator: i64, left: Expression, right: Expression) -> None:
         super().__init__([left, right])

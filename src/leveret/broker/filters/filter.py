@@ -38,7 +38,7 @@ class Filter(ABC):
 
 
 @final
-class Both(Filter):
+class Conjunction(Filter):
     """Matches what two filters both match."""
 
     def __init__(self, first: Filter, second: Filter) -> None:

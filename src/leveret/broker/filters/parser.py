@@ -80,7 +80,7 @@ class _Parser:
         if self._next.kind != END:
             raise self._expected("an operator")
         is_value = isinstance(condition, tree.Constant) and not isinstance(condition.value, bool)
-        if is_value or isinstance(condition, tree.Arithmetic | tree.TimeOfDay):
+        if is_value or isinstance(condition, tree.Arithmetic | tree.CurrentTime):
             raise self._expected("a comparison")
         return condition
 
@@ -131,7 +131,7 @@ class _Parser:
     def _function(self, name: Token) -> Expression:
         call: Expression
         if name.source.upper() == "UTC":
-            self.reads_clock, call = True, tree.TimeOfDay()
+            self.reads_clock, call = True, tree.CurrentTime()
         elif name.source.upper() != "EXISTS":
             raise invalid_filter(f"there is no function {name.description()}", name.at)
         elif self._next.kind not in (NAME, QUOTED_NAME):

@@ -15,8 +15,9 @@ SUB_ENTRY_HEADER_BYTES: Final = 11  # Its codec, a count, and its size unpacked 
 
 @final
 class Records:
-    """A cursor. After `advance`, a record is `data[at:end]`, and has the offset `offset`.
+    """A cursor over the messages of one chunk, which the stream protocol calls records.
 
+    After `advance`, the record is `data[at:end]`, and has the offset `offset`.
     A sub-entry that cannot be unpacked is one record with a `problem`: all its bytes as they came.
     """
 

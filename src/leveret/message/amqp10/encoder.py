@@ -46,7 +46,7 @@ class MessageEncoder:
     """
 
     def __init__(self, *, is_stored: bool = False) -> None:
-        """With `is_stored`, the encoding is for a stream, and keeps all that 0-9-1 can say."""
+        """Encode for a consumer, or with `is_stored` for a stream, which loses no 0-9-1 field."""
         self._is_stored = is_stored
         self.tail = b""  # What follows the body of the last message: its footer, if it has one.
         # If the last message has several data sections, what a `SectionCutter` puts into its body.
@@ -84,7 +84,7 @@ class MessageEncoder:
         elif width == 4:
             write_u32_be(out, u32(size))
         if len(self._head) > _CACHED_BYTES_MAX:
-            self._keep_little()
+            self._drop_cache()
 
     def head(self, message: Message, redelivered: bool, delivery_count: i64) -> bytes:
         """Return what `write_head` writes, and set `tail` and `prefixes`."""
@@ -214,7 +214,8 @@ class MessageEncoder:
         write_uint(out, min(delivery_count, i64(_COUNT_MAX)))
         end_compound(out, start, 5)
 
-    def _keep_little(self) -> None:
+    def _drop_cache(self) -> None:
+        """Forget the last head, and free the buffers that it has made large."""
         self._head = self._properties = self._hidden = b""
         self._out, self._bare = BytesWriter(), BytesWriter()
         self._basic = BasicProperties()

@@ -137,12 +137,6 @@ class Sections:
         """Decode what a look-up found."""
         return value_at(self.data, at)
 
-    def body_value(self) -> object:
-        """Decode the first section of the body. Without a body, return None."""
-        if self.body_at == self.body_end:
-            return None
-        return value_at(self.data, section_value(self.data, self.body_at, self.body_end))
-
 
 def section_value(data: bytes, at: i64, end: i64) -> i64:
     """Return where the value of the section at `at` begins."""

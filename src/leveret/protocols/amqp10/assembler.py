@@ -1,4 +1,4 @@
-"""Putting together a message that arrives in several transfer frames."""
+"""Puts together a message that arrives in several transfer frames."""
 
 from typing import final
 

@@ -135,7 +135,7 @@ class LinkSession:
 
 
 class Link:
-    """The broker's end of a link. An instance of this very class is one that was refused."""
+    """The broker's end of a link. A refused link is a plain `Link`, of no subclass."""
 
     def __init__(self, session: LinkSession, name: str, handle: i64, node: Node | None) -> None:
         self.session = session

@@ -35,10 +35,10 @@ from leveret.protocols.amqp10.frames import (
 ACCEPTED_STATE: Final = b"\x00\x53\x24\x45"
 RELEASED_STATE: Final = b"\x00\x53\x26\x45"
 
-# What `write_transfer` and `write_partial_transfer` write before the payload.
+# What `write_transfer` and `write_partial_transfer` write before the payload. Neither can write a
+# handle above 0xFFFF.
 TRANSFER_BYTES: Final = 32
 PARTIAL_TRANSFER_BYTES: Final = 37
-HANDLE_MAX: Final = 0xFFFF  # The highest that they can write.
 
 _TRANSFER_OF_5_FIELDS: Final = 0x005314C013057000  # Up to the first byte of the handle.
 _TRANSFER_OF_10_FIELDS: Final = 0x005314C0180A7000

@@ -64,7 +64,7 @@ _LOGGED = (Code.ACCESS_REFUSED, Code.PRECONDITION_FAILED, Code.INTERNAL_ERROR)
 
 
 class Commands:
-    """Handles requests. A refused one gets its code, and the connection stays open."""
+    """Handles one connection's requests. A refused one gets its code, and closes nothing."""
 
     def __init__(
         self, connection: SerialConnection, session: StreamSession, addresses: Addresses

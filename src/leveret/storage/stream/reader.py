@@ -30,7 +30,7 @@ _MERGED_MS_MAX: Final = 1000  # Clients show a chunk's time as that of each of i
 
 @final
 class LogReader:
-    """A position in a log. It begins at the chunk with `offset`, or the first from `time_ms` on.
+    """Reads a log's chunks, from the one with `offset` or the first from `time_ms` on.
 
     When a call returns None, `on_ready` is called once there may be more, or `error` is set. That
     callback must only schedule work. What has left the log is skipped. A reader that `is_copy` is

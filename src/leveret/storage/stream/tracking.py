@@ -32,7 +32,7 @@ ReplacedMarks = dict[str, Mark | None]
 
 @final
 class Tracking:
-    """The two tables of one stream. They take no offsets, and outlive the stream's messages."""
+    """One stream's stored offsets and publishers' ids, which outlive its messages."""
 
     def __init__(self) -> None:
         self.offsets: dict[str, int] = {}

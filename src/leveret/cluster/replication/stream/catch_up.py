@@ -1,4 +1,4 @@
-"""Brings a follower's log level with its leader's, a few chunks at a time.
+"""Brings a follower's log up to date with its leader's, a few chunks at a time.
 
 The follower keeps what it has in common with the leader, and cuts the rest. What it cuts was never
 committed, since the leader has all that was. So even an in-sync follower applies each part as it
@@ -32,7 +32,7 @@ from leveret.storage.stream.reader import LogReader
 _START, _COMMITTED, _END, _KEPT, _NEXT, _IS_FAR_BEHIND = range(-6, 0)
 
 
-class Part(Struct, array_like=True):
+class CatchUpPart(Struct, array_like=True):
     """Some of the chunks that a follower lacks, and how far the leader's log is committed."""
 
     kept_offset: int  # The follower's own chunks from here on are not the leader's.
@@ -42,7 +42,7 @@ class Part(Struct, array_like=True):
     committed_offset: int
 
 
-class Ending(Struct, array_like=True):
+class CatchUpEnd(Struct, array_like=True):
     """All that a leader's log has beside its chunks, as of its last entry."""
 
     end_offset: int
@@ -76,7 +76,7 @@ class CatchUpSource:
             if not reader.is_at_end():
                 return None
             ending = msgspec.msgpack.encode(
-                Ending(log.end_offset, state.start_offset, log.snapshot())
+                CatchUpEnd(log.end_offset, state.start_offset, log.snapshot())
             )
             return SnapshotTail(state.index, self._part(cursors, reader), ending)
 
@@ -114,7 +114,9 @@ class CatchUpSource:
 
     def _part(self, cursors: Cursors, reader: "_PartReader") -> Operations:
         log, epochs = self._log, self._state.epochs
-        part = Part(cursors[_KEPT], epochs, reader.found, log.start_offset, log.committed_offset)
+        part = CatchUpPart(
+            cursors[_KEPT], epochs, reader.found, log.start_offset, log.committed_offset
+        )
         return operations_of(part, reader.files)
 
 

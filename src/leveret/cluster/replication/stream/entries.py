@@ -56,7 +56,7 @@ def operations_of(payload: Struct, files: list[BodyFile]) -> Operations:
 
 
 @dataclass
-class Uncommitted:
+class UncommittedEntry:
     """What a replica remembers of an entry, to act on once it is committed."""
 
     index: int
@@ -85,9 +85,9 @@ class EntryWriter(StreamReplicator):
         self._log = log
         self._state = state
         self._send = send
-        self._sealed: deque[Uncommitted] = deque()
+        self._sealed: deque[UncommittedEntry] = deque()
         self._sealed_bytes = 0
-        self._open: Uncommitted | None = None
+        self._open: UncommittedEntry | None = None
         self._steps: list[StoredChunk | bytes] = []
         self._files: list[BodyFile] = []
         self._awaiting_seal: list[Callable[[], None]] = []
@@ -143,10 +143,10 @@ class EntryWriter(StreamReplicator):
         for entry in entries:
             entry.committed.fail(error)
 
-    def _open_entry(self) -> Uncommitted:
+    def _open_entry(self) -> UncommittedEntry:
         if self._open is None:
             self._state.index += 1
-            self._open = Uncommitted(self._state.index)
+            self._open = UncommittedEntry(self._state.index)
             self.open_commit = self._open.committed
             self._state.save(self._log)
             self._store.journal.when_sealed(self._seal)

@@ -35,7 +35,9 @@ _RETRY_MS_MAX = 250
 
 
 @dataclass(eq=False)
-class _Held:
+class _PendingRequest:
+    """A request that no leader has answered yet."""
+
     request: Request
     result_type: Any
     result: Future[Any]
@@ -55,7 +57,7 @@ class RemoteLeader(StreamLeader):
         self._is_found = False  # The node has said that it serves the stream.
         self._check: Future[Any] | None = None
         self._searching_since_ms = 0
-        self._held: dict[_Held, None] = {}  # The oldest is first.
+        self._held: dict[_PendingRequest, None] = {}  # The oldest is first.
         self._retry = Timer(self._scheduler, self._find_leader, steady=True)
         new_id = queue.vhost.context.store.new_id
         self.members = GroupMembers(self._scheduler, lease_ms, new_id, self._report)
@@ -139,7 +141,7 @@ class RemoteLeader(StreamLeader):
             return failed(RefusalError(ReplyCode.RESOURCE_ERROR, detail))
         if not self._held:
             self._searching_since_ms = self._scheduler.now_ms
-        held = _Held(request, result_type, Future())
+        held = _PendingRequest(request, result_type, Future())
         self._held[held] = None
         if self._is_found:
             self._attempt(held)
@@ -147,11 +149,11 @@ class RemoteLeader(StreamLeader):
             self._retry.set_if_sooner(self._scheduler.now_ms)
         return held.result
 
-    def _attempt(self, held: _Held) -> None:
+    def _attempt(self, held: _PendingRequest) -> None:
         attempt = held.attempt = self._send(self.node, self.epoch, held.request, held.result_type)
         attempt.then(partial(self._on_answered, held, attempt))
 
-    def _on_answered(self, held: _Held, attempt: Future[Any]) -> None:
+    def _on_answered(self, held: _PendingRequest, attempt: Future[Any]) -> None:
         if held.attempt is not attempt:
             if isinstance(held.request, requests.Read):
                 release_files(self._queue.vhost.context.bodies, attempt)
@@ -163,7 +165,7 @@ class RemoteLeader(StreamLeader):
             del self._held[held]
             held.result.complete_with(attempt)
 
-    def _fail(self, requests: list[_Held], error: RefusalError) -> None:
+    def _fail(self, requests: list[_PendingRequest], error: RefusalError) -> None:
         for held in requests:
             del self._held[held]
             held.attempt = None

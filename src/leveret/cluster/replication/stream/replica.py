@@ -15,12 +15,17 @@ from leveret.broker.errors import not_found
 from leveret.broker.records import ReplicaRecord
 from leveret.cluster.replication.protocol.messages import Cursors, Operations, SnapshotTail
 from leveret.cluster.replication.stored_replica import StoredReplica
-from leveret.cluster.replication.stream.catch_up import CatchUpSource, Ending, Part, cursors_of
+from leveret.cluster.replication.stream.catch_up import (
+    CatchUpEnd,
+    CatchUpPart,
+    CatchUpSource,
+    cursors_of,
+)
 from leveret.cluster.replication.stream.entries import (
     Entry,
     EntryWriter,
     ReplicaState,
-    Uncommitted,
+    UncommittedEntry,
 )
 from leveret.cluster.replication.stream.epochs import with_new_epoch
 from leveret.cluster.replication.stream_requests import StoredChunk
@@ -28,7 +33,7 @@ from leveret.storage.errors import DamageError
 from leveret.storage.queue.backlog import Backlog
 from leveret.storage.stream.chunk import Chunk
 
-_ENTRY, _PART, _ENDING = Decoder(Entry), Decoder(Part), Decoder(Ending)
+_ENTRY, _PART, _END = Decoder(Entry), Decoder(CatchUpPart), Decoder(CatchUpEnd)
 
 
 class StreamReplica(StoredReplica):
@@ -42,7 +47,7 @@ class StreamReplica(StoredReplica):
         self._writer: EntryWriter | None = None  # Set while it leads.
         # These three belong to one session with a leader.
         self._has_cut = False
-        self._uncommitted: deque[Uncommitted] = deque()
+        self._uncommitted: deque[UncommittedEntry] = deque()
         self._commit_index = -1
         if not log.replica_state:
             self._state.save(log)
@@ -130,7 +135,7 @@ class StreamReplica(StoredReplica):
     def finish_snapshot(self, tail: SnapshotTail) -> bool:
         if not tail.live:
             return False
-        ending = _ENDING.decode(tail.live)
+        ending = _END.decode(tail.live)
         self._add_part(tail.operations, ending.end_offset)
         self.log.apply_snapshot(ending.tracking)
         self.set_restored(is_restored=False)
@@ -179,7 +184,7 @@ class StreamReplica(StoredReplica):
 
     def _end_entry(self, index: int, start_offset: int) -> None:
         self._state.index, self._state.start_offset = index, start_offset
-        self._uncommitted.append(Uncommitted(index, self.log.end_offset, start_offset))
+        self._uncommitted.append(UncommittedEntry(index, self.log.end_offset, start_offset))
         self._commit_followed()
         self._state.save(self.log)
 

@@ -35,15 +35,17 @@ class CoordinatorNode(TargetNode):
     def __init__(self, transactions: LocalTransactions, session: Session, attach: Attach) -> None:
         outcomes = () if attach.source is None else attach.source.outcomes
         can_reject = not outcomes or "amqp:rejected:list" in outcomes
-        self._controller = _Controller(transactions, session, can_reject)
-        super().__init__(Coordinator(_CAPABILITIES), service=self._controller)
+        self._service = _CoordinatorService(transactions, session, can_reject)
+        super().__init__(Coordinator(_CAPABILITIES), service=self._service)
 
     def release(self, closed: bool) -> Future | None:
-        self._controller.roll_back_all()
+        self._service.roll_back_all()
         return None
 
 
-class _Controller(Service):
+class _CoordinatorService(Service):
+    """Carries out one link's declares and discharges."""
+
     def __init__(self, transactions: LocalTransactions, session: Session, can_reject: bool) -> None:
         self.bytes_max = _MESSAGE_BYTES_MAX
         self._transactions, self._session = transactions, session

@@ -40,6 +40,8 @@ class LinkPairs:
 
 
 class _Requests(Service):
+    """Carries out one link's requests, and answers on the link that is paired with it."""
+
     def __init__(self, pairs: LinkPairs, name: str, session: Session) -> None:
         self.bytes_max = _REQUEST_BYTES_MAX
         self._pairs, self._name, self._session = pairs, name, session
@@ -63,6 +65,8 @@ class _Requests(Service):
 
 
 class _Responses(Replies):
+    """Lists a link for responses under its name, for as long as it is attached."""
+
     def __init__(self, receivers: _Receivers, key: tuple[str, Session]) -> None:
         self._receivers, self._key = receivers, key
 
