@@ -4,6 +4,7 @@ import re
 from typing import Final, final
 
 from leveret.broker.arguments import Arguments
+from leveret.storage.stream.resources import SEGMENT_BYTES_MAX
 
 # A policy may set these, each without its "x-".
 STREAM_POLICY_ARGUMENTS: Final = (
@@ -17,7 +18,6 @@ STREAM_POLICY_ARGUMENTS: Final = (
 STREAM_ARGUMENTS: Final = (*STREAM_POLICY_ARGUMENTS, "x-single-active-consumer")
 
 SEGMENT_BYTES_DEFAULT: Final = 500_000_000
-SEGMENT_BYTES_MAX: Final = 3_000_000_000
 FILTER_BYTES_MIN: Final = 16
 FILTER_BYTES_MAX: Final = 255
 

@@ -1,9 +1,7 @@
 """Converts a dead letter's history between the header `x-death` and `x-opt-deaths`."""
 
-from typing import Final
-
 from leveret.message.amqp10 import codes
-from leveret.message.amqp10.field_values import SECONDS_MAX
+from leveret.message.amqp10.field_values import SECONDS_MAX, TTL_MS_MAX
 from leveret.message.amqp10.types import Array, Symbol, Timestamp, UInt, ULong
 from leveret.message.amqp10.values import encode
 from leveret.message.table import Timestamp as Seconds
@@ -17,8 +15,6 @@ from leveret.message.table import (
     split_table,
     to_bytes,
 )
-
-_TTL_MS_MAX: Final = 0xFFFFFFFF
 
 
 def deaths_annotation(header: bytes) -> bytes:
@@ -42,7 +38,7 @@ def _death(entry: dict[str, object]) -> dict[object, object]:
     }
     expiration = _text(entry.get("original-expiration"))
     if expiration.isdecimal() and len(expiration) < 20:
-        death[Symbol("ttl")] = UInt(min(int(expiration), _TTL_MS_MAX))
+        death[Symbol("ttl")] = UInt(min(int(expiration), TTL_MS_MAX))
     return death
 
 

@@ -48,6 +48,7 @@ from leveret.message.table import Fields, skip_value, split_table
 UUID_PREFIX: Final = b"urn:uuid:"
 UUID_TEXT_BYTES: Final = 45
 SECONDS_MAX: Final = ((1 << 63) - 1) // 1000
+TTL_MS_MAX: Final = 0xFFFFFFFF  # A `ttl` is a uint.
 
 _HEX: Final = b"0123456789abcdef"
 _EMPTY_ELEMENTS_MAX: Final = 16  # An array with more elements that take no bytes is left out.

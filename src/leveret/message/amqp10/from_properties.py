@@ -10,6 +10,7 @@ from leveret.message import properties as basic
 from leveret.message.amqp10 import codes, names
 from leveret.message.amqp10.field_values import (
     SECONDS_MAX,
+    TTL_MS_MAX,
     UUID_PREFIX,
     UUID_TEXT_BYTES,
     write_short_text,
@@ -32,7 +33,6 @@ from leveret.message.amqp10.writing import (
 from leveret.message.message import GROUP_ID
 from leveret.message.table import skip_value
 
-_TTL_MS_MAX: Final = 0xFFFFFFFF
 _EXACT_BYTES_MAX: Final = 64 << 10  # The way back leaves headers out of much longer properties.
 _UNRESERVED: Final = bytes(
     quote_from_bytes(bytes([byte]), safe="").encode() == bytes([byte]) for byte in range(256)
@@ -127,9 +127,9 @@ class BasicProperties:
             digit: i64 = data[index] - ord("0")
             if 0 <= digit <= 9:
                 ttl_ms = 10 * ttl_ms + digit
-            if digit < 0 or digit > 9 or ttl_ms > _TTL_MS_MAX:
+            if digit < 0 or digit > 9 or ttl_ms > TTL_MS_MAX:
                 self.is_exact = False
-                ttl_ms = min(ttl_ms, i64(_TTL_MS_MAX))
+                ttl_ms = min(ttl_ms, i64(TTL_MS_MAX))
         return ttl_ms
 
     def take_header(self, name_at: i64, at: i64) -> bool:

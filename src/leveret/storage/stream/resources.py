@@ -15,7 +15,7 @@ from leveret.storage.stream.read_ahead import ReadBudget
 from leveret.storage.stream.tail import TailCache
 
 _LIMIT_MAX: Final = 1 << 60
-_SEGMENT_BYTES_MAX: Final = 3_000_000_000  # As in RabbitMQ.
+SEGMENT_BYTES_MAX: Final = 3_000_000_000  # As in RabbitMQ.
 
 
 @final
@@ -33,7 +33,7 @@ class LogOptions:
         return LogOptions(
             None if self.max_bytes is None else min(self.max_bytes, _LIMIT_MAX),
             None if self.max_age_ms is None else min(self.max_age_ms, _LIMIT_MAX),
-            min(self.segment_bytes, _SEGMENT_BYTES_MAX),
+            min(self.segment_bytes, SEGMENT_BYTES_MAX),
             self.filter_bytes,
         )
 

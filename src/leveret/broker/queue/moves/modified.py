@@ -2,13 +2,13 @@
 
 from typing import Final
 
+from leveret.broker.named_properties import PROPERTY_BYTES_MAX
 from leveret.message.message import Message
 from leveret.message.properties import Properties
 from leveret.message.table import split_table
 
 ADDED_HEADER_BYTES_MAX: Final = 16 << 10  # By one consumer's outcome.
 
-_PROPERTY_BYTES_MAX: Final = 96 << 10  # So that they still fit a frame of AMQP 0-9-1.
 # The broker has acted on these already, or keeps them itself.
 _PROTECTED: Final = (
     "x-death",
@@ -28,7 +28,7 @@ def with_modified_headers(message: Message, added: bytes) -> Message:
             headers[name] = value
     properties.set_headers(headers)
     encoded = properties.encode()
-    if len(encoded) > _PROPERTY_BYTES_MAX:
+    if len(encoded) > PROPERTY_BYTES_MAX:  # They must still fit a frame of AMQP 0-9-1.
         return message
     modified = message.copy_with(message.address, encoded)
     modified.scan()
