@@ -48,8 +48,8 @@ def path_of(api, managed, vhost, new_user, open_channel):
     channel.basic_consume("it", print)
     for _ in range(2):
         api.publish(vhost, "it", "body", headers={"a": 1})
-    for kind in ("policies", "operator-policies"):
-        api.put(f"{kind}/{vhost}/it", pattern="it", definition={"max-length": 9})
+    api.put(f"policies/{vhost}/it", pattern="it", definition={"fair-by": "a"})
+    api.put(f"operator-policies/{vhost}/it", pattern="it", definition={"max-length": 9})
     inside = f"amqp:///{vhost}"
     # It gives up at once, and leaves no connection.
     shovel = {"src-queue": "absent", "src-predeclared": True, "reconnect-delay": 0}
