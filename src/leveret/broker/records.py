@@ -108,6 +108,9 @@ class ParameterRecord(msgspec.Struct, frozen=True, tag="parameter"):
     name: str
     value_json: bytes
     set_by: str | None = None  # A user's name; empty for an administrator; None in format 1.
+    # The id of the broker or cluster that had it before one was founded or left. A shovel's stored
+    # offset at its source is named after its owner.
+    former_owner: str | int | msgspec.UnsetType = msgspec.UNSET
 
 
 class StateRecord(msgspec.Struct, frozen=True, gc=False, tag="state"):

@@ -77,6 +77,8 @@ class Reconciler:
             broker.node_record = replace(broker.node_record, joined_at=self._mirror.revision)
         elif node_entry is None:
             self._require_nothing_to_lose()
+        if members.is_founder and not broker.node_record.cluster:
+            self._note_former_owner()
         revision = self._mirror.revision  # Lower than the record's if etcd has been restored.
         broker.node_record = replace(
             broker.node_record, cluster=members.uuid, name=members.local_name, revision=revision
@@ -191,6 +193,13 @@ class Reconciler:
         return (
             record is not None and record.id == queue.id and record.owner_node != queue.owner_node
         )
+
+    def _note_former_owner(self) -> None:
+        broker = self._broker
+        for record in [each for each in broker.parameters.by_key.values() if each.component]:
+            noted = replace(record, former_owner=broker.id)
+            broker.record_store.add(noted)
+            broker.parameters.restore(noted)
 
     async def _upload(self) -> None:
         """Make etcd's definitions those of this node. This can be run again after a crash."""

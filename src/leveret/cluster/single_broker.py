@@ -14,6 +14,7 @@ from leveret.broker.errors import describe
 from leveret.broker.records import (
     ExchangeRecord,
     NodeRecord,
+    ParameterRecord,
     QueueRecord,
     Record,
     ReplicaRecord,
@@ -69,6 +70,8 @@ class LeavingPlan:
             if isinstance(record, QueueRecord | ExchangeRecord) and _holds_messages(record):
                 is_own = record.owner_node in ("", node.name)
                 self._adopt(record, replicas.pop(record.id, []), is_own=is_own)
+            elif isinstance(record, ParameterRecord) and record.component:
+                self.records[record.id] = replace(record, former_owner=node.cluster)
         vhosts = {record.id: record.name for record in records if isinstance(record, VhostRecord)}
         for queue_id, unattached in replicas.items():
             vhost = vhosts.get(unattached[0].vhost_id, min(vhosts.values(), default=None))

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 
+import pika
 import pytest
 
 from tests.cluster.clients import api_of, durable
@@ -9,6 +10,7 @@ from tests.cluster.harness import Cluster
 from tests.cluster.restore.commands import leveret
 from tests.protocols.stomp.client import Stomp, port_of
 from tests.support.messaging import Inbox, depth, numbered, publish
+from tests.support.process import BrokerProcess
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.leveret_only
@@ -99,3 +101,35 @@ def test_a_single_broker_brings_its_streams_into_a_cluster_and_a_node_takes_them
         publish(on(joiner), stream, b"alone again")
         bodies = [b"alone", LARGE, b"together", b"alone again"]
         assert offsets_and_bodies(reader(on(joiner), stream), 4) == list(enumerate(bodies, 1))
+
+
+def test_a_shovel_skips_nothing_of_a_remote_stream_as_its_broker_founds_and_leaves(tmp_path, on):
+    with (
+        Cluster(tmp_path, size=0, lease=3) as cluster,
+        BrokerProcess(tmp_path / "remote") as remote,
+        pika.BlockingConnection(pika.URLParameters(remote.url)) as connection,
+    ):
+        node, channel = cluster.add(), connection.channel()
+        channel.confirm_delivery()
+        source, copy = durable(channel, STREAM), durable(channel, STREAM)
+        etcd = node.settings.pop("etcd")
+        node.start()
+        shovel = {"src-uri": remote.url, "src-queue": source}
+        shovel |= {"dest-uri": remote.url, "dest-queue": copy}
+        api_of(node).put("parameters/shovel/%2F/copy", value=shovel)
+        wait_until(lambda: channel.queue_declare(source, True).method.consumer_count)
+        copied = reader(connection.channel(), copy)
+
+        def restart_with(body):
+            publish(channel, source, body)
+            node.start()
+            while copied.wait_for(len(copied.messages) + 1)[-1].body != body:
+                pass  # A kill may make it repeat the one before.
+
+        node.kill()
+        node.settings["etcd"] = etcd
+        restart_with(b"while founding")
+        node.kill()
+        leveret(node, "leave-cluster", "--yes")
+        del node.settings["etcd"]
+        restart_with(b"while leaving")

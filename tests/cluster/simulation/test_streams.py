@@ -250,6 +250,21 @@ def test_names_that_are_not_utf_8_reach_the_leader_and_come_back():
     play(OddNames)
 
 
+def test_a_reader_that_waits_makes_no_log_entries():
+    class Idle(Scenario):
+        async def play(self):
+            await self.declare()
+            with Connection(self.world, self.b, "script") as client:
+                await client.call(spec.Basic.Qos(prefetch_count=1))
+                await client.call(spec.Basic.Consume(0, STREAM))
+                await self.settle()
+                before = self.a.stream(STREAM).replica_state()
+                await self.settle()
+                assert self.a.stream(STREAM).replica_state() == before
+
+    play(Idle)
+
+
 def test_a_deleted_stream_leaves_nothing_on_any_node():
     class Deleted(Scenario):
         async def play(self):

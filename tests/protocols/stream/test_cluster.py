@@ -2,12 +2,22 @@
 
 import asyncio
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import pytest
+from pika.exceptions import ChannelClosedByBroker
 from rstream import Consumer, Producer
 
 from tests.cluster.harness import Cluster
-from tests.protocols.stream.client import NOT_AVAILABLE, OK, Key, StreamClient, port_of
+from tests.protocols.stream.client import (
+    NOT_AVAILABLE,
+    OK,
+    Key,
+    StreamClient,
+    entry,
+    port_of,
+    publish_frame,
+)
 from tests.protocols.stream.driving import Inbox, address_of, numbered
 from tests.support.waiting import wait_until
 
@@ -58,6 +68,33 @@ def test_a_node_without_a_copy_serves_publishers_groups_and_offsets(clients):
     assert second.stats("one")[1]["committed_offset"] == 1
     assert owner.delete("one") == OK
     assert first.metadata_update() == second.metadata_update() == (NOT_AVAILABLE, "one")
+
+
+def test_the_consumers_of_every_node_count_at_once_even_on_standby(cluster, clients):
+    owner, *others = clients
+    assert owner.create("used", {"queue-leader-locator": "client-local"}) == OK
+    with cluster.nodes[0].connect() as connection:
+        for count, client in enumerate(others, 1):
+            assert client.subscribe("used", properties=GROUP) == OK
+            assert connection.channel().queue_declare("used", True).method.consumer_count == count
+        for client in others:
+            with pytest.raises(ChannelClosedByBroker, match="in use"):
+                connection.channel().queue_delete("used", if_unused=True)
+            assert client.call(Key.UNSUBSCRIBE, b"\0") == OK
+        connection.channel().queue_delete("used", if_unused=True)
+
+
+def test_a_frame_reaches_the_leader_without_those_that_were_read_with_it(cluster, clients):
+    def bytes_read():
+        return int(Path(f"/proc/{cluster.nodes[0].pid}/io").read_text().split()[1])
+
+    owner, other, _ = clients
+    assert owner.create("far", {"initial-cluster-size": 1}) == other.declare("far") == OK
+    frames = b"".join(publish_frame(0, [entry(bytes(100))], first_id=id) for id in range(500))
+    before = bytes_read()
+    other.send(frames)
+    assert other.confirms(500) == list(range(500))
+    assert len(frames) < bytes_read() - before < 20 * len(frames)
 
 
 def test_rstream_goes_on_after_a_failover_with_nothing_lost_or_repeated(cluster, clients):

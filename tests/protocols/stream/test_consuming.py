@@ -18,7 +18,10 @@ from tests.protocols.stream.client import (
     Key,
     at_offset,
     at_time,
+    entry,
+    frame,
     listed,
+    publish_frame,
     text,
 )
 from tests.support.waiting import wait_until
@@ -48,6 +51,13 @@ def test_a_subscription_starts_where_its_offset_resolves_to(client, start, offse
     assert client.subscribe("s", start) == OK
     client.publish(b"4")
     assert client.receive(5 - offset) == {at: b"%d" % at for at in range(offset, 5)}
+
+
+@pytest.mark.parametrize(("start", "offset"), [(LAST, 256), (NEXT, 300), (at_offset(7), 7)])
+def test_a_start_counts_the_messages_that_await_their_confirm(client, start, offset):
+    resolve = frame(Key.RESOLVE, pack(">I", 0) + text("s") + start + listed([]))
+    client.send(publish_frame(0, [entry(b"m")] * 300) + resolve)
+    assert client.expect(RESPONSE | Key.RESOLVE).take("IHHQ") == (0, OK, 4, offset)
 
 
 def test_a_subscription_needs_a_stream_and_an_id_of_its_own(client):

@@ -8,7 +8,7 @@ from tests.broker.stream.reading import SINGLE_ACTIVE, Reader
 from tests.cli.commands import Ctl
 from tests.management.client import Api
 from tests.management.prometheus.reading import per_object, values
-from tests.protocols.stream.client import OK
+from tests.protocols.stream.client import OK, Key
 from tests.support.messaging import numbered, publish
 from tests.support.operator import PASSWORD
 from tests.support.running import leveret
@@ -133,6 +133,14 @@ def test_lag_is_exact_for_every_reader_even_on_standby(api, operator, client, pa
     states = sorted(ctl.rows("list_stream_group_consumers", "state", *group))
     assert states == [["active (connected)"], ["waiting (connected)"]]
     assert ctl.rows("list_stream_consumers", "stream", "offset", "offset_lag") == [["s", "2", "7"]]
+
+
+def test_the_highest_stored_offset_has_no_lag(api, operator, client, path):
+    client.store_offset("far", "s", (1 << 64) - 1)
+    assert client.query(Key.QUERY_OFFSET, "far", "s") == (OK, (1 << 64) - 1)
+    client.subscribe("s", properties={"single-active-consumer": "true", "name": "far"})
+    assert [reader["lag"] for reader in api.get(f"{path}/readers")] == [0]
+    assert values(per_object(api), "leveret_stream_stored_offset_lag", vhost=operator.vhost) == [0]
 
 
 def test_the_diagnosis_names_a_stalled_reader_and_a_stream_without_retention(api, operator, client):

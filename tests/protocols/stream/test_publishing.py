@@ -1,20 +1,26 @@
 """Publishers, their confirms and errors, sub-entries and de-duplication."""
 
+from contextlib import closing
 from struct import pack
 
 import pytest
 
+from leveret.protocols.amqp10.performatives import Accepted
+from tests.broker.stream.reading import Reader
+from tests.protocols.amqp10.raw import RawClient, queue_address
 from tests.protocols.stream.client import (
     NO_PUBLISHER,
     NO_STREAM,
     OK,
     PRECONDITION,
     Key,
+    at_offset,
     entry,
     publish_frame,
     sub_entry,
     text,
 )
+from tests.support.messaging import publish
 
 pytestmark = pytest.mark.leveret_only
 
@@ -104,6 +110,31 @@ def test_a_message_reaches_amqp_and_one_from_there_is_delivered(client, operator
     messages = client.receive(3)
     assert messages[1].endswith(b"\0\x53\x75\xb0" + pack(">I", len(large)) + large)
     assert messages[2] == b"after"
+
+
+def test_a_large_body_of_several_data_sections_is_delivered_as_it_was_published(
+    client, broker, operator
+):
+    parts = [bytes([size % 256]) * size for size in (700_001, 0, 900_002, 3, 0)]
+    bare = b"".join(b"\0\x53\x75\xb0" + entry(part) for part in parts)
+    with closing(RawClient(broker.url)) as raw:
+        raw.open(hostname=f"vhost:{operator.vhost}").begin()
+        assert raw.publish(raw.sender(queue_address("s")), bare) == Accepted()
+    client.subscribe("s")
+    assert client.receive(1)[0].endswith(bare)
+
+
+def test_a_long_filter_value_is_matched_exactly_and_leaves_its_message_whole(client, operator):
+    wanted = "v" * 300
+    publish(operator.channel(), "s", b"0", headers={"x-stream-filter-value": "v" * 70_000})
+    for number, value in enumerate(["v" * 40_000, wanted + "w", wanted], 1):
+        client.publish(b"%d" % number, filter_value=value)
+    reader = Reader(operator.connect().channel(), "s", "first", {"x-stream-filter": wanted})
+    assert reader.offsets(1) == [3]
+    client.subscribe("s", properties={"filter.0": wanted})
+    assert client.receive(1) == {3: b"3"}
+    client.subscribe("s", at_offset(1), id=1)
+    assert client.receive(3) == {1: b"1", 2: b"2", 3: b"3"}
 
 
 def test_a_name_that_is_not_text_is_refused(client):

@@ -118,7 +118,8 @@ def test_a_chunk_with_a_body_file_gets_the_checksum_of_the_whole_message(rig):
     rig.store.bodies.release(writer.file)
     rig.restart()
 
-    header = rig.wait(rig.store.streams.file_chunk_header(rig.first_chunk(reader_of(rig.log))))
+    chunk = rig.first_chunk(reader_of(rig.log))
+    header = rig.wait(rig.store.streams.file_chunk_header(chunk, b"head", len(body) + 8, bytes))
 
     entries = header[48:] + b"head" + body + b"tail"
     assert int.from_bytes(header[48:]) == len(body) + 8

@@ -33,7 +33,8 @@ _ACTIONS: dict[type, tuple[str, str]] = {
     ParameterRecord: ("parameter.set", "parameter.cleared"),
 }
 _SECRET_FIELDS = ("password_hash", "value_json")
-_OMITTED_FIELDS = ("id", "vhost", "name", "user", "hashing_algorithm", "set_by", *_SECRET_FIELDS)
+_INTERNAL_FIELDS = ("id", "hashing_algorithm", "set_by", "former_owner")
+_OMITTED_FIELDS = ("vhost", "name", "user", *_INTERNAL_FIELDS, *_SECRET_FIELDS)
 _LIMIT_FIELDS = ("connections_max", "queues_max", "channels_max")
 
 

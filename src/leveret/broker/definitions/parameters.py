@@ -48,7 +48,8 @@ class Parameters:
     ) -> ParameterRecord:
         """Have its component check a parameter, and return it with `set_by` filled in."""
         set_by = "" if setter.has_tag(ADMINISTRATOR) else setter.name
-        record = msgspec.structs.replace(record, set_by=set_by)
+        current = self.get(record.vhost, record.component, record.name) or record
+        record = msgspec.structs.replace(record, set_by=set_by, former_owner=current.former_owner)
         if record.component in self.components:
             self.components[record.component].check(record, setter, vhosts)
         return record

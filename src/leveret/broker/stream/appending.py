@@ -2,7 +2,7 @@
 
 from typing import Final, final
 
-from librt.strings import BytesWriter, read_i16_be, read_u16_be, read_u32_be
+from librt.strings import BytesWriter, read_u16_be, read_u32_be
 from mypy_extensions import i64
 
 from leveret.broker.stream.records import SUB_ENTRY, SUB_ENTRY_HEADER_BYTES
@@ -15,6 +15,7 @@ from leveret.storage.stream.log import StreamLog
 
 _FILTER_VALUE: Final = b"\x15x-stream-filter-value"
 _BYTES_PER_APPEND: Final = 512 << 10
+_NULL_STRING: Final = 0xFFFF  # As a length.
 
 
 @final
@@ -62,7 +63,8 @@ class PublishedEntries:
             id_at, value_at = at, at + 10
             at += 8
             if self._has_filters:
-                at = value_at + max(i64(read_i16_be(data, at)), i64(0))
+                size = i64(read_u16_be(data, at))
+                at = value_at if size == _NULL_STRING else value_at + size
             records: i64 = 1
             if data[at] & SUB_ENTRY:
                 records = i64(read_u16_be(data, at + 1))

@@ -8,6 +8,7 @@ from leveret.broker.queue.stream_options import parse_age_ms
 from leveret.broker.stream.start import NEXT, OFFSET, TIMESTAMP, Start
 from leveret.broker.stream.start_text import NAMED_STARTS
 from leveret.message.table import Timestamp, decode_value, is_integer, split_array, type_name
+from leveret.storage.stream.chunk import stored_filter_value
 
 STREAM_OFFSET: Final = "x-stream-offset"
 STREAM_TIMESTAMP_MS: Final = "x-stream-timestamp-ms"  # AMQP 0-9-1's timestamps are in seconds.
@@ -15,6 +16,7 @@ STREAM_FILTER: Final = "x-stream-filter"
 MATCH_UNFILTERED: Final = "x-stream-match-unfiltered"
 OFFSET_TRACKING: Final = "x-stream-automatic-offset-tracking"
 CONSUMER_NAME: Final = "x-stream-consumer-name"
+FORMER_NAME: Final = "x-stream-former-consumer-name"
 SINGLE_ACTIVE: Final = "x-single-active-consumer"
 
 _GENERATED_TAG: Final = "amq.ctag-"
@@ -40,6 +42,7 @@ class ReadOptions:
             problem = "a stored offset needs this name, or a consumer tag that the client chooses"
             raise arguments.invalid(CONSUMER_NAME, problem).because("required")
         self.name = name or tag
+        self.former_name = arguments.short_text(FORMER_NAME) or ""
 
 
 def _start(arguments: Arguments, now_ms: int) -> Start:
@@ -75,7 +78,7 @@ def _filter_values(arguments: Arguments) -> list[bytes] | None:
     if not all(type_name(item) == "longstr" for item in items):
         refusal = arguments.invalid(STREAM_FILTER, "it must be a string or an array of strings")
         raise refusal.because("wrong_type", expected="string")
-    return [item[5:] for item in items]
+    return [stored_filter_value(item[5:]) for item in items]
 
 
 def _flag(arguments: Arguments, name: str) -> bool:

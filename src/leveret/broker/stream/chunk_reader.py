@@ -8,7 +8,6 @@ from typing import Final
 from mypy_extensions import i64
 
 from leveret.broker.errors import RefusalError, ReplyCode
-from leveret.broker.stream.groups import Presence
 from leveret.broker.stream.state import Reader, StreamState
 from leveret.runtime.future import Future, do_nothing
 from leveret.storage.stream.chunk import Chunk
@@ -35,8 +34,11 @@ class ChunkReader(Reader):
         *,
         is_listed: bool = True,
     ) -> None:
-        """Begin at an offset from `StreamState.seek`. The first chunk may start before it."""
-        super().__init__(name, is_listed)
+        """Begin at an offset from `StreamState.seek`. The first chunk may start before it.
+
+        Only one that `is_listed` counts as a consumer.
+        """
+        super().__init__(name)
         self.stream = stream
         self._offset = offset  # Unless `_local` is set, which then knows better.
         self._on_ready = on_ready
@@ -50,11 +52,8 @@ class ChunkReader(Reader):
         self._fetching: Future | None = None
         self._leader_start: i64 = 0
         self._leader_end: i64 = -1  # Until the leader has told.
-        self._presence = Presence() if is_listed else None
+        self._presence = stream.add_presence() if is_listed else None
         stream.readers[self] = None
-        if self._presence is not None:
-            stream.listed_reader_count += 1
-            stream.join(self._presence)
 
     def next(self) -> Chunk | None:
         """Return the next chunk. Its `file` lasts until the end of the turn, unless retained."""
@@ -121,10 +120,8 @@ class ChunkReader(Reader):
         self.move_to(self.next_offset())
         self._on_ready = do_nothing
         self.stream.readers.pop(self, None)
-        presence, self._presence = self._presence, None
-        if presence is not None:
-            self.stream.listed_reader_count -= 1
-            self.stream.leave(presence)
+        if self._presence is not None:
+            self.stream.remove_presence(self._presence)
 
     def on_source_changed(self) -> None:
         self.move_to(self.next_offset())

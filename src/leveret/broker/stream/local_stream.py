@@ -1,5 +1,6 @@
 """`LocalStream`, the backend of a stream on the node that leads it."""
 
+from collections.abc import Callable
 from typing import final
 
 from mypy_extensions import i64
@@ -28,6 +29,8 @@ class LocalStream(QueueBackend):
         self._log = stream.log
         self._appender = MessageAppender(stream.log)
         self.leader = LocalLeader(stream, stream.log)
+        # In a cluster: has every node report its consumers, so that their count is up to date.
+        self.gather_readers: Callable[[], Future] | None = None
 
     def start(self) -> None:
         """Take over as the queue's backend and the stream's leader."""
@@ -64,6 +67,8 @@ class LocalStream(QueueBackend):
 
     async def count(self) -> tuple[int, int] | None:
         queue = self._queue
+        if not await self._still_leads_after_gathering():
+            return None
         if queue.down_reason is not None:
             queue.require_undamaged()
         if queue.pending_delete is not None:
@@ -80,12 +85,20 @@ class LocalStream(QueueBackend):
         self, actor: Actor, *, if_unused: bool, if_empty: bool, seal: bool
     ) -> Removed | None:
         queue = self._queue
+        if if_unused and not await self._still_leads_after_gathering():
+            return None
         if queue.pending_delete is not None:
             await queue.pending_delete.wait()
             return None
         return queue.ready(), queue.vhost.delete_queue(
             queue, actor, if_unused=if_unused, if_empty=if_empty, seal=seal
         )
+
+    async def _still_leads_after_gathering(self) -> bool:
+        if self.gather_readers is None:
+            return True
+        await self.gather_readers().wait()
+        return self._queue.backend is self and not self._queue.deleted
 
     def remote_reader_count(self) -> i64:
         return max(len(self.leader.groups.present) - self._stream.listed_reader_count, 0)

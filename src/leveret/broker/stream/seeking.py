@@ -32,14 +32,22 @@ class Wakeup:
 
 
 async def offset_of(log: StreamLog, start: Start) -> int:
-    """Return the offset of the first message that a reader from there must get."""
+    """Return the offset of the first message that a reader from there must get.
+
+    What has been published counts, even if it has yet to be committed. Otherwise a reader that
+    comes just after a publisher would begin too early.
+    """
+    end = log.end_offset
+    is_known = start.kind == FIRST or (start.kind == OFFSET and start.value <= log.committed_offset)
+    if log.committed_offset < end and not is_known:
+        await log.committed()
     if start.kind == TIMESTAMP:
         return await log.offset_at(start.value)
-    offset = log.committed_offset
+    offset = min(end, log.committed_offset)
     if start.kind == FIRST:
         offset = 0
     elif start.kind == LAST and log.committed_chunk_offset >= 0:
-        offset = log.committed_chunk_offset
+        offset = min(offset, log.committed_chunk_offset)
     elif start.kind == OFFSET:
         offset = min(offset, start.value)
     return max(offset, log.start_offset)

@@ -13,7 +13,7 @@ from leveret.broker.queue.backend import BaseStream
 from leveret.broker.queue.consumers import Consumer
 from leveret.broker.queue.queue import Queue
 from leveret.broker.queue.stream_options import FILTER_BYTES_MIN, SEGMENT_BYTES_DEFAULT
-from leveret.broker.stream.groups import GroupMember
+from leveret.broker.stream.groups import GroupMember, Presence
 from leveret.broker.stream.leader import StreamLeader
 from leveret.broker.stream.start import FIRST, OFFSET, Start
 from leveret.storage.errors import DamageError
@@ -24,8 +24,7 @@ from leveret.storage.stream.resources import LogOptions
 class Reader(BufferHolder):
     """Whoever reads a stream on this node, over any protocol."""
 
-    def __init__(self, name: str, is_listed: bool) -> None:
-        self.is_listed = is_listed  # False for one of the broker's own, as for browsing.
+    def __init__(self, name: str) -> None:
         self.name = name  # That of its stored offset or its group, or else its consumer tag.
 
     @abstractmethod
@@ -89,6 +88,18 @@ class StreamState(BaseStream):
             del self._members[member]
             if self._leader is not None:
                 self._leader.leave(member)
+
+    def add_presence(self) -> Presence:
+        """Make a consumer count on the leader, until `remove_presence`."""
+        presence = Presence()
+        self.listed_reader_count += 1
+        self.join(presence)
+        return presence
+
+    def remove_presence(self, presence: Presence) -> None:
+        if presence in self._members:
+            self.listed_reader_count -= 1
+            self.leave(presence)
 
     def watch(self, watcher: Callable[[], None]) -> None:
         """Call `watcher` when the stream is deleted, changes its leader, or loses its copy here."""

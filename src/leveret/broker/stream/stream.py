@@ -44,7 +44,7 @@ class Stream(StreamState):
             return None
         offset = await self.seek(options.start)
         if options.tracks_offset and not options.is_single_active:
-            offset = await resume_offset(self, options.name, offset)
+            offset = await resume_offset(self, options.name, options.former_name, offset)
         if queue.deleted or queue.pending_delete is not None:
             return None
         if not queue.consumers.admits(consumer.exclusive):
@@ -53,7 +53,7 @@ class Stream(StreamState):
         queue.consumers.add(consumer)
         if options.is_single_active:
             queue.consumers.set_active(consumer, is_active=False)
-            member = self._single_active[consumer] = SingleActiveReader(reader)
+            member = self._single_active[consumer] = SingleActiveReader(reader, options.former_name)
             self.join(member)
         elif options.tracks_offset:
             reader.track_from(offset)

@@ -16,14 +16,17 @@ _RETRY_MS: Final = 500
 _log: Final = logging.getLogger("leveret.stream")
 
 
-async def resume_offset(stream: StreamState, name: str, start: int) -> int:
+async def resume_offset(stream: StreamState, name: str, former_name: str, start: int) -> int:
     """Return the offset after the stored one. If none is stored, store that `start` comes next.
 
     So even a consumer that ends before its first ack misses nothing. One whose offset is beyond the
-    stream's end begins at the end.
+    stream's end begins at the end. The offset of a `former_name` takes the place of `start`.
     """
     stored = await stream.leader.stored_offset(name)
     if stored is None:
+        former = await stream.leader.stored_offset(former_name) if former_name else None
+        if former is not None:
+            start = await stream.seek(Start(OFFSET, former + 1))
         await stream.leader.store_offset(name, start - 1)
         return start
     return await stream.seek(Start(OFFSET, stored + 1))
@@ -36,9 +39,10 @@ class SingleActiveReader(GroupMember):
     It gives way only when it has settled its deliveries, so no two members work at once.
     """
 
-    def __init__(self, reader: MessageReader) -> None:
+    def __init__(self, reader: MessageReader, former_name: str) -> None:
         super().__init__(reader.name, priority=reader.consumer.priority)
         self._reader = reader
+        self._former_name = former_name
         self._stream = reader.stream
         self._starting = Future(done=True)
         self._is_cancelled = False
@@ -66,7 +70,7 @@ class SingleActiveReader(GroupMember):
         await reader.finish_tracking()  # That of its last turn, which a failover may have cut.
         while True:
             resumed = stream.queue.scheduler.spawn(
-                resume_offset(stream, self.group, reader.next_offset())
+                resume_offset(stream, self.group, self._former_name, reader.next_offset())
             )
             await resumed.wait()
             failure = resumed.error

@@ -1,8 +1,8 @@
 """What nodes send each other about a stream, beside its replication.
 
-Each request stands for a method of `StreamLeader`, except `CheckLeader` and `ReportMembers`. The
-tags and the order of the fields are on the wire, and never change. Names are bytes, since a
-client's need not be UTF-8.
+Each request stands for a method of `StreamLeader`, except `CheckLeader`, `ReportMembers` and
+`AwaitReport`. The tags and the order of the fields are on the wire, and never change. Names are
+bytes, since a client's need not be UTF-8.
 """
 
 from collections.abc import Callable
@@ -156,6 +156,10 @@ class ReportMembers(_Request, tag=12):
     members: list[MemberReport]
 
 
+class AwaitReport(_Request, tag=13):
+    """Goes from the leader to any node, which answers once it has reported its members anew."""
+
+
 Request = (
     CheckLeader
     | Append
@@ -170,6 +174,7 @@ Request = (
     | QueryTracking
     | Truncate
     | ReportMembers
+    | AwaitReport
 )
 
 

@@ -8,8 +8,9 @@ from typing import final
 
 from mypy_extensions import i64
 
-from leveret.message.amqp10.reading import content_end, content_start
-from leveret.message.amqp10.sections import section_value
+from leveret.message.amqp10 import codes, names
+from leveret.message.amqp10.reading import content_end, content_start, read_descriptor, skip
+from leveret.message.amqp10.sections import Sections, section_value
 
 
 def join_contents(data: bytes, at: i64, end: i64) -> tuple[bytes, bytes]:
@@ -23,6 +24,18 @@ def join_contents(data: bytes, at: i64, end: i64) -> tuple[bytes, bytes]:
         contents.append(data[start:stop])
         at = stop
     return b"".join(prefixes), b"".join(contents)
+
+
+def load_stored_head(sections: Sections, head: bytes) -> tuple[int, bytes | None]:
+    """Load what a stream has before a body file, up to the body's first section.
+
+    Return where that section begins, and the prefixes if the file has joined several.
+    """
+    at: i64 = 0
+    while at < len(head) and read_descriptor(head, at) < codes.DATA:
+        at = skip(head, at, len(head))
+    sections.load(head, 0, at)
+    return at, sections.text(sections.annotation(names.DATA_SECTIONS[1:]))
 
 
 @final

@@ -9,8 +9,8 @@ from typing import Final, final
 from librt.strings import BytesWriter, write_u32_be
 from mypy_extensions import i64, u8, u32
 
-from leveret.message.amqp10 import codes, kept, names
-from leveret.message.amqp10.data_sections import join_contents
+from leveret.message.amqp10 import kept
+from leveret.message.amqp10.data_sections import join_contents, load_stored_head
 from leveret.message.amqp10.field_values import write_short_string
 from leveret.message.amqp10.reading import (
     ABSENT,
@@ -19,10 +19,8 @@ from leveret.message.amqp10.reading import (
     content,
     is_binary,
     is_string,
-    read_descriptor,
     read_size,
     size_width,
-    skip,
 )
 from leveret.message.amqp10.sections import SECTIONS_BYTES_MAX, Sections, section_value
 from leveret.message.amqp10.to_properties import PropertyConverter
@@ -116,12 +114,7 @@ class MessageDecoder:
 
     def decode_stored_head(self, address: bytes, head: bytes, tail: bytes) -> Message:
         """Return a message without its body, for what `MessageEncoder` has put around a file."""
-        at: i64 = 0
-        while at < len(head) and read_descriptor(head, at) < codes.DATA:
-            at = skip(head, at, len(head))
-        sections = self._sections
-        sections.load(head, 0, at)
-        prefixes = sections.text(sections.annotation(names.DATA_SECTIONS[1:]))
+        at, prefixes = load_stored_head(self._sections, head)
         if prefixes is not None or at == len(head):
             return self._convert(address, 0, prefixes is None, prefixes or b"", tail)
         width = size_width(head[section_value(head, at, len(head))])

@@ -12,7 +12,12 @@ from msgspec import Meta, Struct
 from leveret.broker.errors import precondition_failed
 from leveret.broker.named_properties import encode_properties
 from leveret.broker.records import ParameterRecord
-from leveret.broker.stream.arguments import CONSUMER_NAME, OFFSET_TRACKING, STREAM_OFFSET
+from leveret.broker.stream.arguments import (
+    CONSUMER_NAME,
+    FORMER_NAME,
+    OFFSET_TRACKING,
+    STREAM_OFFSET,
+)
 from leveret.client.uri import MalformedUriError, Uri, UriError, for_amqp10, parse_uri
 from leveret.management.errors import in_field
 from leveret.management.json_codec import from_json, require_short, to_table
@@ -220,18 +225,20 @@ def with_offset_tracking(
 
     Any source may be a stream, and other queues ignore the added arguments. So does RabbitMQ.
     Another `x-stream-offset` gives another name, and so a new start. Equal shovels that read one
-    stream from separate brokers get different names.
+    stream from separate brokers get different names. So a broker that has founded or left a cluster
+    has a new one, which begins at the offset of the former.
     """
     fields = split_table(definition.consumer_arguments)
     is_remote = any(uri.host for uri in definition.source.uris)
-    identity = (
-        broker_id if is_remote else "",
-        record.vhost,
-        record.name,
-        fields.get(STREAM_OFFSET),
-    )
-    name = f"shovel-{record.name[:40]}-{sha256(ascii(identity).encode()).hexdigest()[:16]}"
-    defaults = split_table(encode_table({OFFSET_TRACKING: True, CONSUMER_NAME: name}))
+
+    def name_for(owner: str | int) -> str:
+        identity = owner, record.vhost, record.name, fields.get(STREAM_OFFSET)
+        return f"shovel-{record.name[:40]}-{sha256(ascii(identity).encode()).hexdigest()[:16]}"
+
+    added = {OFFSET_TRACKING: True, CONSUMER_NAME: name_for(broker_id if is_remote else "")}
+    if is_remote and record.former_owner is not msgspec.UNSET and CONSUMER_NAME not in fields:
+        added[FORMER_NAME] = name_for(record.former_owner)
+    defaults = split_table(encode_table(added))
     return replace(definition, consumer_arguments=join_table(defaults | fields))
 
 

@@ -2,7 +2,12 @@
 
 from secrets import token_hex
 
-from leveret.broker.stream.arguments import CONSUMER_NAME, OFFSET_TRACKING, STREAM_OFFSET
+from leveret.broker.stream.arguments import (
+    CONSUMER_NAME,
+    FORMER_NAME,
+    OFFSET_TRACKING,
+    STREAM_OFFSET,
+)
 from leveret.client.amqp10.protocol import Amqp10Protocol
 from leveret.client.amqp10.receiving import MESSAGE_BYTES_MAX
 from leveret.client.amqp10.session import ATTACH_REPLY_ID
@@ -14,7 +19,7 @@ from leveret.plugins.shovel.definition import Definition
 from leveret.protocols.amqp10 import performatives as amqp
 
 _DURABLE = 2  # A queue that the address declares then outlasts its broker.
-_PROPERTIES: list[str] = [CONSUMER_NAME, OFFSET_TRACKING]  # Of the link.
+_PROPERTIES: list[str] = [CONSUMER_NAME, FORMER_NAME, OFFSET_TRACKING]  # Of the link.
 _PRIORITY = "x-priority"
 # Other consumer arguments are filters, under these descriptors or else under their own names.
 _DESCRIPTORS = {

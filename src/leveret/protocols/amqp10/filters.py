@@ -34,7 +34,8 @@ _NAMES_BY_CODE: Final[dict[int, str]] = {
     0x468C_0000_0004: _SELECTOR,
 }
 # These are link properties. They may be filters too, for the clients that can set nothing else.
-_STREAM_PROPERTIES: Final = (stream.CONSUMER_NAME, stream.OFFSET_TRACKING, stream.SINGLE_ACTIVE)
+_NAMES: Final = (stream.CONSUMER_NAME, stream.FORMER_NAME)
+_STREAM_PROPERTIES: Final = (*_NAMES, stream.OFFSET_TRACKING, stream.SINGLE_ACTIVE)
 
 
 class LinkFilters:
@@ -55,7 +56,7 @@ class LinkFilters:
                 self._add(str(key), value)
         properties = link_properties if isinstance(link_properties, dict) else {}
         # A queue resumes by itself, so these ask nothing of it. A shovel gives them to any source.
-        self._ignored_by_queues = {stream.CONSUMER_NAME, stream.OFFSET_TRACKING}
+        self._ignored_by_queues = {*_NAMES, stream.OFFSET_TRACKING}
         self._ignored_by_queues -= self._for_stream.keys()
         for name in _STREAM_PROPERTIES:
             if properties.get(name) is not None:
@@ -118,7 +119,7 @@ def _stream_argument(name: str, value: object) -> tuple[str, object]:
         items = value.items if isinstance(value, Array) else value
         values = items if isinstance(items, list) else [items]
         return stream.STREAM_FILTER, [_as_text(name, item, "strings") for item in values]
-    if name == stream.CONSUMER_NAME:
+    if name in _NAMES:
         return name, _as_text(name, value)
     if name not in (_MATCH_UNFILTERED, *_STREAM_PROPERTIES):
         raise AmqpError(NOT_IMPLEMENTED, f"the filter {quoted(name)} is not supported")

@@ -1,6 +1,7 @@
 """Sends a subscription's chunks as Deliver frames, as they are stored wherever that is possible."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Final, final
 
 from librt.strings import write_i64_be, write_u32_be
@@ -8,6 +9,8 @@ from mypy_extensions import i64, u8, u32
 
 from leveret.broker.context import BrokerContext
 from leveret.broker.stream.chunk_reader import ChunkReader
+from leveret.message.amqp10.data_sections import SectionCutter, load_stored_head
+from leveret.message.amqp10.sections import Sections
 from leveret.message.message import Message
 from leveret.protocols.common.output_buffer import COPIED_BODY_BYTES_MAX, OutputBuffer
 from leveret.protocols.stream.codec import keys
@@ -178,7 +181,11 @@ class ChunkSender:
         context.bodies.retain(chunk.file)
         self.reader.advance()
         self._file_chunk = chunk
-        self._file_header = context.store.streams.file_chunk_header(chunk)
+        head, prefixes = _published_head(chunk)
+        size = len(head) + len(prefixes) + int(chunk.file.size) + len(chunk.tail())
+        self._file_header = context.store.streams.file_chunk_header(
+            chunk, head, size, SectionCutter(prefixes).cut
+        )
         self._file_header.then(self._on_file_header)
         return 0
 
@@ -191,12 +198,13 @@ class ChunkSender:
         assert file is not None
         if not header.done or header.error is not None:
             return 0
-        head, tail = header.result() + chunk.head(), chunk.tail()
-        self._begin_frame(chunk.first_offset, len(head) + file.size + len(tail))
+        head, prefixes = _published_head(chunk)
+        head, tail = header.result() + head, chunk.tail()
+        self._begin_frame(chunk.first_offset, len(head) + len(prefixes) + file.size + len(tail))
         output.send(head)
         body = Message(b"", b"", b"")
         body.file = file
-        output.send_body(body, None)
+        output.send_framed_body(body, None, partial(_cut, SectionCutter(prefixes)))
         output.send(tail)
         self._forget_file_chunk()
         return 1
@@ -205,3 +213,14 @@ class ChunkSender:
         chunk, self._file_chunk, self._file_header = self._file_chunk, None, None
         if chunk is not None and chunk.file is not None:
             self._limits.context.bodies.release(chunk.file)
+
+
+def _published_head(chunk: Chunk) -> tuple[bytes, bytes]:
+    """Return what precedes a chunk's file, and the prefixes of the data sections that it joins."""
+    head = chunk.head()
+    body_at, prefixes = load_stored_head(Sections(), head)
+    return (head, b"") if prefixes is None else (head[:body_at], prefixes)
+
+
+def _cut(cutter: SectionCutter, piece: bytes) -> list[bytes | memoryview]:
+    return [cutter.cut(piece)]

@@ -87,6 +87,8 @@ class StreamPublisher:
             ids = ids[: count * ID_BYTES]
         if not count:
             return
+        if not self.stream.queue.is_local():  # The leader is sent `data`, which has other frames.
+            data, at = data[at : at + entries.size_bytes], 0
         try:
             commit = self.stream.leader.append(self.reference, data, at, count, has_filters)
         except RefusalError as refusal:

@@ -15,6 +15,7 @@ from leveret.broker.stream.state import StreamState
 from leveret.message.table import to_bytes
 from leveret.protocols.stream.delivery import SKIPPED, ChunkSender, DeliveryLimits
 from leveret.runtime.future import Future
+from leveret.storage.stream.chunk import stored_filter_value
 from leveret.storage.stream.chunk_filter import ChunkFilter
 
 _CREDIT_MAX: Final = 1 << 31
@@ -67,6 +68,7 @@ class StreamSubscription(GroupMember):
         self._subscriber = subscriber
         self._limits = limits
         self._start = start
+        self._presence = stream.add_presence()  # It counts while on standby too.
         self._sender: ChunkSender | None = None
         self._seeking: Future | None = None
         self._awaited_update = 0  # The correlation id of the latest ConsumerUpdate, until answered.
@@ -88,7 +90,9 @@ class StreamSubscription(GroupMember):
     def begin_at(self, offset: int) -> None:
         values = self.filter_values
         chunk_filter = ChunkFilter(sorted(values), b"" in values) if values else None
-        reader = ChunkReader(self.stream, offset, self._on_ready, chunk_filter, self.group)
+        reader = ChunkReader(
+            self.stream, offset, self._on_ready, chunk_filter, self.group, is_listed=False
+        )
         self._sender = ChunkSender(self.id, reader, self._limits, self._on_ready, values)
         self._on_ready()
 
@@ -141,6 +145,7 @@ class StreamSubscription(GroupMember):
         self._stop_reading()
         self._awaited_update = 0
         self.stream.leave(self)
+        self.stream.remove_presence(self._presence)
         self._resolve_stopped()
 
     async def _seek(self, start: Start) -> None:
@@ -178,7 +183,8 @@ class StreamSubscription(GroupMember):
 
 def _filter_values(properties: dict[str, str]) -> set[bytes]:
     """Return the values that a subscription wants, with an empty one for messages without any."""
-    values = {to_bytes(value) for key, value in properties.items() if key.startswith("filter.")}
+    given = [value for key, value in properties.items() if key.startswith("filter.")]
+    values = {stored_filter_value(to_bytes(value)) for value in given}
     if values and properties.get("match-unfiltered") == "true":
         values.add(b"")
     return values

@@ -5,6 +5,7 @@ a trailer. The prefix and the trailer never reach a client. docs/storage.md has 
 """
 
 import struct
+from hashlib import sha256
 from typing import Final, final
 
 from librt.strings import read_i64_be, read_u16_be, read_u32_be
@@ -18,6 +19,7 @@ WIRE_HEADER_BYTES: Final = 48
 PREFIX_BYTES: Final = 16
 HEADER_BYTES: Final = 64
 MAGIC: Final = 0x50
+FILTER_VALUE_BYTES_MAX: Final = 255  # A longer one is stored as a digest.
 
 # The flags of the prefix.
 HAS_UNFILTERED: Final = 1  # Some message has no filter value.
@@ -136,6 +138,13 @@ def encode_name(name: str) -> bytes:
 
 def decode_name(encoded: bytes) -> str:
     return encoded.decode("utf-8", "surrogateescape")
+
+
+def stored_filter_value(value: bytes) -> bytes:
+    """Return a filter value as a chunk has it. A digest is longer than any whole value."""
+    if len(value) <= FILTER_VALUE_BYTES_MAX:
+        return value
+    return sha256(value).digest().ljust(FILTER_VALUE_BYTES_MAX + 1)
 
 
 def encode_filter_values(values: list[bytes]) -> bytes:

@@ -7,6 +7,7 @@ from mypy_extensions import i64
 
 from leveret.message.message import BodyFile
 from leveret.storage.stream.chunk import (
+    FILTER_VALUE_BYTES_MAX,
     HAS_FILE,
     HAS_UNFILTERED,
     Chunk,
@@ -14,6 +15,7 @@ from leveret.storage.stream.chunk import (
     encode_filter_values,
     encode_name,
     entries_wanted,
+    stored_filter_value,
 )
 from leveret.storage.stream.chunk_filter import encode_filter
 
@@ -56,8 +58,12 @@ class OpenChunk:
         values = self._filter_values
         if any(values):
             self._pad_filter_values(self.header.entry_count)
+            distinct = set(values) - {b""}
+            if max(map(len, distinct)) > FILTER_VALUE_BYTES_MAX:
+                stored = {value: stored_filter_value(value) for value in distinct}
+                values, distinct = [stored.get(each, b"") for each in values], set(stored.values())
             self.header.filter_size = filter_size
-            bloom = encode_filter(set(values) - {b""}, filter_size)
+            bloom = encode_filter(distinct, filter_size)
             trailer = bloom + trailer + encode_filter_values(values)
         if not values or not all(values):
             self.header.flags |= HAS_UNFILTERED

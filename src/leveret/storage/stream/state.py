@@ -73,9 +73,11 @@ class LogState:
         self.awaiting_chunk: dict[object, Callable[[], None]] = {}
         self._has_gaps = False
 
-    def count_from(self, offset: i64) -> i64:
-        """Return how many committed messages are at or after an offset."""
-        offset = max(offset, self.start_offset)
+    def count_from(self, first: int) -> i64:
+        """Return how many committed messages are at or after an offset, which may be any number."""
+        if first >= int(self.committed_offset):
+            return 0
+        offset = max(i64(first), self.start_offset)
         if not self._has_gaps:
             return max(self.committed_offset - offset, 0)
         count: i64 = 0

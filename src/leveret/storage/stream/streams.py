@@ -1,5 +1,6 @@
 """All the logs of a node."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import final
 
@@ -30,27 +31,38 @@ class Streams:
             log = self.logs[log_id] = StreamLog(self.resources, self.logs, log_id)
         return log
 
-    def file_chunk_header(self, chunk: Chunk) -> Future[bytes]:
-        """Return what goes on the wire before the `head`, `file` and `tail` of a chunk.
+    def file_chunk_header(
+        self, chunk: Chunk, head: bytes, size: int, framing: Callable[[bytes], bytes]
+    ) -> Future[bytes]:
+        """Return what goes on the wire before the message of a chunk that has a `file`.
 
+        The message has `size` bytes: `head`, the file's pieces through `framing`, and the `tail`.
         Its checksum takes a read of the whole file. Damage fails the future with `DamageError`.
         """
         assert chunk.file is not None
-        return _FileChecksum(self.resources, chunk, chunk.file).header
+        return _FileChecksum(self.resources, chunk, chunk.file, head, size, framing).header
 
 
 @final
 class _FileChecksum:
     """Reads a body file piece by piece, to make the wire header of its chunk."""
 
-    def __init__(self, resources: StreamResources, chunk: Chunk, file: BodyFile) -> None:
+    def __init__(
+        self,
+        resources: StreamResources,
+        chunk: Chunk,
+        file: BodyFile,
+        head: bytes,
+        size: int,
+        framing: Callable[[bytes], bytes],
+    ) -> None:
         self._resources = resources
         self._chunk = chunk
         self._body = BodyReader(file)
-        size = len(chunk.head()) + int(file.size) + len(chunk.tail())
+        self._framing = framing
         self._entry_header = size.to_bytes(4, "big")
         self._length = 4 + size
-        self._checksum = crc32(self._entry_header + chunk.head())
+        self._checksum = crc32(self._entry_header + head)
         self.header: Future[bytes] = Future()
         resources.bodies.retain(file)
         self.header.then(partial(resources.bodies.release, file))
@@ -64,7 +76,7 @@ class _FileChecksum:
 
     def _use(self, pieces: list[bytes]) -> None:
         chunk = self._chunk
-        self._checksum = crc32(self._body.decode(pieces[0]), self._checksum)
+        self._checksum = crc32(self._framing(self._body.decode(pieces[0])), self._checksum)
         if self._body.remaining:
             self._read()
             return

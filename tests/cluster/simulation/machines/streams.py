@@ -74,6 +74,10 @@ class StreamAccess:
         ends = log.start_offset, log.committed_offset, log.end_offset
         return *ends, dict(log.tracking.offsets), publishers
 
+    def replica_state(self):
+        """Return what the node's copy records of its last log entry."""
+        return self._stream().log.replica_state
+
     def _stream(self):
         queue = self.process.broker.vhosts["/"].queues.get(self._name)
         return queue and queue.stream

@@ -63,7 +63,8 @@ class GroupLeases:
     async def report(self, node: str, reports: list[MemberReport]) -> list[int]:
         """Take a node's members. Return the ids of those that may be active for one lease."""
         self._set_members(node, reports)
-        await self._commit()
+        if any(report.group for report in reports):  # A mere reader must not cost a sync.
+            await self._commit()
         return [key for key, member in self._members.get(node, {}).items() if member.is_active]
 
     def readers_by_node(self) -> dict[str, int]:

@@ -34,6 +34,7 @@ class GroupMembers:
         self._stopping: set[GroupMember] = set()
         self._is_reporting = False
         self._is_outdated = False  # Something has changed since the last report was made.
+        self._next_answer = Future()  # Of the report that has yet to be made.
         self._next_report = Timer(scheduler, self._report, steady=True)
         self._expiry = Timer(scheduler, partial(self._activate_only, set()), steady=True)
 
@@ -51,8 +52,14 @@ class GroupMembers:
         if not self._is_reporting:
             self._next_report.set_if_sooner(self._scheduler.now_ms)
 
+    def reported(self) -> Future:
+        """Return a future that is done when a new report has been answered, or has failed."""
+        self.report_soon()
+        return self._next_answer
+
     def close(self) -> None:
         self._ids = {}
+        self._next_answer.resolve()
         self._next_report.close()
         self._expiry.close()
 
@@ -68,7 +75,8 @@ class GroupMembers:
             )
             for member, key in self._ids.items()
         ]
-        answer = self._send(reports)
+        answer, answered, self._next_answer = self._send(reports), self._next_answer, Future()
+        answer.then(answered.resolve)
         answer.then(partial(self._on_answered, answer, self._scheduler.now_ms))
 
     def _on_answered(self, answer: Future[list[int]], made_ms: int) -> None:

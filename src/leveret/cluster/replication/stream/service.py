@@ -20,6 +20,7 @@ from leveret.cluster.replication.stream.group_leases import GroupLeases
 from leveret.cluster.replication.stream.remote_leader import RemoteLeader
 from leveret.cluster.replication.stream.replica import StreamReplica
 from leveret.cluster.replication.stream_requests import (
+    AwaitReport,
     Call,
     GroupsChanged,
     Read,
@@ -28,9 +29,11 @@ from leveret.cluster.replication.stream_requests import (
     Seek,
     StreamMessage,
 )
-from leveret.runtime.future import Future, failed
+from leveret.runtime.future import Future, failed, wait_all
+from leveret.runtime.scheduler import Timer
 
 _GROUP_LEASE_IN_NODE_LEASES = 0.4  # An active consumer outlasts a failover, which takes half that.
+_GATHER_MS = 1000  # A node that takes longer is counted by its last report.
 
 
 @dataclass
@@ -104,6 +107,7 @@ class StreamService:
             return
         self.read_from(queue, replica)
         local = LocalStream(_stream_of(queue))
+        local.gather_readers = partial(self._gather_readers, queue.id, epoch)
         prompt = partial(self._prompt, queue.id)
         leases = GroupLeases(
             self._scheduler, local.leader.groups, self._lease_ms, replica.log.committed, prompt
@@ -125,6 +129,15 @@ class StreamService:
     def readers_by_node(self, queue: Queue) -> dict[str, int]:
         led = self._led.get(queue.id)
         return {} if led is None else led.leases.readers_by_node()
+
+    def _gather_readers(self, queue_id: int, epoch: int) -> Future:
+        nodes = [self._node, *self._links]
+        answers = [self._send(queue_id, node, epoch, AwaitReport(), None) for node in nodes]
+        gathered = self._scheduler.spawn(wait_all(answers))
+        timeout = Timer(self._scheduler, gathered.cancel, steady=True)
+        timeout.set(self._scheduler.now_ms + _GATHER_MS)
+        gathered.then(timeout.close)
+        return gathered
 
     # Links
 
@@ -152,6 +165,9 @@ class StreamService:
         return self._calls.call(node, queue_id, epoch, request, result_type)
 
     def _run(self, node: str, queue_id: int, epoch: int, request: Request) -> Future[Any]:
+        if isinstance(request, AwaitReport):
+            leader = self._leaders.get(queue_id)
+            return Future(done=True) if leader is None else leader.members.reported()
         led = self._led.get(queue_id)
         if led is None or led.epoch != epoch:
             return failed(not_found("the stream has changed its leader"))
