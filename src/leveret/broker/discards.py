@@ -10,6 +10,7 @@ QUEUE_DELETED: Final = "queue_deleted"  # The queue or the delayed exchange was 
 NODE_DOWN: Final = "node_down"  # The queue's owner node was unreachable.
 DUPLICATE: Final = "duplicate"
 CANCELLED: Final = "cancelled"  # An operator cancelled a delayed message.
+REMOVED: Final = "removed"  # An operator removed a ready message.
 NOT_PARKED: Final = "not_parked"  # An unroutable dead letter of a queue with `x-park: false`.
 
 

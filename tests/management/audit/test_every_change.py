@@ -19,6 +19,7 @@ POLICY = {"pattern": "none", "definition": {"max-length": 9}}
 SHOVEL = {"src-queue": "absent", "src-predeclared": True, "reconnect-delay": 0}
 SHOVEL |= dict.fromkeys(("src-uri", "dest-uri"), "amqp:///it")
 DELAYED = {"type": "x-delayed-message", "arguments": {"x-delayed-type": "direct"}}
+DELAYED_ONES = {"where": {"state": "delayed"}}
 
 # In the order in which they are sent: the route, its body, and the action that it must record.
 # A step with no action prepares for a later one.
@@ -90,6 +91,19 @@ STEPS = [
     ),
     ("DELETE /api/queues/{vhost}/{name}/delayed/{message_id}", None, "messages.cancelled"),
     ("DELETE /api/exchanges/{vhost}/{name}/delayed/{message_id}", None, "messages.cancelled"),
+    ("publish", None, None),
+    ("POST /api/queues/{vhost}/{name}/copy", {"destination": "other"}, "messages.copied"),
+    *[
+        step
+        for verb in ("remove", "release")
+        for step in [
+            ("publish", None, None),
+            *[
+                (f"POST /api/{kind}/{{vhost}}/{{name}}/{verb}", DELAYED_ONES, f"messages.{verb}d")
+                for kind in ("queues", "exchanges")
+            ],
+        ]
+    ],
     ("POST /api/queues/{vhost}/{name}/convert", {}, "queue.converted"),
     ("POST /api/convert/queues/{vhost}", {"pattern": "other"}, "queue.converted"),
     ("DELETE /api/queues/{vhost}/{name}/contents", None, "queue.purged"),
@@ -138,6 +152,7 @@ NOT_RECORDED = {
     "POST /api/queues/{vhost}/{name}/actions",
     "POST /api/exchanges/{vhost}/{name}/publish",
     "POST /api/exchanges/{vhost}/{name}/explain",
+    "DELETE /api/find/{vhost}/searches/{id}",
     "POST /api/token",
     "DELETE /api/token",
 }

@@ -23,10 +23,12 @@ OPEN = {"/api/auth", "/api/openapi.json", "/api/version", "/metrics"}
 # These refuse the connection and the classic queue that `path_of` makes.
 REFUSING = {"/api/connections/{name}/sessions", "/api/queues/quorum/{vhost}/{name}/status"}
 REFUSING |= {route.path for route in ROUTES if "/stream/connections/{vhost}/" in route.path}
+REFUSING |= {"/api/find/{vhost}/searches/{id}"}  # No search is running.
 # What a user with only the management tag may change, given the right to the object.
 SELF_SERVICE = re.compile(
-    r"/api/(dry-run/)?((queues|exchanges|bindings|connections|stream/super-streams)/|token$)"
+    r"/api/(dry-run/)?((queues|exchanges|bindings|connections|find|stream/super-streams)/|token$)"
 )
+STRICT = ("/move", "/copy", "/remove", "/release")  # These refuse the unknown fields of BODY.
 BODY = {
     "type": "direct", "routing_key": "", "payload": "", "count": 1, "ackmode": "ack_requeue_true",
     "before": "first",
@@ -161,11 +163,13 @@ def test_a_user_without_rights_to_the_objects_cannot_touch_them(api, new_user, v
             route.method != "GET"
             or re.search("/messages|/dead-letters|/moves/|aliveness", route.path)
         )
-        and not route.path.endswith(("/explain", "/move"))
+        and not route.path.endswith(("/explain", *STRICT))
     ]
     user = new_user("policymaker,monitoring", vhost, "", "", "")
     assert_all_are(401, statuses(user, path_of, touching))
-    assert user.status("POST", f"queues/{vhost}/it/move", {}) == 401
+    for route in ROUTES:
+        if route.path.endswith(STRICT):
+            assert user.status("POST", path_of(route), {}) == 401, route.path
     assert api.get(f"queues/{vhost}/it")["messages"] == 2
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from leveret.broker.inspection.delayed import Cancellation
+from leveret.broker.inspection.removal import Cancellation
 from leveret.broker.records import PolicyRecord
 from tests.storage.simulation.actor import CONFIRMING, PLAIN, TRANSACTIONAL
 from tests.storage.simulation.errors import require
@@ -166,7 +166,7 @@ class FeatureWorkload(Workload):
         cancellation = Cancellation(queue, str(copy.message.number))
         self._node.run_until(lambda: cancellation.done.done, "a cancellation")
         copy.may_be_gone = was_possibly_gone
-        if cancellation.cancelled:
+        if cancellation.taken:
             copy.settled = self._oracle.history.now()
             self._oracle.history.promise(copy.settled, False)
             self._reached["cancellation"] += 1

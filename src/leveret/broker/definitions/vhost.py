@@ -46,6 +46,7 @@ from leveret.broker.routing.exchange import (
     make_matcher,
 )
 from leveret.broker.routing.router import Router
+from leveret.broker.routing.unroutable import UnroutableSample
 from leveret.message.message import Message
 from leveret.runtime.future import Future
 
@@ -77,6 +78,7 @@ class VirtualHost(VhostView):
     ) -> None:
         super().__init__(record.name, context, dispatcher, Discards(context.discards))
         self.record = record
+        self.unroutable = UnroutableSample()
         self.unacked_budget_waitlist = unacked_budget_waitlist  # Shared by the whole node.
         self.registry = registry
         self.deletion: Future | None = None  # Set when its deletion begins.

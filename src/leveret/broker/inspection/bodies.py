@@ -51,3 +51,17 @@ async def file_contains(file: BodyFile, source: Queue, part: bytes) -> bool:
         await chunks.read().wait()
         window = window[-len(part) :] + chunks.chunk
     return part in window
+
+
+async def read_start(file: BodyFile, source: Queue, bytes_max: int) -> bytes:
+    """Return the start of a body file. It is cut short at damage, which `source` is told of."""
+    bodies, chunks, body = source.vhost.context.bodies, BodyChunks(file, source), bytearray()
+    bodies.retain(file)
+    try:
+        while chunks.has_more() and len(body) < bytes_max:
+            await chunks.read().wait()
+            body += chunks.chunk
+    finally:
+        bodies.release(file)
+    del body[bytes_max:]
+    return bytes(body)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from leveret.broker.errors import precondition_failed
-from leveret.broker.inspection.bodies import BodyChunks
+from leveret.broker.inspection.bodies import read_start
+from leveret.broker.inspection.search.handles import STREAM_PART, Handle, handle_of
 from leveret.broker.queue.features.delays import Delays
 from leveret.broker.queue.local.local_queue import feature_of, local_queue
 from leveret.broker.queue.local.order import PriorityOrder
@@ -12,17 +13,17 @@ from leveret.broker.queue.local.parking_queue import ParkingQueue
 from leveret.broker.queue.parking import parked_at
 from leveret.broker.queue.queue import Queue
 from leveret.broker.stream.start import FIRST, Start
-from leveret.message.message import BodyFile, Message
+from leveret.message.message import Message
 from leveret.runtime.future import next_turn
 from leveret.runtime.scheduler import NEVER
 from leveret.storage.entry import QueueEntry
 from leveret.storage.errors import DamageError
 from leveret.storage.queue.delay_queue import due_time_ms
 from leveret.storage.queue.scan import find_soonest
-from leveret.storage.queue.seek import is_in_segment, preview_first
+from leveret.storage.queue.seek import is_in_segment, preview_first, preview_ranges
 from leveret.storage.queue.subqueue import Subqueue
 
-DEPTH_MAX = 10_000
+COUNT_MAX = 10_000
 BYTES_MAX = 32 << 20
 
 _FETCH_BYTES = 1 << 20
@@ -38,6 +39,7 @@ class BrowsedMessage:
     redelivered: bool
     deliveries: int
     deadline_ms: int | None  # Wall-clock time at which it expires or, if delayed, is due.
+    handle: Handle
     offset: int | None = None  # These two are set for a stream.
     written_ms: int | None = None
 
@@ -58,10 +60,15 @@ class Browse:
         start: Start | None = None,
     ) -> None:
         """Skip `offset` messages: from the head, or in a stream from `start` if that is given."""
-        if offset + count > DEPTH_MAX:
-            raise precondition_failed(f"only the first {DEPTH_MAX} messages can be browsed")
+        if count > COUNT_MAX:
+            raise precondition_failed(f"{COUNT_MAX} messages can be browsed at a time")
+        if offset + count > COUNT_MAX and (delayed or _is_merged_by_age(queue)):
+            raise precondition_failed(
+                f"only the first {COUNT_MAX} of these messages can be browsed in order;"
+                " a search lists them all"
+            )
         queue.require_undamaged()
-        self._queue, self._context = queue, queue.vhost.context
+        self._queue = queue
         self._wall_clock = queue.scheduler.wall_clock
         self._body_bytes_max = min(body_bytes_max, BYTES_MAX)
         self._bytes = 0
@@ -79,16 +86,15 @@ class Browse:
     async def _add_from_stream(self, count: int, message: Message, offset: int, ms: int) -> bool:
         shown = await self._copy(message)
         if shown is not None:
-            self.found.append(BrowsedMessage(shown, message.size(), False, 0, None, offset, ms))
+            handle = handle_of(self._queue.id, STREAM_PART, offset, message)
+            self.found.append(
+                BrowsedMessage(shown, message.size(), False, 0, None, handle, offset, ms)
+            )
         return len(self.found) < count and self._bytes < BYTES_MAX and self.damage is None
 
     async def _run(self, offset: int, count: int, delayed: bool) -> None:
         queue, local = self._queue, local_queue(self._queue)
-        subqueues = [
-            subqueue
-            for subqueue in queue.backlog.subqueues.values()
-            if subqueue.ready and subqueue.is_deliverable
-        ]
+        subqueues = _with_ready(queue)
         entries: list[QueueEntry] = []
         if delayed:
             delays = feature_of(queue, Delays)
@@ -96,14 +102,13 @@ class Browse:
                 soonest: list[QueueEntry] = []
                 await find_soonest(subqueue, offset + count, soonest)
                 entries += soonest
-            entries.sort(key=due_time_ms)
-        elif isinstance(queue.backend, ParkingQueue):
-            entries = await self._oldest_parked(subqueues, offset + count)
+            entries = sorted(entries, key=due_time_ms)[offset : offset + count]
+        elif _is_merged_by_age(queue):
+            entries = (await self._oldest_parked(subqueues, offset + count))[offset:]
         elif local is not None and isinstance(local.order, PriorityOrder):
-            entries = local.order.preview(offset + count)
-        elif local is not None:
-            entries = preview_first(local.main_subqueue, offset + count)
-        entries = entries[offset : offset + count]
+            entries = preview_ranges(local.order.ranges(), offset, count)
+        else:
+            entries = preview_ranges([(each, 0, NEVER) for each in subqueues], offset, count)
         for index, entry in enumerate(entries):
             await self._fetch(entries, index)
             if self.damage is not None or self._bytes >= BYTES_MAX:
@@ -151,7 +156,8 @@ class Browse:
         if message.file is not None:
             if not message.file.references:
                 return None
-            shown.body = await self._read_file(message.file)
+            shown.body = await read_start(message.file, self._queue, self._body_bytes_max)
+            self.damage = self.damage or self._queue.backlog.damage
         self._bytes += shown.memory_bytes()
         return shown
 
@@ -167,17 +173,14 @@ class Browse:
                 redelivered=entry.position < entry.subqueue.delivered_until or entry.deliveries > 0,
                 deliveries=entry.delivery_count(),
                 deadline_ms=None if entry.deadline_ms == NEVER else due_time_ms(entry) + ahead_ms,
+                handle=handle_of(self._queue.id, entry.subqueue.key, entry.position, message),
             )
         )
 
-    async def _read_file(self, file: BodyFile) -> bytes:
-        bodies = self._context.bodies
-        chunks, body = BodyChunks(file, self._queue), bytearray()
-        bodies.retain(file)
-        while chunks.has_more() and len(body) < self._body_bytes_max:
-            await chunks.read().wait()
-            body += chunks.chunk
-        self.damage = self.damage or chunks.damage
-        bodies.release(file)
-        del body[self._body_bytes_max :]
-        return bytes(body)
+
+def _with_ready(queue: Queue) -> list[Subqueue]:
+    return [each for each in queue.backlog.subqueues.values() if each.ready and each.is_deliverable]
+
+
+def _is_merged_by_age(queue: Queue) -> bool:
+    return isinstance(queue.backend, ParkingQueue) and len(_with_ready(queue)) > 1

@@ -113,6 +113,7 @@ class Publisher:
 
     def handle_unroutable(self, message: Message, mandatory: bool) -> None:
         """Return a mandatory message to the client, or count any other as dropped."""
+        self._vhost.unroutable.add(message, self._vhost.context.scheduler.wall_ms())
         if mandatory:
             self._counts.return_unroutable += 1
             self._client.call_protocol(partial(self._send_return, message))

@@ -22,6 +22,7 @@ from leveret.management.context import Context
 from leveret.management.errors import ForwardError, bad_request, found, outside_vhost
 from leveret.management.handling.cached_answer import CachedAnswer
 from leveret.management.handling.recent_moves import RecentMoves
+from leveret.management.handling.searches import RunningSearch
 from leveret.management.health.monitor import HealthMonitor
 from leveret.management.http.routing import Route
 from leveret.management.http.tokens import Tokens
@@ -32,6 +33,8 @@ from leveret.runtime.future import Future, OperationError
 
 _SAMPLES_MAX = 720
 _LARGE_BODIES_AT_ONCE = 2
+_SEARCHES_AT_ONCE = 8
+_SEARCH_ROUNDS_AT_ONCE = 2
 
 _T = TypeVar("_T")
 
@@ -92,6 +95,9 @@ class SharedState:
         self.user_changes = asyncio.Lock()
         self.large_bodies = asyncio.Semaphore(_LARGE_BODIES_AT_ONCE)
         self.browsing = asyncio.Semaphore(_LARGE_BODIES_AT_ONCE)
+        self.searching = asyncio.Semaphore(_SEARCHES_AT_ONCE)  # Those that this node leads.
+        self.search_rounds = asyncio.Semaphore(_SEARCH_ROUNDS_AT_ONCE)
+        self.searches: dict[tuple[str, str, str], RunningSearch] = {}  # By user, vhost and id.
         self.peers = PeerNodes()
         self.logins_at_reset: Counter[tuple[str, bool]] = Counter()
 

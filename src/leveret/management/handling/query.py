@@ -99,6 +99,8 @@ def require_known_parameters(route: Route, given: Iterable[str]) -> None:
 def _is_accepted(route: Route, name: str) -> bool:
     if name in route.query or name in _ON_ANY_ROUTE or _NO_LETTERS.fullmatch(name):
         return True
+    if f"{name.partition('.')[0]}.NAME" in route.query:  # As in `header.tenant`.
+        return True
     if route.method == "GET" and name in _ON_ANY_GET:
         return "before" not in route.query  # Such a route pages and matches in its own way.
     if name == "search":

@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec import UNSET, UnsetType
 from msgspec.structs import asdict, replace
 
 from leveret.broker.inspection.contents import QueueContents
@@ -42,6 +43,7 @@ class ImpactAnalysis:
         self.losses: list[report.Loss] = []  # Losses that are not in `measures`.
         self.reach: report.PolicyReach | None = None
         self.imported: report.Imported | None = None
+        self.matched: int | UnsetType = UNSET
         self._removed: list[report.Named] = []
         self._notes: dict[report.Severity, list[report.Note]] = {"warning": [], "info": []}
 
@@ -81,6 +83,7 @@ class ImpactAnalysis:
             notes=[*self._notes["warning"], *self._notes["info"]][: report.LISTED_MAX],
             reach=self.reach,
             imported=self.imported,
+            matched=self.matched,
         )
 
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from leveret.management.errors import Problem
 
@@ -157,7 +157,8 @@ class Imported(Struct):
 class Impact(Struct):
     """What a request removes.
 
-    `removed` is what goes along with the object itself. Each list has 100 items at most.
+    `removed` is what goes along with the object itself. Each list has 100 items at most. For a
+    request with a `where`, `matched` is how many messages it would act on.
     """
 
     totals: Totals
@@ -167,6 +168,7 @@ class Impact(Struct):
     notes: list[Note]
     reach: PolicyReach | None
     imported: Imported | None
+    matched: int | UnsetType = UNSET
 
 
 class AtMostExceeded(Problem, kw_only=True):

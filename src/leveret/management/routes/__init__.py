@@ -12,7 +12,15 @@ from leveret.management.routes.administration import (
     users,
     vhosts,
 )
-from leveret.management.routes.messaging import delayed, inspection, messages, moves, tenants
+from leveret.management.routes.messaging import (
+    delayed,
+    find,
+    inspection,
+    messages,
+    moves,
+    removals,
+    tenants,
+)
 from leveret.management.routes.openapi import describe
 from leveret.management.routes.operations import (
     audit,
@@ -34,7 +42,8 @@ from leveret.management.routes.topology import bindings, clients, exchanges, map
 _MODULES = (
     node, checks, vhosts, users, parameters, exchanges, queues, bindings, messages, clients,
     inspection, delayed, definitions, backup, metrics, plugins, maps, tokens, members, replicas,
-    relocation, moves, features, logins, permissions, audit, settings, stream_clients, logs,
+    relocation, moves, features, logins, permissions, audit, settings,
+    find, removals, stream_clients, logs,
     tracking, super_streams, tenants,
 )  # fmt: skip
 

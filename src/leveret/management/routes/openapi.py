@@ -153,7 +153,7 @@ def _responses(route: Route, schemas: _Schemas) -> Table:
         responses["200"] = with_json("What it removes", schemas.of_answer(Impact))
         if route.is_dry_run():
             return responses
-        if takes_at_most(route):
+        if takes_at_most(route) or "at_most" in route.query:
             responses["409"] = with_json("More than `at_most`", schemas.of_answer(AtMostExceeded))
         answer = next(kind for kind in get_args(answer) if kind is not Impact)
         answer = None if answer is type(None) else answer

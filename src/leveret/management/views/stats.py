@@ -20,6 +20,7 @@ _NO_DISCARDS = dict.fromkeys(
         discards.NOT_PARKED,
         discards.DUPLICATE,
         discards.CANCELLED,
+        discards.REMOVED,
         discards.NODE_DOWN,
         headers.REJECTED,
         headers.EXPIRED,

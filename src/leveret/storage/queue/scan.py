@@ -15,7 +15,7 @@ from leveret.storage.bodies import BodyFiles
 from leveret.storage.disk import opened
 from leveret.storage.entry import READY, QueueEntry
 from leveret.storage.errors import DamageError
-from leveret.storage.queue.seek import find_ready, preview_entry, preview_of
+from leveret.storage.queue.seek import preview_entry, preview_of
 from leveret.storage.queue.subqueue import Subqueue
 from leveret.storage.segments.blocks import RecordCursor
 from leveret.storage.segments.segment import LIVE, PAGED_OUT, Segment
@@ -37,28 +37,6 @@ async def find_soonest(subqueue: Subqueue, count: int, soonest: list[QueueEntry]
         if segment.paged_out and segment.deadline_ms < search.cut_off_ms():
             reader = subqueue.open_segment_list().reader
             await reader.read_whole(segment, partial(search.add_records, segment))
-
-
-async def take_matching(
-    subqueue: Subqueue,
-    needle: bytes,
-    matches: Callable[[Message], bool],
-    on_taken: Callable[[QueueEntry], None],
-) -> None:
-    """Take each ready message that `matches`. Only those with `needle` in a property are tried."""
-    for count, entry in enumerate(subqueue.all_in_memory(), 1):
-        message = entry.message if entry.state == READY else None
-        if message is not None and needle in message.properties and matches(message):
-            subqueue.take_out_of_order(entry)
-            on_taken(entry)
-        if count % _ENTRIES_PER_TURN == 0:
-            await next_turn()
-    for segment in list(subqueue.segments()):
-        file_id = -1
-        while segment.live and segment.file_id != file_id:  # Compaction may rewrite it meanwhile.
-            file_id = segment.file_id
-            use = partial(_take_matching_records, subqueue, segment, needle, matches, on_taken)
-            await subqueue.open_segment_list().reader.read_whole(segment, use)
 
 
 def read_all_blocking(subqueue: Subqueue, use: Callable[[Message], None]) -> None:
@@ -161,26 +139,3 @@ class _SoonestSearch:
         soonest.extend([entry for entry in found if entry.position not in self._seen_in_memory])
         soonest.sort()
         del soonest[self._count :]
-
-
-def _take_matching_records(
-    subqueue: Subqueue,
-    segment: Segment,
-    needle: bytes,
-    matches: Callable[[Message], bool],
-    on_taken: Callable[[QueueEntry], None],
-    records: RecordCursor,
-) -> None:
-    while records.advance():
-        slot = records.position - segment.first
-        if records.block.find(needle, records.at, records.stop) < 0 or not segment.flags(slot):
-            continue
-        message = records.message(subqueue.backlog.resources.bodies)
-        if matches(message):
-            entry = find_ready(subqueue, records.position)
-            if segment.flags(slot) & PAGED_OUT:
-                segment_list = subqueue.open_segment_list()
-                entry = segment_list.page_in(segment, slot, message.size(), records.deadline_ms())
-            if entry is not None:
-                subqueue.take_out_of_order(entry)
-                on_taken(entry)

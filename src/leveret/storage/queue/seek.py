@@ -95,18 +95,60 @@ def has_ready(subqueue: Subqueue, first: i64, end: i64) -> bool:
     return False
 
 
-def preview_first(subqueue: Subqueue, count: i64) -> list[QueueEntry]:
-    """Return previews of the first `count` ready messages."""
-    previews = [preview_of(entry) for entry in _ready_in_memory(subqueue, 0, count)]
+def skip_ready(subqueue: Subqueue, first: i64, end: i64, count: i64) -> tuple[i64, i64]:
+    """Pass up to `count` ready messages between two positions, without reading any.
+
+    Return the position after them, and how many more there were to pass.
+    """
+    if not count:
+        return first, count
+    loaded = [entry for entry in subqueue.head.to_list() if entry.state == READY]
+    for segment in subqueue.segments():
+        low, high = max(segment.first, first), min(segment.first + segment.span, end)
+        ready = segment.paged_out + index_of(loaded, high, 0) - index_of(loaded, low, 0)
+        if high - low == segment.span and ready < count:
+            count -= ready
+            continue
+        for position in range(low, high):
+            if is_ready(subqueue, position):
+                count -= 1
+                if not count:
+                    return position + 1, count
+    for entry in subqueue.tail:
+        if entry.state == READY and first <= entry.position and entry.position < end:
+            count -= 1
+            if not count:
+                return entry.position + 1, count
+    return end, count
+
+
+def preview_first(subqueue: Subqueue, count: i64, first: i64 = 0) -> list[QueueEntry]:
+    """Return previews of the first `count` ready messages from a position."""
+    previews = [preview_of(entry) for entry in _ready_in_memory(subqueue, first, count)]
     stop = len(previews) + count
     for segment in subqueue.segments():
-        slot = segment.find(PAGED_OUT, 0, segment.span) if segment.paged_out else segment.span
+        slot = segment.span
+        if segment.paged_out:
+            slot = segment.find(PAGED_OUT, max(first - segment.first, i64(0)), segment.span)
         while slot < segment.span and len(previews) < stop:
             previews.append(
                 preview_entry(subqueue, segment.first + slot, segment.mean_size(), NEVER)
             )
             slot = segment.find(PAGED_OUT, slot + 1, segment.span)
     return sorted(previews, key=attrgetter("position"))[:count]
+
+
+def preview_ranges(
+    ranges: list[tuple[Subqueue, int, int]], offset: i64, count: i64
+) -> list[QueueEntry]:
+    """Preview `count` ready messages after `offset` others, in ranges of subqueues' positions."""
+    previews: list[QueueEntry] = []
+    for subqueue, first, end in ranges:
+        if subqueue.ready and first < end and len(previews) < count:
+            position, offset = skip_ready(subqueue, first, end, offset)
+            found = preview_first(subqueue, count - len(previews), position)
+            previews.extend([entry for entry in found if entry.position < end])
+    return previews
 
 
 def preview_entry(subqueue: SubqueueBase, position: i64, size: i64, deadline_ms: i64) -> QueueEntry:

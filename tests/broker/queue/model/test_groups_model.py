@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from pika import spec
 
-from leveret.broker.inspection.delayed import Cancellation
+from leveret.broker.inspection.removal import Cancellation
 from leveret.storage.limits import StorageLimits
 from tests.broker.queue.model.client import Client, message_frames
 from tests.broker.queue.model.plain_groups import RETRY_MS, Item, PlainGroups
@@ -79,7 +79,7 @@ class GroupsMachine(RuleBasedStateMachine):
         item = (self.plain.failed + self.plain.delayed)[0]
         cancellation = Cancellation(self._queue(), str(item.number))
         self.node.host.settle()
-        assert cancellation.cancelled == 1
+        assert cancellation.taken == 1
         self.plain.remove(item)
 
     @rule(downtime_ms=one_of(0, 60))

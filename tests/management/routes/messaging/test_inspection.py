@@ -17,7 +17,7 @@ def test_looking_takes_nothing_and_flags_nothing(api, vhost, queue):
     for payload in "0123":
         api.publish(vhost, "q", payload)
     assert payloads(api.get(f"{queue}/messages?offset=1&count=2")) == ["1", "2"]
-    assert api.status("GET", f"{queue}/messages?offset=10000") == 400
+    assert api.status("GET", f"{queue}/messages?count=10001") == 400
     taken = api.take(vhost, "q")
     assert payloads(taken) == list("0123")
     assert not any(message["redelivered"] for message in taken)

@@ -2,7 +2,7 @@
 
 from pika import spec
 
-from leveret.broker.inspection.delayed import Cancellation
+from leveret.broker.inspection.removal import Cancellation
 from tests.storage.simulation.client import Channel, Client
 from tests.storage.simulation.queues import PARKED
 

@@ -5,7 +5,7 @@ from random import Random
 import pytest
 from pika import spec
 
-from leveret.broker.inspection.delayed import Cancellation
+from leveret.broker.inspection.removal import Cancellation
 from leveret.cluster.forwarding.forwarding import Forwarding
 from leveret.cluster.replica_group import EPOCH_GAP
 from leveret.cluster.replication.protocol.messages import Operations
@@ -162,7 +162,7 @@ def test_a_cancellation_takes_nothing_from_a_replica_that_has_stopped_leading():
     cancellation = Cancellation(scenario.queue, "7")
     scenario.step_down()
     scenario.node.run_until(lambda: cancellation.done.done, "the search")
-    assert (cancellation.cancelled, len(contents_of(backlog, scenario.disk))) == (0, 1)
+    assert (cancellation.taken, len(contents_of(backlog, scenario.disk))) == (0, 1)
 
 
 def test_a_former_leader_takes_older_messages_for_a_subqueue_that_it_never_had():

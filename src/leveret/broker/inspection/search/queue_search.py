@@ -5,11 +5,11 @@ leaves during a search may be found twice, but is not missed.
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import NamedTuple
 
-from leveret.broker.errors import not_found
+from leveret.broker.errors import RefusalError, not_found
 from leveret.broker.inspection.bodies import file_contains
 from leveret.broker.inspection.search.handles import STREAM_PART
 from leveret.broker.inspection.search.scans import (
@@ -25,7 +25,8 @@ from leveret.runtime.future import next_turn
 from leveret.runtime.scheduler import NEVER
 from leveret.storage.subqueue_keys import DELAYED_SUBQUEUES, METADATA_SUBQUEUES, is_deliverable
 
-_STEPS_PER_TURN = 2
+_WORK_PER_TURN = 256  # In messages.
+_WORK_PER_STEP = 64
 
 Place = tuple[int, int]  # A part's rank, and a position in it. A search goes through them in order.
 
@@ -36,18 +37,22 @@ class Part(NamedTuple):
     number: int  # As in a handle.
     end: int  # The position of its next message, or NEVER if only a scan can tell.
     open_scan: Callable[[Queue, Where, int, int], Scan]
+    size: int = 1  # About how many messages it has. With 0, it has none.
 
 
 def parts_of(queue: Queue, where: Where) -> list[Part]:
     """Return the parts that have messages in one of the wanted states."""
     if queue.stream is not None:
-        return [Part(STREAM_PART, NEVER, StreamScan)] if READY in where.states else []
+        return (
+            [Part(STREAM_PART, NEVER, StreamScan, queue.ready())] if READY in where.states else []
+        )
     parts = []
     for key, subqueue in queue.backlog.subqueues.items():
         wants_taken = UNACKED in where.states and subqueue.is_deliverable and queue.unacked
         is_wanted = wants_taken or waiting_state(queue, subqueue) in where.states
         if is_wanted and key not in METADATA_SUBQUEUES:
-            parts.append(Part(key, subqueue.next_position, partial(SubqueueScan, subqueue)))
+            size = 0 if subqueue.is_empty() else max(subqueue.ready, 1)
+            parts.append(Part(key, subqueue.next_position, partial(SubqueueScan, subqueue), size))
     return parts
 
 
@@ -55,6 +60,24 @@ def rank_of(part: int) -> int:
     """Order the parts: delayed messages, those for consumers, outgoing ones, and the history."""
     stage = 0 if part in DELAYED_SUBQUEUES else 1 if is_deliverable(part) else 2
     return (3 if part >= STREAM_PART else stage) << 61 | part
+
+
+def leader_changed(queue: Queue) -> RefusalError:
+    return not_found(f"{queue.description()} has changed its leader").because("no_leader")
+
+
+async def visit_matches(
+    queue: Queue, where: Where, visit: Callable[[Match], Awaitable[bool]]
+) -> None:
+    """Call `visit` for each match that is in a queue now, for as long as it returns True."""
+    search = QueueSearch(queue, where, only_present=True)
+    try:
+        while (matches := await search.step()) is not None:
+            for match in matches:
+                if not await visit(match):
+                    return
+    finally:
+        search.close()
 
 
 class QueueSearch:
@@ -75,7 +98,7 @@ class QueueSearch:
         )
         self._scan: Scan | None = None
         self._retained: list[Match] = []
-        self._steps = 0
+        self._work = 0  # Since it last gave way to others.
         self.place = start  # Every message before it has been looked at.
         self.scanned = 0
 
@@ -85,8 +108,8 @@ class QueueSearch:
         Their body files last until the next call. Damage and a change of leader raise a refusal.
         """
         self._release_bodies()
-        self._steps += 1
-        if self._steps % _STEPS_PER_TURN == 0:
+        if self._work >= _WORK_PER_TURN:
+            self._work = 0
             await next_turn()
         while self._ranges and not self._queue.deleted:
             self._require_searchable()
@@ -97,6 +120,7 @@ class QueueSearch:
             if found is not None:
                 self.place = rank_of(part.number), scan.position
                 self.scanned += scan.scanned - scanned_before
+                self._work += _WORK_PER_STEP + scan.scanned - scanned_before
                 return await self._confirmed(found)
             self.close()
             self._ranges.popleft()
@@ -121,7 +145,7 @@ class QueueSearch:
         queue = self._queue
         queue.require_undamaged()
         if queue.backend is not self._backend or queue.vhost.context.stopping:
-            raise not_found(f"{queue.description()} has changed its leader").because("no_leader")
+            raise leader_changed(queue)
 
     async def _confirmed(self, found: list[Match]) -> list[Match]:
         """Return the matches that also meet the conditions which a scan does not apply."""

@@ -5,17 +5,17 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 from uuid import UUID
 
 from leveret.broker.errors import RefusalError, precondition_failed
-from leveret.broker.filters.fields import PropertyName
 from leveret.broker.filters.filter import Filter
-from leveret.broker.filters.matcher import MessageMatcher, Wanted
-from leveret.broker.filters.parser import parse_filter
 from leveret.broker.inspection.search.handles import Handle, parse_handle
 from leveret.broker.inspection.times import parse_time_ms
 from leveret.message.table import to_bytes
+
+if TYPE_CHECKING:  # These load the codec of AMQP 1.0, which must not slow the broker's start.
+    from leveret.broker.filters.matcher import MessageMatcher, Wanted
 
 READY, UNACKED, DELAYED, PARKED = "ready", "unacked", "delayed", "parked"
 UNROUTABLE = "unroutable"
@@ -43,7 +43,7 @@ class Where:
     """The conditions that a message must all meet."""
 
     keys: Mapping[str, object]  # As they were given.
-    matcher: MessageMatcher
+    matcher: "MessageMatcher"
     states: frozenset[str]
     since_ms: int | None  # These two are times of day, and both are inclusive.
     until_ms: int | None
@@ -69,6 +69,8 @@ class Where:
 
 def parse_where(keys: Mapping[str, object], wall_ms: int) -> Where:
     """Parse the keys of a query or a JSON object. A refusal names the key that is wrong."""
+    from leveret.broker.filters.fields import PropertyName
+    from leveret.broker.filters.matcher import MessageMatcher
 
     def read(key: str, parse: Callable[[object], _T]) -> _T | None:
         try:
@@ -132,7 +134,9 @@ def _filled(value: object) -> bytes:
     return _bytes(value)
 
 
-def _wanted(value: object) -> Wanted:
+def _wanted(value: object) -> "Wanted":
+    from leveret.broker.filters.matcher import Wanted
+
     data, text = _bytes(value), _text(value)
     number = json.loads(text) if _NUMBER.fullmatch(text) else None
     match = _UUID.fullmatch(text)
@@ -140,11 +144,14 @@ def _wanted(value: object) -> Wanted:
     return Wanted(data, number, uuid.bytes if uuid else b"", str(uuid or "").encode())
 
 
-def _id(value: object) -> Wanted:
-    return _wanted(value if _filled(value) else None)
+def _id(value: object) -> "Wanted":
+    _filled(value)
+    return _wanted(value)
 
 
 def _sql(value: object) -> Filter:
+    from leveret.broker.filters.parser import parse_filter
+
     return parse_filter(_text(value))
 
 

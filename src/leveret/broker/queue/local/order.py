@@ -7,9 +7,7 @@ from mypy_extensions import i64
 
 from leveret.broker.queue.priorities import QUORUM_PRIORITIES, Priorities
 from leveret.message.message import Message
-from leveret.storage.entry import QueueEntry
 from leveret.storage.queue.backlog import Backlog
-from leveret.storage.queue.seek import preview_first
 from leveret.storage.queue.subqueue import Subqueue
 from leveret.storage.subqueue_keys import FIRST_DUE_RETRY_SUBQUEUE, is_due_retry
 
@@ -82,17 +80,15 @@ class PriorityOrder(SubqueueOrder):
     def on_returned(self, key: i64) -> None:
         self._may_have_requeued = self._serves_requeued_first
 
-    def preview(self, count: int) -> list[QueueEntry]:
-        """Return copies of the entries that would be delivered first, without their messages."""
-        requeued: list[QueueEntry] = []
-        others: list[QueueEntry] = []
+    def ranges(self) -> list[tuple[Subqueue, int, int]]:
+        """Return ranges of the subqueues' positions, in the order in which they are served."""
+        requeued: list[tuple[Subqueue, int, int]] = []
+        others: list[tuple[Subqueue, int, int]] = []
         for subqueue in self._in_order:
             until = subqueue.requeued_until if self._serves_requeued_first else i64(0)
-            wanted = count - len(requeued) - (0 if until else len(others))
-            if subqueue.ready and wanted > 0:
-                for entry in preview_first(subqueue, wanted):
-                    (requeued if entry.position < until else others).append(entry)
-        return (requeued + others)[:count]
+            requeued.append((subqueue, 0, until))
+            others.append((subqueue, until, subqueue.next_position))
+        return requeued + others
 
     def ready_by_priority(self) -> dict[int, int]:
         """Return how many messages are ready at each priority that has any."""

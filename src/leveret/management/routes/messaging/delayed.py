@@ -1,8 +1,9 @@
 """Routes that list and cancel the delayed messages of a queue or a delayed exchange."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from leveret.broker.inspection.delayed import Cancellation, readable_delay_queue
+from leveret.broker.inspection.delayed import readable_delay_queue
 from leveret.broker.queue.queue import Queue
 from leveret.management.errors import missing, unavailable
 from leveret.management.handling.call import Call
@@ -21,6 +22,9 @@ from leveret.management.routes.messaging.inspection import (
 from leveret.management.routes.topology.exchanges import exchange_in_path
 from leveret.runtime.future import Future
 
+if TYPE_CHECKING:
+    from leveret.broker.inspection.removal import Cancellation
+
 _IN_QUEUE = "/api/queues/{vhost}/{name}/delayed"
 _IN_EXCHANGE = "/api/exchanges/{vhost}/{name}/delayed"
 
@@ -36,7 +40,7 @@ async def list_delayed_in_queue(call: Call) -> Stream[list[SeenMessage]]:
 @routes.add(f"GET {_IN_EXCHANGE}", Right.MANAGEMENT, query=BROWSE_QUERY)
 async def list_delayed_in_exchange(call: Call) -> Stream[list[SeenMessage]]:
     """List the messages that a delayed exchange holds, the soonest first."""
-    return Stream(browsed_chunks(call, _delay_queue_in_path(call), delayed=True))
+    return Stream(browsed_chunks(call, delay_queue_in_path(call), delayed=True))
 
 
 @routes.add(f"DELETE {_IN_QUEUE}/{{message_id}}", Right.MANAGEMENT, has_dry_run=True)
@@ -48,10 +52,10 @@ async def cancel_delayed_in_queue(call: Call) -> Impact | None:
 @routes.add(f"DELETE {_IN_EXCHANGE}/{{message_id}}", Right.MANAGEMENT, has_dry_run=True)
 async def cancel_delayed_in_exchange(call: Call) -> Impact | None:
     """Discard the held messages that have this `message_id`. 404 if there is none."""
-    return await _cancel(call, _delay_queue_in_path)
+    return await _cancel(call, delay_queue_in_path)
 
 
-def _delay_queue_in_path(call: Call) -> Queue:
+def delay_queue_in_path(call: Call) -> Queue:
     delay_queue = readable_delay_queue(call.client(), exchange_in_path(call).name)
     return require_local(call, delay_queue)
 
@@ -62,6 +66,8 @@ async def _cancel(call: Call, queue_of: Callable[[Call], Queue]) -> Impact | Non
     A dry run or a bounded request first scans only to count. A bounded one then discards no more
     than that count.
     """
+    from leveret.broker.inspection.removal import Cancellation
+
     message_id = require_short("a message id", call.path["message_id"])
     if not message_id:
         raise missing()
@@ -79,15 +85,15 @@ async def _cancel(call: Call, queue_of: Callable[[Call], Queue]) -> Impact | Non
     impact = await execute(call, analyse, lambda: scan(scans[0].matched if scans else None))
     last = _require_complete(queue, scans[-1])
     if impact is not None and not call.route.is_dry_run():  # Some may have come due meanwhile.
-        impact.totals.messages = last.cancelled
-        impact.losses = [loss_in(queue, QueueLoss(last.cancelled, delayed=last.cancelled))]
+        impact.totals.messages = last.taken
+        impact.losses = [loss_in(queue, QueueLoss(last.taken, delayed=last.taken))]
     return impact
 
 
-def _require_complete(queue: Queue, scan: Cancellation) -> Cancellation:
+def _require_complete(queue: Queue, scan: "Cancellation") -> "Cancellation":
     if queue.backlog.damage is not None:
         raise unavailable(f"{queue.description()} is damaged: {queue.backlog.damage}")
-    if scan.was_interrupted:
+    if scan.problem is not None:
         error = unavailable(f"{queue.description()} has lost its leader; ask again")
         raise error.because("no_leader")
     if not scan.matched:

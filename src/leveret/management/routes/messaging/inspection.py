@@ -41,6 +41,7 @@ class _BrowsedHead(payloads.MessageHead):
     delivery_count: int
     expires_at: int
     due_at: int
+    handle: str
     typed_headers: Typed | UnsetType = UNSET
     typed_properties: Typed | UnsetType = UNSET
     stream_offset: int | UnsetType = UNSET
@@ -163,6 +164,7 @@ async def browsed_chunks(
                 browsed.redelivered,
                 browsed.deliveries,
                 *times,
+                str(browsed.handle),
             )
             if browsed.offset is not None:
                 head.stream_offset, head.written_at = browsed.offset, browsed.written_ms or 0

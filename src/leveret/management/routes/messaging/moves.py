@@ -4,11 +4,13 @@ from collections import Counter
 from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec.structs import replace
 
 from leveret.broker.definitions.vhost import vhost_of
-from leveret.broker.inspection.browse import DEPTH_MAX
-from leveret.broker.inspection.move import Move, exchange_that_parked, resolve_move
+from leveret.broker.inspection.browse import COUNT_MAX
 from leveret.broker.inspection.reachability import Reachability, dead_letter_routes
+from leveret.broker.inspection.search.where import Where, parse_where
+from leveret.broker.inspection.transfer import Transfer, exchange_that_parked, resolve_move
 from leveret.broker.queue.queue import Queue
 from leveret.management.errors import bad_request, found
 from leveret.management.handling.call import Call
@@ -18,8 +20,9 @@ from leveret.management.impact.analysis import ImpactAnalysis
 from leveret.management.impact.counting import QueueCounter
 from leveret.management.impact.execution import is_bounded
 from leveret.management.impact.report import LISTED_MAX, Impact
-from leveret.management.json_codec import require_short
+from leveret.management.json_codec import Table, require_short
 from leveret.management.routes.messaging.inspection import browse, readable_queue_in_path
+from leveret.management.routes.messaging.where import where_in_body
 from leveret.management.views.topology import persistent_bytes
 from leveret.message.headers import last_death
 from leveret.message.message import Message
@@ -34,12 +37,18 @@ class MoveRequest(Struct, forbid_unknown_fields=True):
 
     A delayed message that was parked for want of a route is routed again by its exchange. A
     request with the `id` of an earlier one moves nothing, and gets that one's answer.
+
+    `where` has the keys of a search, and `handles` is short for that key of it. With `copy`, the
+    originals stay.
     """
 
     destination: str | None = None
     count: Annotated[int, Meta(ge=0)] | None = None
     origin: str | None = None
     id: str | UnsetType = UNSET
+    where: Table | None = None
+    handles: list[str] | None = None
+    copy: bool = False
 
 
 class Origin(Struct):
@@ -61,22 +70,30 @@ class DeadLetters(Struct):
 
 @routes.add(f"POST {_QUEUE}/move", Right.MANAGEMENT, has_dry_run=True)
 async def move_messages(call: Call, body: MoveRequest) -> MoveResult | Impact:
-    """Move ready messages to another queue, or back to where they died."""
-    source = readable_queue_in_path(call).name
+    """Move ready messages, or those that match, to another queue or back to where they died."""
+    source, where = readable_queue_in_path(call).name, where_in_body(call, body.where, body.handles)
+    if body.copy and where is None:
+        where = parse_where({}, 0)
     if is_bounded(call):
         raise bad_request("a move takes no at_most; bound it with 'count'")
     if call.route.is_dry_run():
-        return await _risks(call, body)
+        return await _risks(call, body, where)
     key = None if body.id is UNSET else _key(call, require_short("an id", body.id, "id"))
     move = None if key is None else call.shared.moves.get(key)
     if move is None:
-        move = Move(call.client(), source, body.destination, body.count, body.origin)
+        move = _start(call, source, body, where)
         if key is not None:
             call.shared.moves.remember(key, move)
-    if isinstance(move, Move):
+    if isinstance(move, Transfer):
         await call.wait(move.done)
     result = progress_of(move)
-    return MoveResult(result.moved, result.skipped, result.problem) if key is None else result
+    return replace(result, problem_code=UNSET, blocked=UNSET, done=UNSET) if key is None else result
+
+
+@routes.add(f"POST {_QUEUE}/copy", Right.MANAGEMENT, has_dry_run=True)
+async def copy_messages(call: Call, body: MoveRequest) -> MoveResult | Impact:
+    """Copy the matching messages of a queue or a stream. This is a move with `copy`."""
+    return await move_messages(call, replace(body, copy=True))
 
 
 @routes.add(f"GET {_QUEUE}/moves/{{id}}", Right.MANAGEMENT)
@@ -107,6 +124,23 @@ async def count_dead_letters(call: Call) -> DeadLetters:
     return DeadLetters(len(messages), len(messages) >= queue.ready(), origins)
 
 
+def _start(call: Call, source: str, body: MoveRequest, where: Where | None) -> Transfer:
+    # These load all that a search needs, which must not slow the broker's start.
+    from leveret.broker.inspection.copy import Copy
+    from leveret.broker.inspection.move import Move
+
+    if body.copy and where is not None:
+        return Copy(call.client(), source, body.destination, body.count, body.origin, where)
+    return Move(call.client(), source, body.destination, body.count, body.origin, where)
+
+
+async def _count_matches(call: Call, source: Queue, body: MoveRequest, where: Where) -> int:
+    from leveret.broker.inspection.copy import count_transferable
+
+    count = await call.run(count_transferable(source, where, body.origin, is_copy=body.copy))
+    return count if body.count is None else min(count, body.count)
+
+
 def _key(call: Call, move_id: str) -> Key:
     return call.user.name, call.path["vhost"], call.path["name"], move_id
 
@@ -114,7 +148,7 @@ def _key(call: Call, move_id: str) -> Key:
 async def _first_messages(call: Call, queue: Queue) -> list[Message]:
     """Return as many ready messages as browsing reaches, without their bodies."""
     async with call.shared.browsing:
-        return [browsed.message for browsed in await browse(call, queue, 0, DEPTH_MAX, 0)]
+        return [browsed.message for browsed in await browse(call, queue, 0, COUNT_MAX, 0)]
 
 
 async def _origins(call: Call, queue: Queue, messages: list[Message]) -> list[Origin]:
@@ -139,10 +173,14 @@ def _only_expires_into(
     )
 
 
-async def _risks(call: Call, body: MoveRequest) -> Impact:
+async def _risks(call: Call, body: MoveRequest, where: Where | None) -> Impact:
     """Return the dry run of a move, whose notes say how messages could be lost or duplicated."""
-    source, destination = resolve_move(call.client(), call.path["name"], body.destination)
+    source, destination = resolve_move(
+        call.client(), call.path["name"], body.destination, is_copy=body.copy
+    )
     analysis, messages = ImpactAnalysis(call), await _first_messages(call, source)
+    if where is not None:
+        analysis.matched = await _count_matches(call, source, body, where)
     targets = [destination]
     if destination is None:
         origins = [origin.name for origin in await _origins(call, source, messages)]
@@ -164,6 +202,6 @@ async def _risks(call: Call, body: MoveRequest) -> Impact:
             analysis.note("transient_messages")
         if target.auto_delete or options.expires_ms or options.message_ttl_ms is not None:
             analysis.note("destination_expires", queue=target.name)
-        if not source.moves_atomically_to(target):
+        if not (body.copy or source.moves_atomically_to(target)):
             analysis.note("may_duplicate")
     return analysis.impact()

@@ -1,0 +1,1 @@
+"""Searches a virtual host's messages. `running.py` leads a search, and `node.py` does the work."""

@@ -1,0 +1,202 @@
+"""Searching for messages, and removing, moving, copying and releasing the matches."""
+
+import time
+from urllib.parse import urlencode
+
+import pika
+import pytest
+
+from tests.management.audit.searching import only
+from tests.support.waiting import wait_until
+
+LATER = {"x-deliver-after": 3_600_000}
+KINDS = {"classic": {}, "quorum": {"x-queue-type": "quorum"}, "stream": {"x-queue-type": "stream"}}
+
+
+@pytest.fixture
+def find(api, vhost):
+    def search(keys=None, user=api, **more):
+        return user.get(f"find/{vhost}?{urlencode((keys or {}) | more)}")
+
+    return search
+
+
+@pytest.fixture
+def queue(api, vhost):
+    api.put(f"queues/{vhost}/q", durable=True)
+    api.put(f"queues/{vhost}/other", durable=True)
+    return f"queues/{vhost}/q"
+
+
+def payloads(answer):
+    return [each["payload"] for each in (answer["matches"] if isinstance(answer, dict) else answer)]
+
+
+def places(answer):
+    return [(match["queue"], match["state"]) for match in answer["matches"]]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_key_finds_its_messages_in_each_type_of_queue(api, vhost, find, kind):
+    api.put(f"queues/{vhost}/q", durable=True, arguments=KINDS[kind])
+    api.post(f"bindings/{vhost}/e/amq.topic/q/q", routing_key="#")
+    api.publish(vhost, "paid", "alpha", "amq.topic", message_id="4711", headers={"n": 5})
+    api.publish(vhost, "sent", "beta", "amq.topic", correlation_id="c", headers={"n": "5"})
+    api.publish(vhost, "paid", "4711", "amq.topic", message_id="47111", headers={"n": True})
+    for keys, expected in [
+        ({"message_id": "4711"}, ["alpha"]),
+        ({"correlation_id": "c"}, ["beta"]),
+        ({"routing_key": "paid"}, ["alpha", "4711"]),
+        ({"header.n": "5"}, ["alpha", "beta"]),
+        ({"header.n": "true"}, ["4711"]),
+        ({"header.n": "1"}, []),
+        ({"header.n": "5", "routing_key": "sent"}, ["beta"]),
+        ({"body": "ph"}, ["alpha"]),
+        ({"filter": "n > 4 OR p.correlation_id = 'c'"}, ["alpha", "beta"]),
+        ({"since": "1h", "state": "ready", "queue": "q"}, ["alpha", "beta", "4711"]),
+        ({"until": "2020-01-01T00:00:00Z"}, []),
+        ({"since": int(time.time()) + 3600}, []),
+        ({"state": "unacked,delayed"}, []),
+    ]:
+        assert payloads(find(keys)) == expected, keys
+    (match,) = find(body="beta")["matches"]
+    assert abs(match["arrived_at"] - time.time() * 1000) < 60_000
+    assert find(handle=match["handle"])["matches"] == [match]
+
+
+def test_every_state_is_found_and_nothing_is_disturbed(api, vhost, queue, find, open_channel):
+    delaying = {"x-delayed-type": "direct"}
+    api.put(f"exchanges/{vhost}/later", type="x-delayed-message", arguments=delaying)
+    api.put(f"queues/{vhost}/lost", arguments={"x-dead-letter-exchange": "absent"})
+    for key, headers in [("q", {}), ("q", {}), ("q", LATER), ("lost", {}), ("nowhere", {})]:
+        api.publish(vhost, key, "secret", message_id="4711", headers=headers)
+    api.publish(vhost, "k", exchange="later", message_id="4711", headers={"x-delay": 3_600_000})
+    api.take(vhost, "lost", ackmode="reject_requeue_false")
+    channel = open_channel()
+    channel.basic_qos(prefetch_count=1)
+    channel.basic_consume("q", print, consumer_tag="worker")
+    wait_until(lambda: find(state="parked")["matches"])
+    answer = find(message_id="4711")
+    assert places(answer) == [
+        (None, "delayed"), ("leveret.parked", "parked"), ("q", "delayed"), ("q", "unacked"),
+        ("q", "ready"), (None, "unroutable"),
+    ]  # fmt: skip
+    held, _, delayed, unacked, ready, unroutable = answer["matches"]
+    assert answer["complete"]
+    assert held["held_by"] == "later"
+    assert 3_599_000 < delayed["due_at"] - delayed["arrived_at"] < 3_601_000
+    assert (unacked["holder"]["consumer_tag"], unacked["holder"]["user"]) == ("worker", "guest")
+    assert ready["holder"] is None
+    assert (unroutable["routing_key"], unroutable["payload"]) == ("nowhere", "")
+    assert [each["redelivered"] for each in api.take(vhost, "q")] == [False]
+    path = f"exchanges/{vhost}/later/remove"
+    assert api.post(path, handles=[held["handle"]]) == {"removed": 1}
+
+
+def test_a_user_finds_and_removes_only_what_they_may_read(api, vhost, queue, find, new_user):
+    for key in ("q", "other", "nowhere"):
+        api.publish(vhost, key, message_id="1")
+    user = new_user("management", vhost, read="^other$", write="")
+    assert places(find(user=user)) == [("other", "ready")]
+    assert user.status("GET", f"find/{vhost}?queue=q") == 401
+    assert user.status("POST", f"{queue}/remove", {"where": {"message_id": 1}}) == 401
+    assert user.status("POST", f"queues/{vhost}/other/copy", {"destination": "other"}) == 401
+    assert new_user("management").status("GET", f"find/{vhost}") == 401
+    assert api.status("GET", f"find/{vhost}?queue=absent") == 404
+
+
+@pytest.mark.parametrize(
+    ("where", "reason"),
+    [
+        ({"filter": "a = AND"}, "at character 5"),
+        ({"mesage_id": "1"}, "did you mean 'message_id'"),
+        ({"state": "gone"}, "state must be among ready"),
+        ({"since": "yesterday"}, "since must be a time"),
+        ({"body": ""}, "body: it must not be empty"),
+        ({"handles": "7"}, "'7' is not a handle"),
+    ],
+)
+def test_a_bad_key_is_named(api, vhost, queue, where, reason):
+    for answer in (
+        api.send("GET", f"find/{vhost}?{urlencode(where)}"),
+        api.send("POST", f"{queue}/remove", {"where": where}),
+    ):
+        assert answer.status == 400
+        assert reason in answer.json["reason"]
+
+
+def test_a_removal_leaves_the_order_and_the_flags_of_the_others(api, vhost, queue, find):
+    for number in range(6):
+        api.publish(vhost, "q", str(number), headers={"odd": number % 2})
+    api.take(vhost, "q", 2, "ack_requeue_true")
+    for body in ({}, {"where": {}}):
+        assert api.status("POST", f"{queue}/remove", body) == 400
+    where = {"header.odd": 1}
+    shown = api.post(f"dry-run/{queue}/remove", where=where)
+    assert (shown["totals"]["messages"], shown["matched"]) == (3, 3)
+    assert api.status("POST", f"{queue}/remove?at_most=messages:2", {"where": where}) == 409
+    assert api.post(f"{queue}/remove?at_most=messages:3", where=where) == {"removed": 3}
+    entry = only(api, vhost=vhost, action="messages.removed")
+    assert (entry["name"], entry["messages"], entry["user"]) == ("q", 3, "guest")
+    handle = api.get(f"{queue}/messages?offset=2")[0]["handle"]
+    assert api.post(f"queues/{vhost}/other/remove", handles=[handle]) == {"removed": 0}
+    assert api.post(f"{queue}/remove", handles=[]) == {"removed": 0}
+    assert [api.post(f"{queue}/remove", handles=[handle])["removed"] for _ in "12"] == [1, 0]
+    left = [(each["payload"], each["redelivered"]) for each in api.take(vhost, "q")]
+    assert left == [("0", True), ("2", False)]
+
+
+def test_matches_are_moved_and_copied_and_a_delay_is_kept(api, vhost, queue, find):
+    for payload, headers in [("a1", {}), ("b", {}), ("a2", {}), ("a3", LATER)]:
+        api.publish(vhost, "q", payload, headers=headers)
+    api.put(f"queues/{vhost}/small", arguments={"x-max-length": 1})
+    assert api.post(f"{queue}/copy", destination="q", where={"body": "b"})["copied"] == 1
+    partly = api.post(f"{queue}/move", destination="small", copy=True)
+    assert partly["copied"] == 1
+    assert "is full" in partly["problem"]
+    request = {"destination": "other", "where": {"body": "a"}}
+    assert api.post(f"dry-run/{queue}/move", **request)["matched"] == 3
+    assert api.post(f"{queue}/move", **request) == {"moved": 3, "skipped": 0, "problem": ""}
+    assert payloads(api.take(vhost, "q")) == ["b", "b"]
+    assert payloads(api.take(vhost, "other")) == ["a1", "a2"]
+    release, where = f"queues/{vhost}/other/release", {"body": "a3"}
+    assert api.post(f"dry-run/{release}", where=where)["matched"] == 1
+    assert api.post(release, where=where) == {"released": 1}
+    assert payloads(api.take(vhost, "other")) == ["a3"]
+
+
+def test_a_stream_gives_copies_and_loses_nothing(api, vhost, queue, open_channel, find):
+    api.put(f"queues/{vhost}/log", durable=True, arguments=KINDS["stream"])
+    large = b"x" * (3 << 19) + b"needle"
+    for name in ("log", "other"):
+        for body in (b"small", large, large[:-1]):
+            open_channel().basic_publish("", name, body)
+    assert places(find(body="xneedle")) == [("log", "ready"), ("other", "ready")]
+    where = {"body": "needle"}
+    assert api.status("POST", f"queues/{vhost}/log/remove", {"where": where}) == 400
+    assert api.post(f"queues/{vhost}/log/copy", destination="q", where=where)["copied"] == 1
+    assert open_channel().basic_get("q", auto_ack=True)[2] == large
+
+
+def test_any_depth_is_paged_through(api, vhost, queue, find, open_channel):
+    channel = open_channel().connection.channel()
+    for number in range(10_500):
+        channel.basic_publish("", "q", str(number), pika.BasicProperties(headers={"a": "b" * 99}))
+    wait_until(lambda: channel.queue_declare("q", passive=True).method.message_count == 10_500)
+    assert payloads(api.get(f"{queue}/messages?offset=10498")) == ["10498", "10499"]
+    first = find(body="1049", limit=7)
+    rest = find(body="1049", after=first["next"])
+    assert (first["complete"], rest["complete"], rest["next"]) == (False, True, None)
+    assert payloads(first) + payloads(rest) == ["1049", *map(str, range(10490, 10500))]
+
+
+def test_the_sample_of_unroutable_messages_is_bounded(find, open_channel):
+    channel = open_channel().connection.channel()
+    for number in range(1100):
+        properties = pika.BasicProperties(message_id=str(number), headers={"a": "b" * 600})
+        channel.basic_publish("amq.direct", "none", b"", properties)
+    wait_until(lambda: find(message_id="1099")["matches"])
+    matches = find(limit=2000)["matches"]
+    assert [match["properties"] for match in matches] == [
+        {"message_id": str(number)} for number in range(100, 1100)
+    ]
