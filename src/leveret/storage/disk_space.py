@@ -48,6 +48,10 @@ def must_sync(name: str, sync: Callable[[], _T]) -> _T:
         raise StorageError(f"could not sync {name}: {error.strerror}") from error
 
 
+def _free_nothing(_headroom_bytes: int) -> int:
+    return 0
+
+
 @final
 class DiskSpace:
     """Raises the disk alarm, and keeps a reserve file whose space lets consumers still settle."""
@@ -63,6 +67,8 @@ class DiskSpace:
         self.is_critical = False  # What little is left may be used only for settling.
         self.headroom_bytes = 1 << 62  # Free above the alarm's threshold, at the last check.
         self.is_store_stopping = False  # If so, a full disk with no reserve left is an error.
+        # Given the headroom, this frees what must never cause the alarm, and returns its size.
+        self.make_room: Callable[[int], int] = _free_nothing
         self._has_reserve = False
         self._write_failed = False  # Since the last check, for lack of space.
 
@@ -76,6 +82,8 @@ class DiskSpace:
         free, needed = measured.result(), self.limits.disk_free_bytes_min
         if not self._has_reserve:
             needed += self.limits.reserve_bytes
+        if not self.is_store_stopping:
+            free += self.make_room(free - needed)
         self.headroom_bytes = min(free - needed, -1) if write_failed else free - needed
         if write_failed or free < needed:
             is_critical = write_failed or free < 2 * self.limits.reserve_bytes

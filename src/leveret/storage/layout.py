@@ -34,6 +34,15 @@ def random_id(random: Random) -> int:
     return random.getrandbits(62)
 
 
+def history_id(backlog_id: int) -> int:
+    """Return the id of the log with a backlog's history. No random id has its highest bit."""
+    return backlog_id + (1 << 62)
+
+
+def is_history_id(log_id: int) -> bool:
+    return log_id >= history_id(0)
+
+
 def file_name(folder: str, number: int) -> str:
     return f"{folder}/{number:016x}"
 

@@ -14,6 +14,7 @@ from leveret.storage.checkpoint import Checkpointer
 from leveret.storage.disk import Disk
 from leveret.storage.disk_space import DiskSpace
 from leveret.storage.file_remover import FileRemover
+from leveret.storage.history.histories import Histories
 from leveret.storage.journal.journal import Journal
 from leveret.storage.layout import random_id
 from leveret.storage.limits import StorageLimits
@@ -72,6 +73,9 @@ class Store:
                 self.resources, disk, self.space, self.file_remover, random, self._check_pressure
             )
         )
+        self.histories = Histories(self.streams)
+        self.space.make_room = self.histories.make_room
+        self.resources.on_backlog_dropped = self.histories.drop
         self.stream_replay = StreamReplay(self.streams)
         self.checkpointer = Checkpointer(
             self.resources, self.streams, self.catalog, disk, self.space, self.file_remover
@@ -93,6 +97,7 @@ class Store:
         self.checkpointer.journal_files = recovery.journal_files
         self.journal.open(state.salt, recovery.journal_files[-1], recovery.journal_end)
         self.file_remover.is_enabled = True
+        self.histories.finish_recovery()
         self._check_pressure()
         self._tick()
         return replay.definitions

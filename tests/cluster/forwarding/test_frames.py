@@ -177,7 +177,7 @@ def random_value(random, name):
             return RefusalError(random.choice(list(ReplyCode)[1:]), "é" * random.randrange(9))
         case "reply":
             return Reply(random.getrandbits(63), random.getrandbits(63))
-        case "arguments" | "actor" | "headers":
+        case "arguments" | "actor" | "headers" | "getter":
             return random.randbytes(random.randrange(9))
         case "outcome":
             return random.getrandbits(8)
@@ -211,7 +211,7 @@ FIELDS = {
     "purge": "request_id queue_key actor",
     "delete": "request_id queue_key if_unused if_empty is_replicated actor",
     "consume": "request_id queue_key exclusive has_unacked arguments",
-    "get": "request_id queue_key consumer_id",
+    "get": "request_id queue_key consumer_id getter",
     "pause": "request_id consumer_id delivered_tag",
     "cancel": "request_id consumer_id delivered_tag",
     "close": "request_id consumer_id delivered_tag",

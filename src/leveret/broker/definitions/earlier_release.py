@@ -16,7 +16,13 @@ from leveret.broker.records import (
 )
 from leveret.broker.routing.exchange import Exchange
 
-_NEWER_POLICY_KEYS = ("consumer-disconnected-timeout", "member-placement-tag", "fair-by")
+_NEWER_POLICY_KEYS = (
+    "consumer-disconnected-timeout",
+    "member-placement-tag",
+    "fair-by",
+    "history",
+    "history-bytes",
+)
 _NEWER_OPERATOR_POLICY_KEYS = (
     *_NEWER_POLICY_KEYS,
     "consumer-timeout",

@@ -49,6 +49,7 @@ QUEUE_KEYS = (
     "cache-ttl",
     "message-groups",
     "fair-by",
+    "history",
 )
 # Those that apply to a stream. They override its arguments, as in RabbitMQ.
 STREAM_KEYS = (*[name.removeprefix("x-") for name in STREAM_POLICY_ARGUMENTS], "consumer-timeout")

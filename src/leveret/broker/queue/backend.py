@@ -94,8 +94,21 @@ class QueueBackend(Dispatchable):
         return 0
 
     def remove(self, entry: QueueEntry) -> None:
-        """Remove a delivered message for good, as an ack does."""
+        """Remove a taken message for good, without a record in the queue's history."""
         entry.subqueue.remove(entry)
+
+    def remove_as(self, entry: QueueEntry, outcome: i64, consumer: bytes = b"") -> None:
+        """Remove a taken message, and record it if the queue keeps a history.
+
+        That may take a read, which `until_removed` waits for.
+        """
+        self.remove(entry)
+
+    async def until_removed(self) -> None:
+        """Wait until the calls of `remove_as` so far have taken effect."""
+
+    def note_consumer(self, entry: QueueEntry, consumer: bytes) -> None:
+        """Tell the queue's history who is about to reject or requeue a message."""
 
     def reject(self, entry: QueueEntry) -> None:
         """Take a rejected message. A local queue dead-letters or discards it."""

@@ -6,6 +6,7 @@ from leveret.broker.arguments import Arguments
 from leveret.broker.errors import RefusalError
 from leveret.broker.filters.arguments import ADMISSION_FILTERS
 from leveret.broker.queue.backoff import BACKOFF_ARGUMENTS, read_backoff
+from leveret.broker.queue.history_options import HISTORY_ARGUMENTS, read_history
 from leveret.broker.queue.priorities import NO_PRIORITIES, QUORUM_PRIORITIES, Priorities
 from leveret.broker.queue.stream_options import STREAM_ARGUMENTS, StreamOptions
 from leveret.message.headers import DELIVERY_LIMIT
@@ -22,6 +23,7 @@ _DEFAULT_FAILURE_LIMIT: Final = 20
 # A queue that was stored in format 1 may have these with any value, since they did nothing then.
 _UNCHECKED_IN_FORMAT_1: Final = (
     *BACKOFF_ARGUMENTS,
+    *HISTORY_ARGUMENTS,
     "x-message-deduplication",
     "x-deduplication-property",
     "x-cache-ttl",
@@ -127,8 +129,10 @@ class QueueOptions:
             raise arguments.invalid("x-fair-by", "it must name a header").because("required")
         name = to_bytes(self.fair_by or "")
         self.fair_header = bytes([len(name)]) + name if len(name) else b""  # A short string.
+        self.history = read_history(arguments)
         self.counts_deliveries = (
             self.quorum
+            or self.history is not None
             or self.delivery_limit is not None
             or self.backoff is not None
             or self.has_groups

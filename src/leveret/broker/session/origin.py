@@ -13,6 +13,7 @@ from leveret.message.table import encode_value, join_table, split_table, value_i
 
 _ARGUMENT: Final = "x-leveret-origin"
 _NAME_LENGTH_MAX: Final = 100
+_CONSUMER_KEYS: Final = ("consumer_tag", "user", "connection", "node")
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Origin:
     host: str
     node: str
     product: str  # Its client library.
+    user: str
 
 
 def origin_of(consumer: Subscription) -> Origin | None:
@@ -32,9 +34,9 @@ def origin_of(consumer: Subscription) -> Origin | None:
     session = consumer.session
     if session.throttle is not None:  # It stands in for a consumer on another node.
         sent = value_in(split_table(consumer.arguments), _ARGUMENT)
-        if not isinstance(sent, list) or len(sent) < 6:
+        if not isinstance(sent, list) or len(sent) < 7:
             return None
-        return Origin(*[str(value) for value in sent[:6]])
+        return Origin(*[str(value) for value in sent[:7]])
     endpoint = session.client.endpoint
     if endpoint is None:
         return None
@@ -46,14 +48,32 @@ def origin_of(consumer: Subscription) -> Origin | None:
         host=endpoint.peer_host,
         node=session.context.node_name,
         product=str(product or "")[:_NAME_LENGTH_MAX],
+        user=session.client.user.name,
     )
+
+
+def consumer_of(consumer: Subscription) -> dict[str, str]:
+    """Return a consumer's tag, user, connection and node. What is unknown is empty.
+
+    One without a connection, such as a shovel or a `get` over HTTP, has its means in its place.
+    """
+    session, origin = consumer.session, origin_of(consumer)
+    if origin is not None:
+        values = [origin.consumer_tag, origin.user, origin.connection, origin.node]
+    elif session.throttle is None:
+        actor = session.client.actor
+        values = [consumer.tag or "", actor.user, actor.via, session.context.node_name]
+    else:
+        sent = split_table(session.remote_getter)
+        values = [str(value_in(sent, key) or "") for key in _CONSUMER_KEYS]
+    return dict(zip(_CONSUMER_KEYS, values, strict=True))
 
 
 def arguments_with_origin(consumer: Subscription) -> bytes:
     """Return a consumer's arguments for the queue's node, with its origin if there is room."""
     fields = split_table(consumer.arguments)
     fields.pop(_ARGUMENT, None)  # A client may not say that it is another.
-    origin = None if consumer.auto_ack else origin_of(consumer)
+    origin = origin_of(consumer)
     if origin is not None:
         extended = join_table(fields | {_ARGUMENT: encode_value(list(astuple(origin)))})
         if size_without_filter(extended) <= CONSUMER_ARGUMENT_BYTES_MAX:

@@ -11,6 +11,7 @@ from leveret.broker.filters.arguments import size_without_filter
 from leveret.broker.queue.queue import Queue
 from leveret.broker.session.client import Client
 from leveret.broker.session.consumer_timeouts import ConsumerTimeouts
+from leveret.broker.session.origin import consumer_of
 from leveret.broker.session.queue_operations import readable_queue
 from leveret.broker.session.subscription import (
     CONSUMER_ARGUMENT_BYTES_MAX,
@@ -21,6 +22,7 @@ from leveret.broker.session.subscription import (
 )
 from leveret.broker.session.transaction import Settlement, Transaction
 from leveret.message.message import DIRECT_REPLY_TO
+from leveret.message.table import encode_table
 from leveret.runtime.future import Future, do_nothing, next_turn, wait_all
 
 _SETTLEMENTS_PER_TURN: Final = 8192
@@ -232,6 +234,9 @@ class Session(BaseSession):
         """Make the session transactional, as `tx.select` does."""
         if self.transaction is None:
             self.transaction = Transaction(self)
+
+    def describe_consumer(self, subscription: Subscription) -> bytes:
+        return encode_table({**consumer_of(subscription)})
 
     def start_timeout(self, subscription: Subscription) -> None:
         if self._closed is None:

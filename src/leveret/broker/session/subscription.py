@@ -28,6 +28,7 @@ from leveret.broker.session.unacked import UnackedDeliveries
 from leveret.message.message import Message
 from leveret.runtime.future import Future, next_turn
 from leveret.storage.entry import QueueEntry
+from leveret.storage.history.record import ACKED
 
 # The outcomes of a delivery. Nodes send these numbers to each other.
 ACK: Final = 0
@@ -114,11 +115,16 @@ class BaseSession(ClientSession):
         self.consumer_unacked: i64 = 0  # This leaves out the deliveries of `get`s.
         self.unacked_budget = self.context.unacked_budget  # Shared by all sessions.
         self.throttle: Throttle | None = None  # Set if the sink is a link to another node.
+        self.remote_getter = b""  # If so, who its `get`s are for, as a field table.
         self.remote_consumers: dict[BaseRemoteConsumer, None] = {}
         self._remote_consumers_closed: Future | None = None
         self._awaiting_acks = Waitlist()
         self._awaiting_budget = client.vhost.unacked_budget_waitlist
         self._resuming: Future | None = None
+
+    @abstractmethod
+    def describe_consumer(self, subscription: Subscription) -> bytes:
+        """Return a field table that says who a consumer is, for a queue's history."""
 
     @abstractmethod
     def start_timeout(self, subscription: Subscription) -> None:
@@ -301,6 +307,7 @@ class Subscription(Consumer):
         self.waiting_since_ms: i64 = 0
         self.longest_wait_ms: i64 = -1
         self._own_timeout_ms: i64 = parsed.duration_ms("x-consumer-timeout", False) or 0
+        self._description = b""
         self.is_timed = False  # Whether the session's `ConsumerTimeouts` watch it.
 
     def credit(self) -> i64:
@@ -355,10 +362,12 @@ class Subscription(Consumer):
         session.counts.count_delivery(self.tag is None, not self.needs_ack, redelivered)
         self.queue.counts.count_delivery(self.tag is None, not self.needs_ack, redelivered)
         if not self.needs_ack:
-            if self.remote_consumer is None:
+            if self.remote_consumer is not None:
+                self.remote_consumer.settle(entry, ACK)
+            elif self.queue.options.history is None:
                 self.queue.remove(entry)
             else:
-                self.remote_consumer.settle(entry, ACK)
+                self.queue.backend.remove_as(entry, ACKED, self.description())
             return
         entry.subqueue.release_message(entry)
         session.unacked.add(session.last_tag, entry, self)
@@ -412,10 +421,15 @@ class Subscription(Consumer):
         elif self.remote_consumer is not None:
             self.remote_consumer.settle(entry, outcome)
         elif outcome == ACK:
-            self.queue.remove(entry)
+            if self.queue.options.history is None:
+                self.queue.remove(entry)
+            else:
+                self.queue.backend.remove_as(entry, ACKED, self.description())
         elif outcome == REJECT:
+            self.note_in_history(entry)
             self.queue.reject(entry)
         else:
+            self.note_in_history(entry)
             if self.has_link_credit:
                 self._count_if_failed(entry, outcome)
             self.queue.requeue(entry, requeue_cause(outcome))
@@ -426,6 +440,7 @@ class Subscription(Consumer):
         if entry.is_stale() or self.queue.deleted or self.queue.options.stream is not None:
             self.settle(entry, outcome)
             return
+        self.note_in_history(entry)
         if self.remote_consumer is not None:
             self.remote_consumer.modify(entry, outcome, headers)
         elif outcome == REJECT:
@@ -434,6 +449,16 @@ class Subscription(Consumer):
             self._count_if_failed(entry, outcome)
             self.queue.backend.modify(entry, requeue_cause(outcome), headers)
         self.return_credit(entry)
+
+    def description(self) -> bytes:
+        if not len(self._description):
+            self._description = self.session.describe_consumer(self)
+        return self._description
+
+    def note_in_history(self, entry: QueueEntry) -> None:
+        """Say who is giving a message back, in case it leaves the queue for that."""
+        if self.queue.options.history is not None:
+            self.queue.backend.note_consumer(entry, self.description())
 
     def _count_if_failed(self, entry: QueueEntry, outcome: i64) -> None:
         """Count a failed delivery for AMQP 1.0's `delivery-count`, as RabbitMQ would."""

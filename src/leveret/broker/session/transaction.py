@@ -98,11 +98,10 @@ class Transaction:
             self._add_routed(message, [queue], mandatory=False)
 
     def add_settlement(self, settlement: Settlement) -> None:
-        if _move_reason(settlement) is None:
-            self._reserve(1, 0)
-        else:  # Its message must be in memory at the commit.
-            inline_max: i64 = self._context.inline_body_bytes_max
-            self._reserve(_OPERATIONS_PER_MOVE, min(i64(settlement.entry.size), inline_max))
+        size: i64 = 0
+        if _needs_message(settlement):
+            size = min(i64(settlement.entry.size), i64(self._context.inline_body_bytes_max))
+        self._reserve(1 if _move_reason(settlement) is None else _OPERATIONS_PER_MOVE, size)
         self.settlements.append(settlement)
 
     def uncommitted(self) -> tuple[int, int]:
@@ -156,14 +155,14 @@ class Transaction:
         )
 
     def _find_blocker(self) -> Future | None:
-        """Return what a commit must wait for: another large one, or messages to dead-letter."""
+        """Return what a commit must wait for: another large one, or messages to be read."""
         journal = self._context.store.journal
         if journal.held_open is not None and self._is_large():
             return journal.held_open
         paged_out = [
             settlement
             for settlement in self.settlements
-            if settlement.entry.message is None and _move_reason(settlement) is not None
+            if settlement.entry.message is None and _needs_message(settlement)
         ]
         if not paged_out:
             return None
@@ -248,10 +247,13 @@ class Transaction:
         reason, local = _move_reason(settlement), local_queue(settlement.subscription.queue)
         # The message is not in memory if a policy has only just asked for a move.
         if reason is None or local is None or message is None:
+            if settlement.entry.message is None and _needs_message(settlement):
+                settlement.entry.message = message
             settlement.subscription.settle(settlement.entry, settlement.outcome)
             return 1
         if settlement.outcome != REJECT:
             local.count_requeue(settlement.entry, requeue_cause(settlement.outcome))
+        settlement.subscription.note_in_history(settlement.entry)
         local.open_dead_letterer().move_now(settlement.entry, message, reason)
         settlement.subscription.return_credit(settlement.entry)
         return _OPERATIONS_PER_MOVE + (message.memory_bytes() >> 9)
@@ -321,6 +323,17 @@ def _end_commit(committed: Future, durable: Future) -> None:
         committed.resolve()
     else:
         committed.fail(RefusalError(ReplyCode.INTERNAL_ERROR, _IN_DOUBT))
+
+
+def _needs_message(settlement: Settlement) -> bool:
+    """Return whether a settlement moves or records its message, which must then be in memory."""
+    subscription = settlement.subscription
+    if subscription.queue.options.history is not None and settlement.outcome in (ACK, REJECT):
+        local = local_queue(subscription.queue) if subscription.remote_consumer is None else None
+        history = None if local is None else local.history
+        if history is not None and history.wants(settlement.entry):
+            return True
+    return _move_reason(settlement) is not None
 
 
 def _move_reason(settlement: Settlement) -> str | None:

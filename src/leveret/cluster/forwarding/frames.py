@@ -287,8 +287,11 @@ def write_consume(
     out.write(arguments)
 
 
-def write_get(out: BytesWriter, request_id: i64, queue_key: i64, consumer_id: i64) -> None:
-    _write_header(out, _GET, 0, request_id, queue_key, consumer_id)
+def write_get(
+    out: BytesWriter, request_id: i64, queue_key: i64, consumer_id: i64, getter: bytes = b""
+) -> None:
+    _write_header(out, _GET, len(getter), request_id, queue_key, consumer_id)
+    out.write(getter)
 
 
 def write_drain(out: BytesWriter, request_id: i64, consumer_id: i64) -> None:
@@ -467,7 +470,7 @@ class FrameDecoder:
                 arguments=payload,
             )
         elif kind == _GET:
-            server.on_get(request_id, queue_key=slot_2, consumer_id=slot_3)
+            server.on_get(request_id, queue_key=slot_2, consumer_id=slot_3, getter=payload)
         elif kind == _CANCEL:
             server.on_cancel(request_id, consumer_id=slot_2, delivered_tag=slot_3)
         elif kind == _CLOSE:

@@ -163,8 +163,11 @@ class ServerHandler(ABC):
         """
 
     @abstractmethod
-    def on_get(self, request_id: i64, queue_key: i64, consumer_id: i64) -> None:
-        """Deliver one message ahead of the reply, if the queue has one."""
+    def on_get(self, request_id: i64, queue_key: i64, consumer_id: i64, getter: bytes) -> None:
+        """Deliver one message ahead of the reply, if the queue has one.
+
+        `getter` may say who asks, as a field table. Release 0.1 neither sends nor reads it.
+        """
 
     @abstractmethod
     def on_drain(self, request_id: i64, consumer_id: i64) -> None:

@@ -8,9 +8,10 @@ from leveret.broker.errors import not_found
 from leveret.broker.records import ReplicaRecord
 from leveret.cluster.replication.protocol.messages import Cursors, Operations, SnapshotTail
 from leveret.cluster.replication.stored_replica import StoredReplica, add_replica_record
+from leveret.runtime.future import next_turn
 from leveret.storage.errors import DamageError
 from leveret.storage.queue.backlog import Backlog
-from leveret.storage.replica import catch_up
+from leveret.storage.replica import catch_up, history_catch_up
 from leveret.storage.replica.live_set import LiveSet, encode_live_set
 from leveret.storage.replica.operations import (
     OperationWriter,
@@ -19,6 +20,7 @@ from leveret.storage.replica.operations import (
     journal_log_index,
 )
 from leveret.storage.replica.replicator import LogReplicator
+from leveret.storage.stream.log import StreamLog
 from leveret.storage.subqueue_keys import MAIN_SUBQUEUE
 
 
@@ -61,7 +63,7 @@ class QueueReplica(StoredReplica):
         return self.backlog
 
     def highest_position(self) -> int:
-        return max([self.index, *self.cursors().values()])
+        return max([self.index, *self._next_positions().values()])
 
     def _drop_messages(self) -> None:
         self.backlog.drop()
@@ -91,20 +93,46 @@ class QueueReplica(StoredReplica):
             self.backlog.replicator.between_log_entries(action)
 
     def snapshot_tail(self, cursors: Cursors) -> SnapshotTail | None:
-        writer = catch_up.final_chunk(self.backlog, cursors)
-        if writer is None:
+        history = self._history_to_send()
+        chunks = [] if history is None else history_catch_up.last_chunks(history, cursors)
+        writer = None if chunks is None else catch_up.final_chunk(self.backlog, cursors)
+        if chunks is None or writer is None:
             return None
+        if history is not None:
+            history_catch_up.write_last_part(history, cursors, chunks, writer)
         return SnapshotTail(self.index, _operations(writer), encode_live_set(self.backlog))
 
     def read_chunk(self, cursors: Cursors, on_read: Callable[[Operations], None]) -> None:
         def on_written(writer: OperationWriter) -> None:
             on_read(_operations(writer))
 
+        async def read_history(history: StreamLog) -> None:
+            await next_turn()
+            writer = await history_catch_up.read_part(history, cursors)
+            on_written(writer)
+            for file in writer.files:
+                self._store.bodies.release(file)
+
+        history = self._history_to_send()
+        if history is not None and history_catch_up.last_chunks(history, cursors) is None:
+            self._scheduler.spawn(read_history(history))
+            return
         self._scheduler.call_soon(partial(catch_up.read_chunk, self.backlog, cursors, on_written))
+
+    def _history_to_send(self) -> StreamLog | None:
+        if self._scheduler.peer_clocks.may_be_outdated():
+            return None
+        return self._store.histories.find(self.backlog)
 
     # While it follows
 
     def cursors(self) -> Cursors:
+        cursors, history = self._next_positions(), self._store.histories.find(self.backlog)
+        if history is not None:
+            cursors[history_catch_up.HISTORY_CURSOR] = history.committed_offset
+        return cursors
+
+    def _next_positions(self) -> Cursors:
         return {key: subqueue.next_position for key, subqueue in self.backlog.subqueues.items()}
 
     def add_chunk(self, operations: Operations, *, is_deferred: bool) -> None:
@@ -140,9 +168,14 @@ class QueueReplica(StoredReplica):
         self._advance_index(index)
 
     def _apply(self, operations: Operations, *, is_catch_up: bool) -> None:
-        data, files, shared = operations.data, operations.files, operations.shared
         apply_operations(
-            self.backlog, data, files, shared, operations.clock_ahead_ms, is_catch_up=is_catch_up
+            self.backlog,
+            operations.data,
+            operations.files,
+            operations.shared,
+            operations.clock_ahead_ms,
+            is_catch_up=is_catch_up,
+            histories=self._store.histories,
         )
 
     def _advance_index(self, index: int) -> None:

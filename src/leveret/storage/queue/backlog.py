@@ -86,5 +86,7 @@ class Backlog(BacklogState):
         self.subqueues = {}
         if self._all_backlogs.get(self.id) is self:
             del self._all_backlogs[self.id]
+            if self.resources.on_backlog_dropped is not None:
+                self.resources.on_backlog_dropped(self.id)
         self.on_progress = self.on_damage = do_nothing
         self.notify_progress()

@@ -97,6 +97,8 @@ class PagedSubqueue(SubqueueBase):
     def release_message(self, entry: QueueEntry) -> None:
         is_in_segment = entry.position < self.in_segments_until
         if is_in_segment and entry.leader_changes == self.leader_changes and not self.dropped:
+            if self.backlog.keeps_delivered and self._memory.used < self._memory.ceiling >> 1:
+                return
             self._free_message(entry)
             self._clear_if_unused()
 

@@ -10,7 +10,7 @@ from typing import final
 
 from mypy_extensions import i32, i64
 
-from leveret.message.message import Message
+from leveret.message.message import BodyFile, Message
 from leveret.runtime.future import Future, do_nothing
 from leveret.runtime.scheduler import Scheduler
 from leveret.storage.bodies import BodyFiles
@@ -49,6 +49,7 @@ class QueueResources:
         self.operation = Operation()  # Reused for every operation that is logged.
         self.dirty_subqueues: list[SubqueueBase] = []  # For the next checkpoint.
         self.uncommitted_bytes: i64 = 0  # Of all the replicated queues that this node leads.
+        self.on_backlog_dropped: Callable[[int], None] | None = None  # Given its id.
 
 
 class Replicator:
@@ -63,6 +64,10 @@ class Replicator:
     @abstractmethod
     def append(self, subqueue: SubqueueBase, operation: Operation, message: Message | None) -> None:
         """Add an operation to the open log entry. Only an ENQUEUE has a message."""
+
+    @abstractmethod
+    def append_history(self, operation: bytes, file: BodyFile | None) -> None:
+        """Add a change of the queue's history to the open log entry, with its body file."""
 
     @abstractmethod
     def committed(self) -> Future:
@@ -108,6 +113,7 @@ class BacklogState(ReadStatus):
         self.is_journaled = durable  # False also while the journal is replayed.
         self.is_replica = False  # A replica treats transient messages as durable.
         self.replicator: Replicator | None = None  # Set while this replica is the leader.
+        self.keeps_delivered = False  # A taken message will be needed again when it is removed.
         self.index: i64 = 0  # Of the last operation in the queue's log.
         # The totals of the subqueues that consumers are served from.
         self.ready: i64 = 0

@@ -7,7 +7,7 @@ from leveret.storage.catalog.rows import StateRow
 from leveret.storage.disk import File
 from leveret.storage.errors import DamageError
 from leveret.storage.journal.batch import HEADER_BYTES, BatchReader
-from leveret.storage.layout import JOURNAL, file_name
+from leveret.storage.layout import JOURNAL, file_name, is_history_id
 from leveret.storage.limits import MIB
 from leveret.storage.queue.replay import Replay
 from leveret.storage.repair.definitions import Definitions
@@ -120,6 +120,7 @@ def _guess_contents(gap: Gap, file: File, offset: int, size: int) -> None:
             if count := sum(backlog.subqueues[key].ready for key in keys):
                 gap.messages[backlog.id] = count
         for log in store.streams.logs.values():
-            if count := sum(each.end_offset - each.first_offset for each in log.segments):
+            count = sum(each.end_offset - each.first_offset for each in log.segments)
+            if count and not is_history_id(log.id):
                 gap.messages[log.id] = count
         gap.definitions = list(replay.definitions.values())

@@ -29,7 +29,7 @@ from leveret.storage.catalog.stream_rows import (
     tracking_row_key,
 )
 from leveret.storage.disk import Disk, opened
-from leveret.storage.layout import SEGMENTS, STREAMS, file_name
+from leveret.storage.layout import SEGMENTS, STREAMS, file_name, history_id
 from leveret.storage.segments.blocks import segment_label
 from leveret.storage.store import Store
 from leveret.storage.stream.segment import encode_label
@@ -41,12 +41,15 @@ def reassign_backlogs(
     """Change the ids of backlogs, and some definitions, in one atomic step. None deletes either.
 
     A backlog whose id another takes must be among those that are deleted. The same goes for the
-    logs of streams, which also stop being replicas.
+    logs of streams, which also stop being replicas. A history goes with its backlog.
     """
     changes: Changes = {DEFINITION_PREFIX + key: value for key, value in definitions.items()}
     added: Changes = {}
     rows, deleted = store.catalog.load(), list[SegmentRow]()
-    labels = _reassign_logs(rows, new_ids, changes, added)
+    histories = {
+        history_id(old): None if new is None else history_id(new) for old, new in new_ids.items()
+    }
+    labels = _reassign_logs(rows, {**new_ids, **histories}, changes, added)
     for key, value in rows.items():
         if not key.startswith((SUBQUEUE_PREFIX, SEGMENT_PREFIX)):
             continue

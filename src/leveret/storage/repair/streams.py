@@ -13,7 +13,7 @@ from leveret.storage.catalog.stream_rows import (
     tracking_row_key,
 )
 from leveret.storage.errors import DamageError
-from leveret.storage.layout import BODIES, INDEXES, STREAMS, file_name
+from leveret.storage.layout import BODIES, INDEXES, STREAMS, file_name, history_id, is_history_id
 from leveret.storage.repair.definitions import Definitions
 from leveret.storage.repair.directory import Directory
 from leveret.storage.repair.report import Report, pluralize
@@ -64,7 +64,10 @@ class StreamRepairer:
             for file in unlisted.get(log.id, []):
                 kept.keep_file(file, self._has_no_body_file)
                 self._report.lost_uncounted |= file.damage is not None
-            self._finish(log, kept, has_unknown_losses=has_unknown_losses)
+            if is_history_id(log.id):
+                self._finish_history(log, kept, is_cut=has_unknown_losses)
+            else:
+                self._finish(log, kept, has_unknown_losses=has_unknown_losses)
 
     def _unlisted_files(self) -> dict[int, list[StreamFile]]:
         """Return the files that may have chunks of lost rows or batches, by log."""
@@ -86,7 +89,7 @@ class StreamRepairer:
 
     def _keep_segment(self, log: StreamLog, segment: StreamSegment, kept: KeptSegments) -> None:
         """Keep the part of a segment that its row names, and then the part in the journal."""
-        report, name = self._report, self._definitions.queue_name(log.id)
+        report, name = self._report, self._name_of(log)
         is_whole = partial(self._is_whole, log, segment)
         replayed = list(segment.recent.values())
         if segment.written > LABEL_BYTES:
@@ -118,7 +121,7 @@ class StreamRepairer:
         if finding is not None and is_visible and chunk.first_offset not in self._lost_bodies:
             self._lost_bodies.add(chunk.first_offset)
             self.with_losses.add(log.id)
-            self._report.add_loss(finding, self._definitions.queue_name(log.id), 1)
+            self._report.add_loss(finding, self._name_of(log), 1)
         return finding is None
 
     def _has_no_body_file(self, chunk: Chunk) -> bool:
@@ -126,6 +129,22 @@ class StreamRepairer:
         has_file = bool(chunk.flags & HAS_FILE)
         self._report.lost_uncounted |= has_file
         return not has_file
+
+    def _name_of(self, log: StreamLog) -> str:
+        if is_history_id(log.id):
+            return f"{self._definitions.queue_name(log.id - history_id(0))} (history)"
+        return self._definitions.queue_name(log.id)
+
+    def _finish_history(self, log: StreamLog, kept: KeptSegments, *, is_cut: bool) -> None:
+        """Keep what is readable of a queue's history. Its losses retire no replica."""
+        if not self._definitions.has_definition(log.id - history_id(0)):
+            return
+        if is_cut or log.id in self.with_losses:
+            ends = [each.end_offset for each in kept.segments]
+            _commit_all(log, kept, max([log.end_offset, *ends]))
+        for chunk in log.uncommitted:
+            chunk.position = kept.positions[chunk.first_offset]
+        self._add_rows(log, kept.segments)
 
     def _finish(self, log: StreamLog, kept: KeptSegments, *, has_unknown_losses: bool) -> None:
         definitions, report, count = self._definitions, self._report, kept.count()

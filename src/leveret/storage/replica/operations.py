@@ -2,6 +2,7 @@
 
 Each is its code and its `Operation`, as in the journal but without the queue's id and index. An
 ENQUEUE is followed by its message, or by the offset of a message that several queues share.
+A change of the queue's history is as `history/operations.py` describes it.
 """
 
 import struct
@@ -13,6 +14,8 @@ from mypy_extensions import i32, i64, u8
 from leveret.message.message import BodyFile, Message
 from leveret.runtime.scheduler import NEVER
 from leveret.storage.bodies import BodyFiles
+from leveret.storage.history.histories import Histories
+from leveret.storage.history.operations import apply_operation
 from leveret.storage.journal.operations import ENQUEUE, REMOVE, Operation
 from leveret.storage.message_codec import message_length, read_message, write_message
 from leveret.storage.queue.arrivals import UNKNOWN
@@ -27,6 +30,7 @@ from leveret.storage.subqueue_keys import (
 NOT_SHARED: Final = -1
 
 _ENQUEUE_SHARED: Final = 128
+_HISTORY: Final = 129  # Unknown to release 0.1.
 _DEDUPLICATION_KEY: Final = struct.Struct(">16sq")  # A digest, and its expiry time or message.
 
 
@@ -80,6 +84,13 @@ class OperationWriter:
             self.files.append(message.file)
             self._bytes_ahead += message.file.size
 
+    def add_history(self, operation: bytes, file: BodyFile | None) -> None:
+        self.out.append(u8(_HISTORY))
+        self.out.write(operation)
+        if file is not None:
+            self.files.append(file)
+            self._bytes_ahead += file.size
+
 
 def apply_operations(
     backlog: Backlog,
@@ -89,6 +100,7 @@ def apply_operations(
     clock_ahead_ms: i64 = 0,
     *,
     is_catch_up: bool = False,
+    histories: Histories | None = None,
 ) -> None:
     """Apply a leader's operations to a replica, and journal them on this node.
 
@@ -104,6 +116,10 @@ def apply_operations(
     at: i64 = 0
     while at < len(data):
         code: i64 = data[at]
+        if code == _HISTORY:
+            assert histories is not None
+            at = apply_operation(histories.open(backlog), data, at + 1, files)
+            continue
         if code == _ENQUEUE_SHARED:
             at = operation.read(ENQUEUE, data, at + 1)
         else:

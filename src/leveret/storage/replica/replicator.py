@@ -10,7 +10,7 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from leveret.message.message import Message
+from leveret.message.message import BodyFile, Message
 from leveret.runtime.future import Future, do_nothing
 from leveret.runtime.scheduler import NEVER
 from leveret.storage.entry import SubqueueBase
@@ -104,6 +104,13 @@ class LogReplicator(Replicator):
         else:
             self._writer.add(operation)
             self._removed_first, self._removed_end = operation.position, operation.end
+
+    def append_history(self, operation: bytes, file: BodyFile | None) -> None:
+        self.barrier()  # An entry needs an index of its own.
+        self._removed_end = -1
+        self._writer.add_history(operation, file)
+        if file is not None:
+            self._resources.bodies.retain(file)
 
     def committed(self) -> Future:
         if self._open is not None:

@@ -81,6 +81,7 @@ class StreamLog(LogState):
         self._all_logs = all_logs
         self.epoch: i64 = 0  # For new chunks.
         self.replicator: StreamReplicator | None = None  # Set while this copy leads others.
+        self.requests_sync = True  # If not, an append leaves the journal to its routine sync.
         self._open: OpenChunk | None = None
         self._chunk_bytes: i64 = resources.limits.stream_chunk_bytes
         self._batch_commit: Future | None = None  # Set while the open batch has its appends.
@@ -171,8 +172,12 @@ class StreamLog(LogState):
         assert not self.is_dropped
         self.seal_chunk()
         if self._batch_commit is None:
-            self.resources.journal.before_sealing(self._end_batch)
-            self._batch_commit = self.resources.journal.committed()
+            journal = self.resources.journal
+            journal.before_sealing(self._end_batch)
+            is_urgent = self.requests_sync
+            self._batch_commit = (
+                journal.committed() if is_urgent else journal.committed_eventually()
+            )
         timestamp_ms = max(self.resources.scheduler.wall_ms(), self.last_ms)
         self._open = OpenChunk(ChunkHeader(self.end_offset, timestamp_ms, self.epoch))
         return self._open

@@ -8,6 +8,7 @@ from pika import spec
 from tests.broker.queue.model import plain_queue
 from tests.broker.queue.model.client import Client, message_frames
 from tests.broker.queue.model.plain_queue import Item, PlainQueue
+from tests.support.histories import read_history
 from tests.support.manual import TINY_STORAGE, ManualNode
 
 WORK, DEAD, FULL, PARKED = "work", "dead", "full", "leveret.parked"
@@ -143,6 +144,11 @@ class Pair:
         self.take_dead_letters()
         self.advance(2000)
         self.compare()
+        if self.plain.options.keeps_history:
+            self._compare_history()
+            self._call(spec.Queue.Delete(0, WORK))
+            self.advance(2000)
+            assert self.node.disk.sizes("streams") == {}
         assert self.node.broker.store.memory.used == 0
         assert self.node.disk.sizes("segments") | self.node.disk.sizes("bodies") == {}
 
@@ -153,6 +159,17 @@ class Pair:
 
     def _call(self, method):
         return self._client.call(_CONSUMING, method)
+
+    def _compare_history(self):
+        broker, found = self.node.broker, Counter()
+        backlog = broker.vhosts["/"].queues[WORK].backlog
+        records = broker.scheduler.spawn(read_history(broker.store, backlog))
+        self.node.host.settle()
+        for message, outcome, deliveries in records.result():
+            number = int(spec.BasicProperties().decode(message.properties).message_id)
+            assert message.file or message.body == Random(number).randbytes(message.size())
+            found[number, message.size(), outcome, deliveries] += 1
+        assert found == self.plain.history
 
     def _compare_deliveries(self):
         received, expected = self._client.take_deliveries(), self.plain.delivered
@@ -195,6 +212,7 @@ def _arguments(options):
         "x-dead-letter-routing-key": key,
         "x-dead-letter-strategy": "at-least-once" if is_held else None,
         "x-park": options.parks,
+        "x-history": "1Y" if options.keeps_history else None,
     }
     return {name: value for name, value in arguments.items() if value is not None}
 

@@ -34,6 +34,7 @@ class Options:
     delivery_limit: int | None = None
     dead_letters: str = NOWHERE
     parks: bool = True
+    keeps_history: bool = False
 
     @property
     def has_quorum_priorities(self):
@@ -77,12 +78,13 @@ class PlainQueue:
         self.acked = 0
         self.discards = Counter()
         self.lost_as_transient = 0
+        self.history = Counter()  # Of the id, size, outcome and deliveries of each that has left.
 
     def publish(self, item):
         """Add an item, and return False if it is refused."""
         if self._refuses(item):
             if self.options.overflow == "reject-publish-dlx" and self.dead_letters != NOWHERE:
-                self._die(item, "maxlen")
+                self._dead_letter(item, "maxlen")  # It never was in the queue.
             else:
                 self.discards["refused"] += 1
             return False
@@ -120,6 +122,7 @@ class PlainQueue:
         for item in [self.unacked.pop(tag) for tag in tags]:
             if outcome == "ack":
                 self.acked += 1
+                self._record(item, "acked")
             elif outcome == "reject":
                 self._die(item, "rejected")
             elif self._is_exhausted(item):
@@ -139,6 +142,8 @@ class PlainQueue:
 
     def purge(self):
         self.discards["purged"] += len(self.ready)
+        for item in self.ready:
+            self._record(item, "purged")
         self.ready = []
 
     def advance(self, duration_ms):
@@ -225,11 +230,20 @@ class PlainQueue:
         tag = next(self._tags)
         if auto_ack:
             self.acked += 1
+            self._record(replace(item, deliveries=item.deliveries + 1), "acked")
         else:
             self.unacked[tag] = replace(item, deliveries=item.deliveries + 1)
         return tag, item
 
+    def _record(self, item, outcome):
+        if self.options.keeps_history:
+            self.history[item.id, item.size, outcome, item.deliveries] += 1
+
     def _die(self, item, reason):
+        self._record(item, {"maxlen": "dropped", "delivery_limit": "rejected"}.get(reason, reason))
+        self._dead_letter(item, reason)
+
+    def _dead_letter(self, item, reason):
         dead_letter = replace(item, deaths=(*item.deaths, reason), ttl_ms=None, deliveries=0)
         if self.dead_letters == NOWHERE and (reason != "delivery_limit" or not self.options.parks):
             self.discards[reason] += 1

@@ -43,6 +43,7 @@ queue_options = st.builds(
         plain_queue.TO_A_LATE_EXCHANGE,
     ),
     parks=one_of(True, True, False),
+    keeps_history=one_of(False, True),
 )
 storage_limits = st.builds(
     replace,

@@ -39,8 +39,9 @@ class Match:
     redelivered: bool = False
     deadline_ms: int | None = None  # When it expires or, if it is delayed, is due.
     preview: QueueEntry | None = None  # Set if it is in a subqueue.
-    left_ms: int | None = None  # These two are set if it is in a history.
+    left_ms: int | None = None  # These three are set if it is in a history.
     consumer: Mapping[str, str] | None = None
+    first_place: tuple[int, int] = (0, 0)  # The subqueue and the position that it had.
 
     def handle(self, queue: Queue) -> Handle:
         return handle_of(queue.id, self.part, self.position, self.message)

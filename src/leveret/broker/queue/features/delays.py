@@ -149,14 +149,19 @@ class Delays(Feature):
             self._queue.restart_idle_timer()
         return work
 
-    def purge(self) -> None:
-        for entry in self._due[self._next :]:
-            entry.subqueue.remove(entry)
+    def take_due_batch(self) -> list[QueueEntry]:
+        """Give up the due messages that are taken and not yet released. The caller removes them."""
+        entries = self._due[self._next :]
         self._due, self._next, self._due_bytes = [], 0, 0
+        self.request_check()
+        return entries
+
+    def purge(self) -> None:
+        for entry in self.take_due_batch():
+            entry.subqueue.remove(entry)
         for subqueue in self.subqueues:
             if subqueue.ready:
                 subqueue.purge()
-        self.request_check()
 
     def stop(self) -> None:
         self._timer.close()

@@ -28,6 +28,7 @@ from leveret.broker.queue.features.delays import Delays
 from leveret.broker.queue.features.expiry import Expiry
 from leveret.broker.queue.features.filtering import Filtering
 from leveret.broker.queue.features.groups import Groups
+from leveret.broker.queue.features.history import History
 from leveret.broker.queue.features.length_limit import LengthLimit
 from leveret.broker.queue.features.tenants.fair_delivery import FairDelivery
 from leveret.broker.queue.moves.dead_letterer import DeadLetterer
@@ -53,6 +54,7 @@ FEATURES: Final[list[type[Feature]]] = [
     AdmissionFilter,  # Before the others that admit, which must not see what it keeps out.
     Deduplication,  # Before `LengthLimit`, so that a full queue still confirms a duplicate.
     LengthLimit,
+    History,
     AutoDelete,  # Last, since it may delete the queue.
 ]
 

@@ -18,6 +18,7 @@ from leveret.broker.queue.features.delays import DelayContext, Delays
 from leveret.broker.queue.features.expiry import Expiry
 from leveret.broker.queue.features.filtering import Filtering, FilteringContext
 from leveret.broker.queue.features.groups import GroupContext
+from leveret.broker.queue.features.history import NO_CONSUMER, History, outcome_of_death
 from leveret.broker.queue.features.length_limit import LengthLimit, LimitContext
 from leveret.broker.queue.features.registry import order_of
 from leveret.broker.queue.features.tenants.fair_delivery import FairDelivery
@@ -28,6 +29,7 @@ from leveret.broker.queue.moves.dead_letterer import (
     RETRY,
     TO_THE_BACK,
     TO_THE_FRONT,
+    TO_THE_HISTORY,
     DeadLetterContext,
     DeadLetterer,
 )
@@ -78,6 +80,7 @@ class FeatureHost(
         self.deferred_drops: DeferredDrops | None = None
         self.expiry: Expiry | None = None
         self.filtering: Filtering | None = None
+        self.history: History | None = None
         self.limit: LengthLimit | None = None
         self.auto_delete: AutoDelete | None = None
         self.loops: LoopWatch | None = None
@@ -121,6 +124,7 @@ class FeatureHost(
         self.deferred_drops = features.find(DeferredDrops)
         self.expiry = features.find(Expiry)
         self.filtering = features.find(Filtering)
+        self.history = features.find(History)
         self.limit = features.find(LengthLimit)
         self.auto_delete = features.find(AutoDelete)
 
@@ -181,6 +185,37 @@ class FeatureHost(
             self.loops.on_removed(entry)
             if self.loops.is_idle(self.scheduler.now_ms):
                 self.loops = None
+
+    def remove_as(self, entry: QueueEntry, outcome: i64, consumer: bytes = b"") -> None:
+        history = self.history
+        if history is not None and history.wants(entry):
+            message = entry.message
+            if message is None:
+                history.defer(entry, outcome, consumer)
+                self.open_dead_letterer().add(entry, TO_THE_HISTORY)
+                return
+            history.add(entry, message, outcome, consumer)
+        self.remove(entry)
+
+    def remove_read(self, entry: QueueEntry, message: Message, reason: str) -> None:
+        history = self.history
+        if history is not None:
+            if reason == TO_THE_HISTORY:
+                history.add_deferred(entry, message)
+            elif history.wants(entry):
+                history.add(entry, message, outcome_of_death(reason), NO_CONSUMER)
+        self.remove(entry)
+
+    async def until_removed(self) -> None:
+        last = None if self.history is None else self.history.last_deferred()
+        while last is not None and self.history is not None and self.history.is_deferred(last):
+            if self.backlog.damage is not None:
+                return
+            await self.backlog.next_progress()
+
+    def note_consumer(self, entry: QueueEntry, consumer: bytes) -> None:
+        if self.history is not None:
+            self.history.note_consumer(entry, consumer)
 
     def put_back(self, entry: QueueEntry) -> None:
         entry.subqueue.put_back(entry)
@@ -262,7 +297,10 @@ class FeatureHost(
 
     def dead_letter(self, entry: QueueEntry, reason: str) -> None:
         if self.queue.deleted or not self.options.has_dead_letter_target(reason):
-            self.remove(entry)
+            if self.history is None:
+                self.remove(entry)
+            else:
+                self.remove_as(entry, outcome_of_death(reason))
             self.count_discard(QUEUE_DELETED if self.queue.deleted else reason)
         else:
             self.open_dead_letterer().add(entry, reason)

@@ -5,12 +5,13 @@ later in the turn, which runs the features and delivers. `features/registry.py` 
 """
 
 import logging
+from functools import partial
 from typing import Final, TypeVar
 
 from mypy_extensions import i64
 
 from leveret.broker.discards import PURGED
-from leveret.broker.errors import access_refused
+from leveret.broker.errors import access_refused, not_found
 from leveret.broker.events.actor import Actor
 from leveret.broker.queue.backend import Removed
 from leveret.broker.queue.consumers import Consumer
@@ -23,6 +24,7 @@ from leveret.broker.queue.leadership import barrier, holds_leader_lease, lagging
 from leveret.broker.queue.lifecycle import RUNNING, QueueEvent, QueueState
 from leveret.broker.queue.local import delivery, filtered_delivery
 from leveret.broker.queue.local.feature_host import FeatureHost
+from leveret.broker.queue.local.purging import RecordedPurge
 from leveret.broker.queue.moves.mover import has_stored_moves
 from leveret.broker.queue.options import QueueOptions
 from leveret.broker.queue.publishing import TARGET_DOWN, TARGET_FULL, PublishOptions, PublishOutcome
@@ -52,7 +54,7 @@ class LocalQueue(FeatureHost):
     def __init__(self, queue: Queue, backlog: Backlog) -> None:
         super().__init__(queue, backlog)
         self.disk_space = self.broker.store.space
-        self.active_moves: list[Future] = []  # An operator's moves, which hold ready messages.
+        self.active_moves: list[Future] = []  # The moves and purges that are under way.
 
     # Starting and stopping
 
@@ -106,6 +108,8 @@ class LocalQueue(FeatureHost):
         self.ttl_ms = NO_TTL if options.message_ttl_ms is None else options.message_ttl_ms
         for feature_class in FEATURES:
             self._configure_feature(feature_class)
+        if options.history is None:
+            self.broker.store.histories.clear(self.backlog)
         self.restart_idle_timer()
         self._retry_outgoing()
         if self.backlog.ready or self.delays is not None:
@@ -399,12 +403,30 @@ class LocalQueue(FeatureHost):
         if blocker is not None:
             await blocker.wait()
             return None
+        ended = Future()
+        self.active_moves.append(ended)
+        purged = self.scheduler.spawn(self._purge(actor))  # It goes on if its client leaves.
+        purged.then(partial(self.active_moves.remove, ended))
+        purged.then(ended.resolve)
+        return await purged
+
+    async def _purge(self, actor: Actor) -> Removed | None:
         details: dict[str, object] = {
             "messages_ready": self.backlog.ready,
             "messages_delayed": self.delayed(),
         }
-        count = self.purge_now()
-        emit_for_queue("queue.purged", actor, self.queue, count, details)
+        count, is_complete = 0, False
+        if self.history is not None:
+            recorded = RecordedPurge(self)
+            is_complete = await recorded.run()
+            count = recorded.count
+        is_served_here = self.queue.backend is self
+        if is_served_here and not (is_complete and (self.backlog.ready or self.delayed())):
+            count += self.purge_now()
+        if count or is_served_here:
+            emit_for_queue("queue.purged", actor, self.queue, count, details)
+        if not is_served_here:
+            raise not_found(f"{self.description()} has stopped being served here during the purge")
         return count, barrier(self.backlog) if self.queue.stored else None
 
     def purge_now(self) -> int:

@@ -25,6 +25,7 @@ from leveret.storage.entry import QueueEntry
 TO_THE_BACK: Final = "requeued"
 TO_THE_FRONT: Final = "modified"  # A message that has changed cannot keep its entry.
 RETRY: Final = "retry"
+TO_THE_HISTORY: Final = "history"  # No move: the message is read only to be recorded.
 
 _PENDING_MAX: Final = 8192  # The queue stops delivering and dropping while this many moves wait.
 _PENDING_ON_A_FULL_DISK_MAX: Final = 1 << 19
@@ -42,7 +43,8 @@ class DeadLetterContext(MoveContext):
     def queue_name(self) -> str: ...
 
     @abstractmethod
-    def remove(self, entry: QueueEntry) -> None: ...
+    def remove_read(self, entry: QueueEntry, message: Message, reason: str) -> None:
+        """Remove a taken message that has died for a reason, or has been read for the history."""
 
     @abstractmethod
     def enqueue_again(self, entry: QueueEntry, message: Message, reason: str) -> None:
@@ -120,7 +122,9 @@ class DeadLetterer(Feature):
             queue.enqueue_again(entry, message, reason)
             return
         options = queue.options
-        if not options.has_dead_letter_target(reason):  # A policy has removed it meanwhile.
+        if reason == TO_THE_HISTORY:
+            pass
+        elif not options.has_dead_letter_target(reason):  # A policy has removed it meanwhile.
             queue.count_discard(reason)
         elif options.dead_letter_exchange is None:
             queue.open_mover().park(self.make_dead_letter(message, reason), DELIVERY_LIMIT)
@@ -131,7 +135,7 @@ class DeadLetterer(Feature):
                     entry, message, letter, scheduler.now_ms, scheduler.wall_ms()
                 )
             queue.open_mover().send_dead_letter(letter)
-        queue.remove(entry)
+        queue.remove_read(entry, message, reason)
 
     def make_dead_letter(self, message: Message, reason: str) -> Message:
         """Return a copy with `x-death` and the dead-letter address, and count it by its reason."""

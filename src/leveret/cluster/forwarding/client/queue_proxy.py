@@ -275,12 +275,13 @@ class QueueProxy(QueueBackend):
         assert isinstance(consumer, Subscription)
         session = consumer.session
         remote = self._getters.get(session)
+        getter = consumer.description() if remote is None else b""
         if remote is None:
             if await self._has_waited_for_owner():
                 return None
             remote = self._getters[session] = self._new_consumer(self.require_owner(), session)
         try:
-            if await self._reply_to(remote.request_get(), remote) is None:
+            if await self._reply_to(remote.request_get(getter), remote) is None:
                 return None
             return remote.deliver_fetched(consumer)
         finally:

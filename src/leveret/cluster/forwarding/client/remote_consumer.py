@@ -102,11 +102,11 @@ class RemoteConsumer(ConsumerFrameHandler):
         self._send_link_credit(subscription)
         self.deliver_waiting()
 
-    def request_get(self) -> Future[Reply]:
+    def request_get(self, getter: bytes) -> Future[Reply]:
         """Ask the owner for one message. Call `end_get` in the end, whatever the outcome."""
         self._pending_requests += 1
         request_id = self.peer.new_id()
-        frames.write_get(self._writer.begin(), request_id, self._queue_key, self.id)
+        frames.write_get(self._writer.begin(), request_id, self._queue_key, self.id, getter)
         return self.peer.reply_to(request_id)
 
     def deliver_fetched(self, subscription: Subscription) -> bool:

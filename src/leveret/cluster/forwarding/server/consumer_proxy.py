@@ -93,7 +93,9 @@ class ConsumerProxy:
         if has_unacked:  # It was the single active consumer under the last leader, and stays so.
             self._queue.consumers.release_active(consumer)
 
-    async def get(self) -> None:
+    async def get(self, getter: bytes) -> None:
+        if len(getter):
+            self.session.remote_getter = getter
         await self.session.get_message(self._queue.name, check=self._require_open)
 
     def is_on_standby(self) -> bool:
@@ -128,7 +130,8 @@ class ConsumerProxy:
     def settle(self, first_tag: i64, count: i64, outcome: i64) -> None:
         session, unacked = self.session, self.session.unacked
         last_tag = first_tag + count - 1
-        if outcome != ACK:  # An acked message is gone, so counting its delivery would be wasted.
+        # An acked message is gone, so only a history has a use for the count of its delivery.
+        if outcome != ACK or self._queue.options.history is not None:
             self.mark_delivered(last_tag)
         if unacked.find(first_tag) == unacked.start:
             session.settle(last_tag, outcome, multiple=True)

@@ -66,8 +66,8 @@ class PeerServer(ServerHandler):
             request_id, self._consume(request_id, queue_key, exclusive, has_unacked, arguments)
         )
 
-    def on_get(self, request_id: i64, queue_key: i64, consumer_id: i64) -> None:
-        self._serve(request_id, self._get(queue_key, consumer_id))
+    def on_get(self, request_id: i64, queue_key: i64, consumer_id: i64, getter: bytes) -> None:
+        self._serve(request_id, self._get(queue_key, consumer_id, getter))
 
     def on_credit(self, consumer_id: i64, credit_bytes: i64, prefetch: i64) -> None:
         proxy = self._consumers.get(consumer_id)
@@ -117,8 +117,8 @@ class PeerServer(ServerHandler):
         await proxy.consume(arguments, exclusive=exclusive, has_unacked=has_unacked)
         return Reply()
 
-    async def _get(self, queue_key: i64, consumer_id: i64) -> Reply:
-        await self._open_consumer(queue_key, consumer_id).get()
+    async def _get(self, queue_key: i64, consumer_id: i64, getter: bytes) -> Reply:
+        await self._open_consumer(queue_key, consumer_id).get(getter)
         return Reply()
 
     async def _drain(self, consumer_id: i64) -> Reply:
