@@ -124,6 +124,8 @@ def _command(random):
         drain, echo = random.random() < 0.3, random.random() < 0.2
         window = random.choice([0, 5, 1000, 1000])
         return p.frame(0, p.Flow(None, window, 0, 1000, *link, drain=drain, echo=echo))
+    if roll < 0.68:
+        return _management_request(random)
     if roll < 0.85:
         first, last = random.choice([0, 1, 2, 5, 0xFFFFFFFF]), random.choice([None, 3, 1 << 30])
         return p.frame(0, p.Disposition(True, first, last, random.random() < 0.7, _state(random)))
@@ -137,6 +139,32 @@ def _command(random):
         return _attach(random, 0, 6, None) + b"".join(requests) + p.frame(0, p.Detach(6, True))
     ended = p.frame(0, p.End()) + _session(random, 0)
     return random.choice([ended, ended, _session(random, 1), EMPTY_FRAME, p.frame(0, p.Close())])
+
+
+def _management_request(random):
+    """Return a pair of links that make one request, and then detach."""
+    text = random.choice([str, Symbol])
+    binding = {"source": "amq.topic", "destination_queue": text("a"), "binding_key": text("k")}
+    method, path, body = random.choice(
+        [
+            ("PUT", "/queues/%64", {"arguments": {"x-max-length": UInt(1)}}),
+            ("PUT", "/exchanges/%ff", {"type": text("fanout")}),
+            ("PUT", "/exchanges/e", {"type": text("fanout")}),
+            ("POST", "/bindings", binding),
+            ("GET", "/bindings?src=amq.topic&dstq=a&key=k", None),
+            ("DELETE", "/queues/d", None),
+        ]
+    )
+    request_id = random.choice([1, "id", Described(-1, None)])
+    properties = values.composite(codes.PROPERTIES, request_id, None, path, method, "$me")
+    request = values.encode(properties) + values.encode(Described(codes.AMQP_VALUE, body))
+    opening = [
+        p.Attach("pair", 7, p.SENDER, target=p.Target("/management")),
+        p.Attach("pair", 8, p.RECEIVER, source=p.Source("/management")),
+        p.Flow(None, 1000, 0, 1000, 8, 0, 1),
+    ]
+    frames = [*[p.frame(0, each) for each in opening], _transfers(random, 7, request)]
+    return b"".join([*frames, p.frame(0, p.Detach(7, True)), p.frame(0, p.Detach(8, True))])
 
 
 def _message(random):

@@ -79,6 +79,7 @@ def test_a_bare_name_declares_a_queue(client, channel, name, option, is_durable)
         ("/exchanges/amq.default/key", "amqp:invalid-field", "the default exchange"),
         ("/queues/", "amqp:invalid-field", "invalid address"),
         ("/queues/50%", "amqp:invalid-field", "not percent-encoded"),
+        ("/exchanges/amq.topic/%ff", "amqp:invalid-field", "UTF-8"),
         ("/queues/" + "q" * 256, "amqp:invalid-field", "255 bytes"),
         ("two\nlines", "amqp:invalid-field", "line feed"),
         ("/exchanges/a/b/c", "amqp:invalid-field", "invalid address"),

@@ -50,6 +50,12 @@ def test_a_symbol_may_stand_for_a_string(ask, channel, new_name, new_queue):
     assert drain(channel, queue) == [b"m"]
 
 
+@pytest.mark.leveret_only
+@pytest.mark.parametrize("path", ["/queues/%ff", "/exchanges/%ff"])
+def test_a_name_must_be_utf8(ask, path):
+    assert ask("PUT", path, {}) == (400, "'%ff' does not encode UTF-8")
+
+
 def test_a_queue_is_declared_described_purged_and_deleted(ask, channel, connection, name):
     path, arguments = f"/queues/{name}", {"x-max-length": int32(5), "x-queue-type": "classic"}
     assert ask("GET", path)[0] == 404

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from urllib.parse import quote, unquote_to_bytes
 
 from leveret.message.properties import SHORT_BYTES_MAX
-from leveret.message.table import short_string, to_bytes, to_text
+from leveret.message.table import short_string, to_bytes
 from leveret.protocols.amqp10.errors import INVALID_FIELD, AmqpError
 
 MANAGEMENT = "/management"
@@ -90,7 +90,10 @@ def percent_encode(text: str) -> str:
 def percent_decode(text: str) -> str:
     if _BAD_ESCAPE.search(text):
         raise invalid_field(f"'{text[:_SHOWN_MAX]}' is not percent-encoded")
-    return to_text(unquote_to_bytes(to_bytes(text)))
+    try:
+        return unquote_to_bytes(to_bytes(text)).decode()
+    except UnicodeDecodeError:
+        raise invalid_field(f"'{text[:_SHOWN_MAX]}' does not encode UTF-8") from None
 
 
 def require_short(what: str, text: str) -> str:

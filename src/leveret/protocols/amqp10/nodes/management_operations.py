@@ -229,6 +229,8 @@ def _unbind(client: Client, segment: str) -> Future:
 def _find_bindings(
     client: Client, source: str, destination: str, key: str, *, to_queue: bool
 ) -> list[Binding]:
+    for text in (source, destination, key):
+        require_short("name or a key", text)
     exchange_operations.require_may_bind(client, source, destination, key, to_queue=to_queue)
     vhost = client.vhost
     exchange = vhost.exchanges.get(source)
