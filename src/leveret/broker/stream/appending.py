@@ -5,12 +5,12 @@ from typing import Final, final
 from librt.strings import BytesWriter, read_u16_be, read_u32_be
 from mypy_extensions import i64
 
-from leveret.broker.stream.records import SUB_ENTRY, SUB_ENTRY_HEADER_BYTES
+from leveret.broker.stream.records import SUB_ENTRY
 from leveret.message.amqp10.encoder import COUNT_IN_HEADERS, MessageEncoder
 from leveret.message.amqp10.writing import write_slice
 from leveret.message.lookup import header
 from leveret.message.message import Message
-from leveret.storage.stream.chunk import entries_wanted
+from leveret.storage.stream.chunk import SUB_ENTRY_HEADER_BYTES, entries_wanted
 from leveret.storage.stream.log import StreamLog
 
 _FILTER_VALUE: Final = b"\x15x-stream-filter-value"
@@ -41,7 +41,7 @@ class MessageAppender:
 
 
 @final
-class PublishedEntries:
+class EntryAppender:
     """Appends the entries of one `StreamLeader.append`, less a named publisher's duplicates."""
 
     def __init__(self, log: StreamLog, publisher: str, has_filters: bool) -> None:
@@ -57,7 +57,7 @@ class PublishedEntries:
         self._filter_values: list[bytes] = []
 
     def append(self, data: bytes, at: i64, count: i64) -> i64:
-        """Return how many messages were appended."""
+        """Append `count` entries from `at`, and return how many messages that has added."""
         first_offset = self._log.end_offset
         for _ in range(count):
             id_at, value_at = at, at + 10

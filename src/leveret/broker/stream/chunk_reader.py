@@ -18,7 +18,7 @@ _RETRY_MS: Final = 250
 
 
 class ChunkReader(Reader):
-    """Reads this node's copy, or with none asks the leader. It is listed until `close`.
+    """Reads chunks from this node's copy, or else from the leader. It is listed until `close`.
 
     When `next` has returned None, `on_ready` is called once there may be more, or an `error`. That
     call must only schedule work.

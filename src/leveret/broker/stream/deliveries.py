@@ -9,7 +9,7 @@ from leveret.storage.entry import QueueEntry, SubqueueBase
 
 
 @final
-class Deliveries(SubqueueBase):
+class StreamSubqueue(SubqueueBase):
     """Stands in for the subqueue of one reader's entries, whose positions are offsets.
 
     Settling an entry removes no message. It can only move the reader's stored offset.

@@ -36,8 +36,8 @@ class StreamStatus(Struct, frozen=True):
         return max(0, min(self.next_offset - stored_offset - 1, self.messages()))
 
 
-class Tracking(Struct, frozen=True):
-    """The names that a stream remembers."""
+class TrackingStatus(Struct, frozen=True):
+    """A stream's stored offsets, named publishers and groups, as its leader reports them."""
 
     offsets: dict[str, int]  # The last offset that each consumer has processed.
     publishers: dict[str, int]  # The highest publishing id of each.
@@ -108,7 +108,7 @@ class StreamLeader(ABC):
     def status(self) -> Future[StreamStatus]: ...
 
     @abstractmethod
-    def tracking(self) -> Future[Tracking]: ...
+    def tracking(self) -> Future[TrackingStatus]: ...
 
     @abstractmethod
     def truncate(self, before: int, actor: Actor) -> Future[int]:

@@ -7,9 +7,9 @@ from leveret.broker.discards import PURGED
 from leveret.broker.errors import RefusalError, not_found, precondition_failed
 from leveret.broker.events.actor import Actor
 from leveret.broker.queue.queue_events import emit_for_queue
-from leveret.broker.stream.appending import PublishedEntries
+from leveret.broker.stream.appending import EntryAppender
 from leveret.broker.stream.groups import GroupMember, Groups
-from leveret.broker.stream.leader import StreamLeader, StreamStatus, Tracking
+from leveret.broker.stream.leader import StreamLeader, StreamStatus, TrackingStatus
 from leveret.broker.stream.seeking import offset_of, read_chunks
 from leveret.broker.stream.start import Start
 from leveret.broker.stream.state import StreamState
@@ -51,7 +51,7 @@ class LocalLeader(StreamLeader):
             refusal = self._refusal_of_name("publisher", publisher, has_room=has_room)
         if refusal is not None:
             return failed(refusal)
-        entries = PublishedEntries(log, publisher, has_filters)
+        entries = EntryAppender(log, publisher, has_filters)
         self._queue.counts.publish += entries.append(data, at, count)
         return log.committed()  # A duplicate must wait for the commit of its original too.
 
@@ -108,10 +108,10 @@ class LocalLeader(StreamLeader):
         status.set_result(status_of(self._log))
         return status
 
-    def tracking(self) -> Future[Tracking]:
+    def tracking(self) -> Future[TrackingStatus]:
         tracking = self._log.tracking
         publishers = {name: mark.id for name, mark in tracking.publishers.items()}
-        known = Tracking(dict(tracking.offsets), publishers, self.groups.sizes())
+        known = TrackingStatus(dict(tracking.offsets), publishers, self.groups.sizes())
         return self._once_committed(known)
 
     def truncate(self, before: int, actor: Actor) -> Future[int]:

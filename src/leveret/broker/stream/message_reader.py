@@ -8,7 +8,7 @@ from leveret.broker.filters.filter import Filter
 from leveret.broker.queue.consumers import Consumer
 from leveret.broker.stream.arguments import ReadOptions
 from leveret.broker.stream.chunk_reader import ChunkReader
-from leveret.broker.stream.deliveries import Deliveries
+from leveret.broker.stream.deliveries import StreamSubqueue
 from leveret.broker.stream.messages import MessageMaker
 from leveret.broker.stream.records import Records
 from leveret.broker.stream.state import StreamState
@@ -38,7 +38,7 @@ class MessageReader(ChunkReader):
         self._position = offset  # Every message before it has been delivered or skipped.
         self._records: Records | None = None
         self._maker = MessageMaker(stream.queue.name)
-        self._deliveries = Deliveries(None)
+        self._deliveries = StreamSubqueue(None)
         self._held_chunks = stream.queue.vhost.context.held_chunks
         self.is_waiting = False  # The last `deliver` has run out of messages.
         self.drain_until: i64 = 0  # Where the stream ended when the consumer last asked to drain.
@@ -49,7 +49,7 @@ class MessageReader(ChunkReader):
     def track_from(self, offset: i64) -> None:
         """Go on from an offset that is stored, and keep that up to date."""
         self.move_to(offset)
-        self._deliveries = Deliveries(OffsetTracker(self.stream, self.name, offset))
+        self._deliveries = StreamSubqueue(OffsetTracker(self.stream, self.name, offset))
 
     def store_offset(self) -> Future | None:
         tracker = self._deliveries.tracker

@@ -7,10 +7,9 @@ from mypy_extensions import i64
 
 from leveret.broker.stream.compression import unpack
 from leveret.message.table import MalformedError
-from leveret.storage.stream.chunk import Chunk
+from leveret.storage.stream.chunk import SUB_ENTRY_HEADER_BYTES, Chunk
 
 SUB_ENTRY: Final = 0x80  # In an entry's first byte.
-SUB_ENTRY_HEADER_BYTES: Final = 11  # Its codec, a count, and its size unpacked and packed.
 
 
 @final

@@ -12,7 +12,7 @@ from msgspec import Raw, Struct
 from msgspec.structs import astuple
 
 from leveret.broker.events.actor import decode_actor
-from leveret.broker.stream.leader import StreamLeader, Tracking
+from leveret.broker.stream.leader import StreamLeader, TrackingStatus
 from leveret.broker.stream.start import Start
 from leveret.message.table import to_bytes, to_text
 from leveret.runtime.future import Future
@@ -109,14 +109,14 @@ class QueryTracking(_Request, tag=10):
 TrackingTables = list[dict[bytes, int]]
 
 
-def decoded_tracking(answer: Future[TrackingTables]) -> Future[Tracking]:
-    def decode(tables: TrackingTables) -> Tracking:
-        return Tracking(*[{to_text(name): table[name] for name in table} for table in tables])
+def decoded_tracking(answer: Future[TrackingTables]) -> Future[TrackingStatus]:
+    def decode(tables: TrackingTables) -> TrackingStatus:
+        return TrackingStatus(*[{to_text(name): table[name] for name in table} for table in tables])
 
     return _converted(answer, decode)
 
 
-def _encode_names(tracking: Tracking) -> TrackingTables:
+def _encode_names(tracking: TrackingStatus) -> TrackingTables:
     return [{to_bytes(name): table[name] for name in table} for table in astuple(tracking)]
 
 

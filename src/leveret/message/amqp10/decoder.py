@@ -49,9 +49,10 @@ class MessageDecoder:
     """
 
     def __init__(self, *, is_stored: bool = False, reads_address: bool = False) -> None:
-        """With `is_stored`, messages come from a stream.
+        """Decode for a publisher, or with `is_stored` for a reader of a stream.
 
-        Those, and any with `reads_address`, get the exchange and key that their annotations name.
+        Stored messages, and any with `reads_address`, get the exchange and key that their
+        annotations name.
         """
         self._is_stored, self._reads_address = is_stored, is_stored or reads_address
         self._converter = PropertyConverter(is_stored)
@@ -144,12 +145,12 @@ class MessageDecoder:
             self._last.address, self._last.properties = message.address, message.properties
             _copy_conversion(message, self._last)
         else:
-            self._keep_little()
+            self._drop_cache()
         sections.data = b"\x00"  # Not a buffer that may be large, and never `_head`.
         return message
 
-    def _keep_little(self) -> None:
-        """Keep only the properties section of a message that the next will hardly repeat."""
+    def _drop_cache(self) -> None:
+        """Forget a message that is too large to cache, apart from its properties section."""
         sections = self._sections
         data, at = sections.data, sections.properties_at
         self._head = b""

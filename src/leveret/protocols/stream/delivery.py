@@ -48,7 +48,7 @@ class DeliveryLimits:
 
 @final
 class ChunkSender:
-    """Sends what a reader finds.
+    """Sends the chunks of one subscription's reader.
 
     A chunk is cut if it is too large, if it starts before the reader, or if it starts or ends with
     messages that the filter does not want.
@@ -62,7 +62,7 @@ class ChunkSender:
         on_ready: Callable[[], None],
         filter_values: set[bytes],
     ) -> None:
-        """No `filter_values` is no filter. An empty value wants the messages that have none."""
+        """Send all messages, or those with one of `filter_values`. An empty one stands for none."""
         self._filter_values = filter_values
         self.reader = reader
         self._id = subscription_id

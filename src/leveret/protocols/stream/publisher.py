@@ -45,7 +45,7 @@ class _Unconfirmed:
 
 @final
 class StreamPublisher:
-    """Confirms in the order of publishing. Its counters count the entries of Publish frames."""
+    """Appends a publisher's entries, and confirms them in order. Its counters count entries."""
 
     def __init__(
         self,

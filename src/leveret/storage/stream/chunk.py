@@ -20,6 +20,7 @@ PREFIX_BYTES: Final = 16
 HEADER_BYTES: Final = 64
 MAGIC: Final = 0x50
 FILTER_VALUE_BYTES_MAX: Final = 255  # A longer one is stored as a digest.
+SUB_ENTRY_HEADER_BYTES: Final = 11  # Its codec, a count, and its size unpacked and packed.
 
 # The flags of the prefix.
 HAS_UNFILTERED: Final = 1  # Some message has no filter value.
@@ -30,7 +31,6 @@ _PREFIX: Final = struct.Struct(">IIBBxx")
 # Magic, entries, records, timestamp, epoch, first offset, and the entries' checksum and length.
 _WIRE_HEADER: Final = struct.Struct(">BxHIqqqII8x")
 _FILE_FIELDS_BYTES: Final = 8  # The lengths of the head and of the body.
-_SUB_ENTRY_HEADER_BYTES: Final = 11
 
 
 @final
@@ -231,7 +231,7 @@ def without_records_before(chunk: Chunk, offset: i64) -> Chunk:
         size = 4 + i64(read_u32_be(data, at))
         if data[at] & 0x80:
             records = i64(read_u16_be(data, at + 1))
-            size = _SUB_ENTRY_HEADER_BYTES + i64(read_u32_be(data, at + 7))
+            size = SUB_ENTRY_HEADER_BYTES + i64(read_u32_be(data, at + 7))
         if header.first_offset + records > offset:
             break
         at += size

@@ -45,7 +45,7 @@ class UncommittedChunk:
 
 
 class LogState:
-    """The base class of `StreamLog`: the part that readers see."""
+    """A log's segments and offsets, which are all that its readers see of a `StreamLog`."""
 
     def __init__(self, resources: StreamResources, log_id: i64) -> None:
         self.resources = resources

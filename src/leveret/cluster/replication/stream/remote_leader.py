@@ -14,7 +14,7 @@ from leveret.broker.errors import RefusalError, ReplyCode, not_found
 from leveret.broker.events.actor import Actor
 from leveret.broker.queue.queue import Queue
 from leveret.broker.stream.groups import GroupMember
-from leveret.broker.stream.leader import StreamLeader, StreamStatus, Tracking
+from leveret.broker.stream.leader import StreamLeader, StreamStatus, TrackingStatus
 from leveret.broker.stream.start import Start
 from leveret.cluster.replication import stream_requests as requests
 from leveret.cluster.replication.stream.calls import release_files
@@ -121,7 +121,7 @@ class RemoteLeader(StreamLeader):
     def status(self) -> Future[StreamStatus]:
         return self._call(requests.QueryStatus(), StreamStatus)
 
-    def tracking(self) -> Future[Tracking]:
+    def tracking(self) -> Future[TrackingStatus]:
         return requests.decoded_tracking(
             self._call(requests.QueryTracking(), requests.TrackingTables)
         )

@@ -37,7 +37,7 @@ _GATHER_MS = 1000  # A node that takes longer is counted by its last report.
 
 
 @dataclass
-class _Led:
+class _ServedStream:
     """A stream that this node serves."""
 
     epoch: int
@@ -59,7 +59,7 @@ class StreamService:
         self._lease_ms = round(1000 * _GROUP_LEASE_IN_NODE_LEASES * node_lease)
         self._calls = StreamCalls(forwarding.broker.store, links)
         self._leaders: dict[int, RemoteLeader] = {}  # Of every stream, by its id.
-        self._led: dict[int, _Led] = {}
+        self._served: dict[int, _ServedStream] = {}
 
     def attach(self, queue: Queue) -> RemoteLeader:
         """Have a stream's requests go to its leader, and wait until one is known."""
@@ -114,21 +114,21 @@ class StreamService:
         )
         if replica.index >= 2 * EPOCH_GAP:  # It is not the first epoch.
             leases.wait_out_earlier_leases()
-        self._led[queue.id] = _Led(epoch, replica, local.leader, leases)
+        self._served[queue.id] = _ServedStream(epoch, replica, local.leader, leases)
         self._forwarding.lead_stream(queue, local, epoch)
         self.attach(queue).set_local(local.leader)
 
     def stop_serving(self, queue: Queue) -> None:
-        led = self._led.pop(queue.id, None)
-        if led is not None:
-            led.leases.close()
+        served = self._served.pop(queue.id, None)
+        if served is not None:
+            served.leases.close()
             self._leaders[queue.id].set_local(None)
             if queue.is_local() and not queue.deleted:
                 self._forwarding.forward_to_leader(queue, NO_LEADER, 0)
 
     def readers_by_node(self, queue: Queue) -> dict[str, int]:
-        led = self._led.get(queue.id)
-        return {} if led is None else led.leases.readers_by_node()
+        served = self._served.get(queue.id)
+        return {} if served is None else served.leases.readers_by_node()
 
     def _gather_readers(self, queue_id: int, epoch: int) -> Future:
         nodes = [self._node, *self._links]
@@ -144,8 +144,8 @@ class StreamService:
     def on_message(self, node: str, queue_id: int, message: StreamMessage) -> None:
         if isinstance(message, Call):
             result = self._run(node, queue_id, message.epoch, message.request)
-            if isinstance(message.request, Read) and queue_id in self._led:
-                source = self._led[queue_id].replica.body_owner
+            if isinstance(message.request, Read) and queue_id in self._served:
+                source = self._served[queue_id].replica.body_owner
                 self._calls.answer_read(node, message, result, source)
             else:
                 self._calls.answer(node, message, result)
@@ -168,13 +168,15 @@ class StreamService:
         if isinstance(request, AwaitReport):
             leader = self._leaders.get(queue_id)
             return Future(done=True) if leader is None else leader.members.reported()
-        led = self._led.get(queue_id)
-        if led is None or led.epoch != epoch:
+        served = self._served.get(queue_id)
+        if served is None or served.epoch != epoch:
             return failed(not_found("the stream has changed its leader"))
         if isinstance(request, ReportMembers):
-            return self._scheduler.spawn(led.leases.report(node, request.members))
-        result = request.run(led.leader)
-        return _unless_damaged(result, led.replica) if isinstance(request, Read | Seek) else result
+            return self._scheduler.spawn(served.leases.report(node, request.members))
+        result = request.run(served.leader)
+        return (
+            _unless_damaged(result, served.replica) if isinstance(request, Read | Seek) else result
+        )
 
     def _prompt(self, queue_id: int, node: str) -> None:
         if node == self._node:

@@ -18,7 +18,7 @@ from leveret.management.json_codec import require_short
 from leveret.management.routes.streams.requests import ask_leader, start_of, stream_in_path
 
 if TYPE_CHECKING:  # Only a node that has a stream imports these.
-    from leveret.broker.stream.leader import Tracking
+    from leveret.broker.stream.leader import TrackingStatus
     from leveret.broker.stream.stream import Stream
 
 _OFFSET = "/api/queues/{vhost}/{name}/offsets/{reference}"
@@ -57,7 +57,7 @@ class OffsetChange(Struct):
     start: int | str | None = None
 
 
-async def _tracking(call: Call, stream: "Stream") -> "Tracking":
+async def _tracking(call: Call, stream: "Stream") -> "TrackingStatus":
     return await ask_leader(call, stream, lambda: stream.leader.tracking())
 
 
@@ -141,7 +141,7 @@ async def delete_stored_offset(call: Call) -> Impact | None:
 
 
 def _note_if_in_use(
-    analysis: ImpactAnalysis, stream: "Stream", tracking: "Tracking", name: str
+    analysis: ImpactAnalysis, stream: "Stream", tracking: "TrackingStatus", name: str
 ) -> None:
     """Warn of a group's members on any node, and of this node's other readers."""
     if name in tracking.groups or any(reader.name == name for reader in stream.readers):
