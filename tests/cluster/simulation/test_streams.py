@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 from pika import spec
 
+from leveret.broker.held_buffers import HeldBuffers
 from tests.cluster.simulation.clients.connection import ClosedError, Connection
 from tests.cluster.simulation.clients.stream import STREAM
 from tests.cluster.simulation.faults import Fault
@@ -15,6 +16,8 @@ from tests.cluster.simulation.run import Focus, simulate
 from tests.cluster.simulation.test_found_failures import Script, play
 
 pytestmark = pytest.mark.leveret_only
+
+FROM_FIRST = {"x-stream-offset": "first"}
 
 
 @pytest.mark.parametrize(
@@ -58,7 +61,7 @@ class Scenario(Script):
 
         with Connection(self.world, node, "script", on_event) as client:
             await client.call(spec.Basic.Qos(prefetch_count=10_000))
-            await client.call(spec.Basic.Consume(0, STREAM, arguments={"x-stream-offset": "first"}))
+            await client.call(spec.Basic.Consume(0, STREAM, arguments=FROM_FIRST))
             await asyncio.sleep(0.3)
         return found
 
@@ -263,6 +266,33 @@ def test_a_reader_that_waits_makes_no_log_entries():
                 assert self.a.stream(STREAM).replica_state() == before
 
     play(Idle)
+
+
+def test_readers_without_credit_hold_little_on_a_node_with_no_replica():
+    class Stalled(Scenario):
+        arguments = (("x-initial-cluster-size", 1),)
+
+        async def play(self):
+            await self.declare()
+            stream, offsets = self.b.stream(STREAM), []
+            stream.process.broker.held_chunks = HeldBuffers(1 << 20)
+            for _ in range(3):
+                await self.append(self.a, bytes(300_000))
+
+            def on_event(_method, properties, _body):
+                offsets.append(properties.headers["x-stream-offset"])
+
+            with Connection(self.world, self.b, "script", on_event) as client:
+                await client.call(spec.Basic.Qos(prefetch_count=1))
+                for _ in range(10):
+                    await client.call(spec.Basic.Consume(0, STREAM, arguments=FROM_FIRST))
+                await self.settle()
+                assert 0 < stream.fetched_bytes() <= 1 << 20
+                client.send(spec.Basic.Ack(0, multiple=True))
+                await self.settle()
+                assert offsets == [0] * 10 + [1] * 10
+
+    play(Stalled)
 
 
 def test_a_deleted_stream_leaves_nothing_on_any_node():

@@ -63,6 +63,16 @@ def test_a_truncation_is_rehearsed_bounded_and_audited(api, operator, path):
     assert [entry["messages"] for entry in audited(api, operator, "stream.truncated")] == [4]
 
 
+def test_a_mere_reader_can_neither_purge_nor_truncate(api, operator, path):
+    for configure, statuses in ("", {401}), (".*", {200, 204}):
+        user = api.as_user(operator.add_user(configure, "", ".*", tags="management"), PASSWORD)
+        assert api.get(path)["messages"] == 10
+        for start in "dry-run/", "":
+            assert user.status("POST", f"{start}{path}/truncate", {"before": 4}) in statuses
+            assert user.status("DELETE", f"{start}{path}/contents") in statuses
+    assert api.get(path)["messages"] == 0
+
+
 def test_a_stream_is_browsed_by_offset_and_by_time(api, operator, path):
     def offsets(query):
         return [message["stream_offset"] for message in api.get(f"{path}/messages?{query}")]

@@ -14,6 +14,7 @@ from tests.protocols.stream.client import (
     REFUSED,
     Key,
     entry,
+    listed,
     publish_frame,
     text,
 )
@@ -79,6 +80,11 @@ def test_a_super_stream_has_ordered_partitions_and_routes_by_key(client):
     keys = ["z", "a", "m"]
     assert [client.create_super("orders", keys) for _ in "12"] == [OK, EXISTS]
     assert client.create_super("twins", ["a", "a"]) == PRECONDITION
+    not_text = text("odd") + listed([text("odd-0")]) + listed([text(b"\xff")])
+    assert (client.call(Key.CREATE_SUPER, not_text), client.delete("odd-0")) == (
+        PRECONDITION,
+        NO_STREAM,
+    )
     assert client.names(Key.PARTITIONS, "orders") == (OK, [f"orders-{key}" for key in keys])
     assert client.names(Key.ROUTE, "a", "orders") == (OK, ["orders-a"])
     assert client.names(Key.ROUTE, "b", "orders") == (OK, [])

@@ -47,9 +47,20 @@ async def declare_queue(
 
 
 def readable_queue(client: Client, name: str) -> Queue:
-    """Return the queue of that name, if the client may get, consume, purge or browse it."""
+    """Return the queue of that name, if the client may get, consume or browse it."""
     client.require_permission(READ, "queue", name)
     return client.queue(name)
+
+
+def purgeable_queue(client: Client, name: str) -> Queue:
+    """Return the queue of that name, if the client may discard its messages.
+
+    Reading a stream takes nothing from its other readers, so that right alone is not enough there.
+    """
+    queue = readable_queue(client, name)
+    if queue.stream is not None:
+        client.require_permission(CONFIGURE, "queue", name)
+    return queue
 
 
 async def count_queue(queue: Queue) -> tuple[int, int] | None:
@@ -73,7 +84,7 @@ async def purge_queue(
     """
     while True:
         check()
-        purged = await readable_queue(client, name).purge(client.actor)
+        purged = await purgeable_queue(client, name).purge(client.actor)
         if purged is not None:
             return purged
 

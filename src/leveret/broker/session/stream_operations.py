@@ -9,6 +9,7 @@ from leveret.broker.errors import precondition_failed
 from leveret.broker.queue.queue import Queue
 from leveret.broker.queue.queue_events import emit_for_queue
 from leveret.broker.session.client import Client
+from leveret.broker.session.queue_operations import purgeable_queue
 from leveret.broker.stream.start import NEXT, OFFSET, Start
 
 if TYPE_CHECKING:  # Only a node that has a stream imports this.
@@ -45,7 +46,7 @@ async def count_between(stream: Stream, first: int, end: int) -> int:
 
 async def truncate(client: Client, stream: Stream, before: int) -> int:
     """Discard the messages before an offset, and return their number. It needs a purge's rights."""
-    client.require_permission(READ, "queue", stream.queue.name)
+    purgeable_queue(client, stream.queue.name)
     return await stream.leader.truncate(before, client.actor)
 
 

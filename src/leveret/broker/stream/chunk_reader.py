@@ -43,6 +43,7 @@ class ChunkReader(Reader):
         self._offset = offset  # Unless `_local` is set, which then knows better.
         self._on_ready = on_ready
         self._chunk_filter = chunk_filter
+        self.held_chunks = stream.queue.vhost.context.held_chunks
         self._local: LogReader | None = None
         self._refusal: RefusalError | None = None
         # The rest is for a node that has no copy.
@@ -109,12 +110,14 @@ class ChunkReader(Reader):
         if fetching is not None:
             fetching.cancel()
         self._lend(None)
+        self.release_buffer()
+        self.held_chunks.forget(self)
+
+    def release_buffer(self) -> None:
+        """Drop the chunks that were fetched ahead. They are fetched again when they are wanted."""
         self.fetched_bytes = 0
         while self._fetched:
             self._release_file(self._fetched.pop())
-
-    def release_buffer(self) -> None:
-        self.move_to(self.next_offset())
 
     def close(self) -> None:
         self.move_to(self.next_offset())
@@ -170,6 +173,7 @@ class ChunkReader(Reader):
             chunks, self._leader_start, self._leader_end = read.result()
             self._fetched.extend(chunks)
             self.fetched_bytes += sum([chunk.size for chunk in chunks])
+            self.held_chunks.hold(self, [], self.fetched_bytes)  # It may have no credit by now.
         elif isinstance(failure, RefusalError) and failure.code is ReplyCode.PRECONDITION_FAILED:
             self._refusal = failure
         else:

@@ -39,7 +39,6 @@ class MessageReader(ChunkReader):
         self._records: Records | None = None
         self._maker = MessageMaker(stream.queue.name)
         self._deliveries = StreamSubqueue(None)
-        self._held_chunks = stream.queue.vhost.context.held_chunks
         self.is_waiting = False  # The last `deliver` has run out of messages.
         self.drain_until: i64 = 0  # Where the stream ended when the consumer last asked to drain.
 
@@ -62,8 +61,7 @@ class MessageReader(ChunkReader):
 
     def move_to(self, offset: i64) -> None:
         super().move_to(offset)
-        self._position, self._records = offset, None
-        self._held_chunks.forget(self)
+        self._position = offset
 
     def deliver(self, work_max: i64) -> i64:
         """Deliver until credit, messages or `work_max` run out. Return the work done."""
@@ -125,10 +123,10 @@ class MessageReader(ChunkReader):
             self._finish_chunk()
         records = self._records
         if records is None and not self.fetched_bytes:
-            self._held_chunks.forget(self)
+            self.held_chunks.forget(self)
         else:
             buffers = [] if records is None else [records.chunk.data, records.data]
-            self._held_chunks.hold(self, buffers, self.fetched_bytes)
+            self.held_chunks.hold(self, buffers, self.fetched_bytes)
 
     def _finish_chunk(self) -> None:
         self._records = None
@@ -136,5 +134,4 @@ class MessageReader(ChunkReader):
 
     def release_buffer(self) -> None:
         self._records = None  # The log bounds what its own reader keeps.
-        if self.fetched_bytes:
-            self.move_to(self._position)
+        super().release_buffer()

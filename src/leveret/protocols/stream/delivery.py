@@ -12,6 +12,7 @@ from leveret.broker.stream.chunk_reader import ChunkReader
 from leveret.message.amqp10.data_sections import SectionCutter, load_stored_head
 from leveret.message.amqp10.sections import Sections
 from leveret.message.message import Message
+from leveret.message.table import MalformedError
 from leveret.protocols.common.output_buffer import COPIED_BODY_BYTES_MAX, OutputBuffer
 from leveret.protocols.stream.codec import keys
 from leveret.protocols.stream.codec.fields import frame
@@ -218,7 +219,10 @@ class ChunkSender:
 def _published_head(chunk: Chunk) -> tuple[bytes, bytes]:
     """Return what precedes a chunk's file, and the prefixes of the data sections that it joins."""
     head = chunk.head()
-    body_at, prefixes = load_stored_head(Sections(), head)
+    try:
+        body_at, prefixes = load_stored_head(Sections(), head)
+    except MalformedError:  # It is for the client to make sense of.
+        return head, b""
     return (head, b"") if prefixes is None else (head[:body_at], prefixes)
 
 

@@ -58,6 +58,8 @@ async def delete(client: Client, fields: Fields) -> bytes:
 
 async def create_super_stream(client: Client, fields: Fields) -> bytes:
     name, names, keys = _new_name(fields.string()), fields.strings(), fields.strings()
+    for key in keys:
+        require_reference(key)
     arguments = _queue_arguments({"queue-leader-locator": "balanced"} | fields.properties())
     try:
         await super_streams.create_super_stream(

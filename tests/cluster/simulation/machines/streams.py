@@ -74,6 +74,10 @@ class StreamAccess:
         ends = log.start_offset, log.committed_offset, log.end_offset
         return *ends, dict(log.tracking.offsets), publishers
 
+    def fetched_bytes(self):
+        """Return how much the node's readers hold of what the leader has sent."""
+        return sum(reader.fetched_bytes for reader in self._stream().readers)
+
     def replica_state(self):
         """Return what the node's copy records of its last log entry."""
         return self._stream().log.replica_state

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from leveret.broker.session import stream_operations
+from leveret.broker.session import queue_operations, stream_operations
 from leveret.management.handling.call import Call
 from leveret.management.handling.listing import Listing
 from leveret.management.http.routing import Right, Routes
@@ -90,6 +90,7 @@ async def list_stream_replicas(call: Call) -> list[StreamReplica]:
 async def truncate_stream(call: Call, body: Truncation) -> Impact | None:
     """Discard a stream's messages before an offset or a time."""
     stream, start = stream_in_path(call), start_of(call, "before", body.before)
+    queue_operations.purgeable_queue(call.client(), stream.queue.name)
     before = await ask_leader(call, stream, lambda: stream_operations.locate(stream, start))
 
     async def analyse(analysis: ImpactAnalysis) -> None:
