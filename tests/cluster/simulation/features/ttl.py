@@ -48,8 +48,23 @@ class Ttl(Feature):
             if not copy.message.delay and not self.history.may_be_doubled(copy):
                 expired_by = copy.ready_by + max(_ttl_of(copy), _COMMIT_SECONDS) + SLACK
                 for delivery in copy.deliveries:
-                    is_late = self.history.left_queue_from(delivery) > expired_by
+                    is_late = self._awaited_from(delivery) > expired_by
                     require(not is_late, "{} had expired before {}", copy, delivery)
+
+    def _awaited_from(self, delivery):
+        """Return since when a consumer may have waited for a message, which defers its expiry.
+
+        Turns reorder the messages that one commit releases, so any may fill the oldest credit.
+        """
+        together = [delivery]
+        if "x-fair-by" in delivery.copy.queue.arguments:
+            together = [
+                other
+                for subscription in delivery.copy.queue.subscriptions
+                for other in subscription.deliveries
+                if abs(other.at - delivery.at) < SLACK
+            ]
+        return min(map(self.history.left_queue_from, together))
 
     def _idle_until(self, copy):
         """Return a time before which the queue cannot have decided to delete itself."""
