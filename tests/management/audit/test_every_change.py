@@ -19,6 +19,7 @@ POLICY = {"pattern": "none", "definition": {"max-length": 9}}
 SHOVEL = {"src-queue": "absent", "src-predeclared": True, "reconnect-delay": 0}
 SHOVEL |= dict.fromkeys(("src-uri", "dest-uri"), "amqp:///it")
 DELAYED = {"type": "x-delayed-message", "arguments": {"x-delayed-type": "direct"}}
+HISTORY = {"x-history": "1h"}
 DELAYED_ONES = {"where": {"state": "delayed"}}
 
 # In the order in which they are sent: the route, its body, and the action that it must record.
@@ -65,7 +66,7 @@ STEPS = [
     ("DELETE /api/global-parameters/{name}", None, "parameter.cleared"),
     ("PUT /api/cluster-name", {"name": "renamed"}, "parameter.set"),
     ("PUT /api/exchanges/{vhost}/{name}", DELAYED, "exchange.created"),
-    ("PUT /api/queues/{vhost}/{name}", {"durable": True}, "queue.created"),
+    ("PUT /api/queues/{vhost}/{name}", {"durable": True, "arguments": HISTORY}, "queue.created"),
     ("POST /api/definitions/{vhost}", {"queues": [{"name": "other"}]}, "queue.created"),
     ("POST /api/definitions", {"queues": []}, "definitions.imported"),
     ("POST /api/all-configuration", {"queues": []}, "definitions.imported"),
@@ -104,6 +105,7 @@ STEPS = [
             ],
         ]
     ],
+    ("POST /api/queues/{vhost}/{name}/replay", {"where": {}}, "messages.replayed"),
     ("POST /api/queues/{vhost}/{name}/convert", {}, "queue.converted"),
     ("POST /api/convert/queues/{vhost}", {"pattern": "other"}, "queue.converted"),
     ("DELETE /api/queues/{vhost}/{name}/contents", None, "queue.purged"),

@@ -28,7 +28,8 @@ REFUSING |= {"/api/find/{vhost}/searches/{id}"}  # No search is running.
 SELF_SERVICE = re.compile(
     r"/api/(dry-run/)?((queues|exchanges|bindings|connections|find|stream/super-streams)/|token$)"
 )
-STRICT = ("/move", "/copy", "/remove", "/release")  # These refuse the unknown fields of BODY.
+# These refuse the unknown fields of BODY.
+STRICT = ("/move", "/copy", "/remove", "/release", "/replay")
 BODY = {
     "type": "direct", "routing_key": "", "payload": "", "count": 1, "ackmode": "ack_requeue_true",
     "before": "first",
@@ -41,7 +42,7 @@ def path_of(api, managed, vhost, new_user, open_channel):
     owner = new_user("management", vhost)
     user = owner.credentials[0]
     channel = open_channel(owner)
-    channel.queue_declare("it")
+    channel.queue_declare("it", arguments={"x-history": "1h"})
     channel.exchange_declare("it", "x-delayed-message", arguments={"x-delayed-type": "direct"})
     channel.queue_bind("it", "it", "key")
     channel.exchange_bind("it", "it", "key")

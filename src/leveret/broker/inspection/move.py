@@ -21,6 +21,7 @@ from leveret.broker.session.client import Client
 from leveret.runtime.future import Future, next_turn
 from leveret.runtime.scheduler import NEVER
 from leveret.storage.entry import QueueEntry
+from leveret.storage.history import record
 from leveret.storage.subqueue_keys import is_deliverable
 
 
@@ -65,6 +66,7 @@ class Move(Transfer):
             self.problem = refusal
         await self._await_confirms()
         await self._put_back_skipped()
+        await self._local.until_removed()
         self._local.active_moves.remove(self._ended)
         if self.moved:
             destination = None if self._destination is None else self._destination.name
@@ -129,7 +131,7 @@ class Move(Transfer):
         assert entry is not None
         self._undelivered.discard(entry)
         if not self._has_lost_leadership():
-            self._source.remove(entry)
+            self._local.remove_as(entry, record.MOVED)
         self.moved += 1
 
     def _on_refused(self, entry: QueueEntry | None) -> None:

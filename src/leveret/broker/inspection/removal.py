@@ -17,6 +17,7 @@ from leveret.broker.queue.queue import Queue
 from leveret.broker.queue.queue_events import emit_for_queue
 from leveret.runtime.future import Future
 from leveret.storage.entry import QueueEntry
+from leveret.storage.history import record
 
 _RELEASE_WAIT_MS = 10_000
 _RELEASE_RETRY_MS = 10
@@ -67,6 +68,7 @@ class Selection(ABC):
             self.problem = refusal
         if self.taken:
             self._emit()
+        await self._local.until_removed()
         is_replaced = queue.backend is not self._local and not queue.deleted
         committed = barrier(queue.backlog)
         await committed.wait()
@@ -89,7 +91,7 @@ class Removal(Selection):
     """Discards ready, delayed and parked messages, without dead-lettering them."""
 
     def _act(self, entry: QueueEntry, match: Match) -> None:
-        self._queue.remove(entry)
+        self._local.remove_as(entry, record.PURGED)
         self._queue.discards().count(CANCELLED if match.state == DELAYED else REMOVED)
 
     def _emit(self) -> None:

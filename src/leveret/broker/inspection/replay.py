@@ -3,137 +3,84 @@
 from contextlib import closing
 from dataclasses import replace
 
-from leveret.broker.access.permissions import WRITE
-from leveret.broker.errors import (
-    RefusalError,
-    ReplyCode,
-    as_refusal,
-    not_found,
-    precondition_failed,
-)
+from leveret.broker.errors import RefusalError, not_found, precondition_failed
+from leveret.broker.events.event import CHANGE, Event
 from leveret.broker.inspection.search.first_order import FirstOrder
 from leveret.broker.inspection.search.scans import Match
 from leveret.broker.inspection.search.where import OUTCOMES, Where
+from leveret.broker.inspection.transfer import Transfer, resolve_move
 from leveret.broker.queue.due_times import DueTime
-from leveret.broker.queue.publishing import TARGET_FULL, PublishOptions, PublishOutcome
-from leveret.broker.queue.queue_events import emit_for_queue
 from leveret.broker.session.client import Client
-from leveret.broker.session.queue_operations import readable_queue
 from leveret.message.lookup import with_header
 from leveret.message.table import encode_value, short_string
-from leveret.runtime.future import Future, next_turn
 
-REPLAYED_FROM = short_string("x-replayed-from")
-
-_WORK_PER_TURN = 512
-_UNCONFIRMED_MAX = 4096
+_REPLAYED_FROM = short_string("x-replayed-from")
 
 
-class Replay:
+class Replay(Transfer):
     """Enqueues the matches in their first order, in `destination` or else in their own queue.
 
-    It passes de-duplication, and stops at a destination that is full. `problem` says why it has
-    stopped early. A second replay that will `skip` as many as were `replayed` goes on from there.
+    It leaves out the first `skip`, so that it can go on where an earlier replay has stopped.
+    `moved` counts the messages. Call `survey`, and then `start`.
     """
 
     def __init__(
-        self, client: Client, source: str, where: Where, destination: str | None, skip: int = 0
+        self, client: Client, source: str, destination: str | None, where: Where, skip: int = 0
     ) -> None:
-        self._client, self._context = client, client.vhost.context
-        self.source = readable_queue(client, source)
-        client.require_permission(WRITE, "exchange", "")  # As for a publish straight to a queue.
-        self.destination = self.source if destination is None else client.queue(destination)
-        if self.source.options.history is None:
+        queue, target = resolve_move(client, source, destination, is_copy=True)
+        self.target = target or queue
+        super().__init__(client, queue, self.target, None)
+        if queue.options.history is None:
             raise precondition_failed(
-                f"{self.source.description()} keeps no history; set 'x-history' or the policy key"
-                " 'history'"
+                f"{queue.description()} keeps no history;"
+                " give it 'x-history', or the policy key 'history'"
             )
         if where.states.isdisjoint(OUTCOMES):
             raise precondition_failed(
-                f"only a message that has left can be replayed: its state is {', '.join(OUTCOMES)}"
+                f"only a message that has left can be replayed: one that is {', '.join(OUTCOMES)}"
             ).at("where.state")
         self._where, self._skip = where, skip
-        self.matches = FirstOrder(self.source, replace(where, states=where.states & {*OUTCOMES}))
-        self._mark = encode_value(self.source.name)
-        self._unconfirmed: list[Future | None] = []  # The commit of each message that was sent.
-        self.replayed = 0
-        self.problem: RefusalError | None = None
+        self.matches = FirstOrder(queue, replace(where, states=where.states & {*OUTCOMES}))
 
-    def wanted_count(self) -> int:
-        """Return how many messages are to be replayed, once `matches` have been surveyed."""
+    async def survey(self) -> int:
+        """Return how many messages there are to replay."""
+        await self.matches.survey()
         return max(self.matches.count - self._skip, 0)
 
-    async def run(self) -> None:
-        """Replay, and wait until that is durable."""
-        with closing(self.matches):
-            await self.matches.survey()
-            try:
-                await self._send_all()
-            except RefusalError as refusal:
-                self.problem = refusal
-        await self._await_confirms()
-        if self.problem is None and self.replayed < self.wanted_count():
-            self.problem = not_found("some messages left the history before their turn")
-        details = {"destination": self.destination.name, "where": self._where.summary()}
-        emit_for_queue(
-            "messages.replayed", self._client.actor, self.source, self.replayed, {**details}
-        )
+    def start(self, count: int) -> None:
+        self.done = self._context.scheduler.spawn(self._run(count))
 
-    async def _send_all(self) -> None:
-        outcome, skip, work = PublishOutcome(), self._skip, 0
-        while matches := await self.matches.next_window():
+    async def _run(self, wanted: int) -> None:
+        try:
+            with closing(self.matches):
+                await self._send_all(wanted)
+        except RefusalError as refusal:
+            self.problem = refusal
+        await self._await_confirms()
+        if self.problem is None and self.moved < wanted:
+            self.problem = not_found("the rest have left the history, or a queue has gone")
+        if self.moved:
+            details = {"destination": self.target.name, "where": self._where.summary()}
+            place, actor = (self._vhost.name, self._source.name), self._client.actor
+            event = Event("messages.replayed", actor, *place, CHANGE, {**details}, self.moved)
+            self._context.events.emit(event)
+
+    async def _send_all(self, wanted: int) -> None:
+        skip = self._skip
+        while self._wants_more(wanted) and (matches := await self.matches.next_window()):
             for match in matches[skip:]:
-                if work >= _WORK_PER_TURN or outcome.pause is not None or not work:
-                    await self._wait_for_room(outcome)
-                    work = 0
-                    if self.problem is not None:
-                        return
-                work += 1 + (match.message.memory_bytes() >> 12)
-                self._send(match, outcome)
+                while (room := self._wait_for_room()) is not None:
+                    await room.wait()
+                if not self._wants_more(wanted) or self.target.deleted:
+                    return
+                self._replay(match)
+                await self._pace()
             skip = max(skip - len(matches), 0)
 
-    async def _wait_for_room(self, outcome: PublishOutcome) -> None:
-        await (next_turn() if outcome.pause is None else outcome.pause.wait())
-        if len(self._unconfirmed) >= _UNCONFIRMED_MAX:
-            await self._await_confirms()
-        flow_control = self._context.flow_control
-        while flow_control.blocks_publishers() and flow_control.alarm is None:
-            await flow_control.next_change().wait()
-        if flow_control.alarm is not None:
-            raise precondition_failed(f"the broker is {flow_control.alarm}").because("alarm")
-        if self._context.stopping:
-            raise not_found("the broker is stopping")
-        readable_queue(self._client, self.source.name)  # The permission may have been withdrawn.
-
-    def _send(self, match: Match, outcome: PublishOutcome) -> None:
-        message = with_header(match.message, REPLAYED_FROM, self._mark)
+    def _replay(self, match: Match) -> None:
+        """Send one message. One that has left while it was delayed keeps its due time."""
+        message = with_header(match.message, _REPLAYED_FROM, encode_value(self._source.name))
         message.scan()
-        options = PublishOptions(
-            wants_commit=True, is_move=True, sender_keeps_copy=True, refuse_if_full=True
-        )
-        options.refuse_if_last_refused = bool(self._unconfirmed)
-        if match.deadline_ms is not None and match.deadline_ms > self._context.scheduler.wall_ms():
-            options.due = DueTime(match.deadline_ms, is_wall_clock=True)
-        outcome.reset(1)
-        obstacle = self.destination.try_publish(message, options, outcome)
-        if obstacle == TARGET_FULL or outcome.refused:
-            raise self._full()
-        if obstacle is not None:
-            raise not_found(f"{self.destination.description()} is down, or has been deleted")
-        self._unconfirmed.append(outcome.commit)
-
-    async def _await_confirms(self) -> None:
-        commits, self._unconfirmed = self._unconfirmed, []
-        for commit in commits:
-            if commit is not None and not commit.done:
-                await commit.wait()
-            if commit is None or commit.error is None:
-                self.replayed += 1
-            elif self.problem is None:
-                refusal = as_refusal(commit.error)
-                is_full = refusal.code == ReplyCode.PRECONDITION_FAILED  # Others send no cause.
-                self.problem = self._full() if is_full else refusal
-
-    def _full(self) -> RefusalError:
-        refusal = precondition_failed(f"{self.destination.description()} is full")
-        return refusal.because("queue_full")
+        due = None if match.was_due_ms is None else DueTime(match.was_due_ms, is_wall_clock=True)
+        if (plan := self._plan(message)) is not None:
+            self._send(plan, None, due)

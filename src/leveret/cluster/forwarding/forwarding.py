@@ -14,6 +14,7 @@ from leveret.broker.link import Link
 from leveret.broker.queue.backend import QueueBackend
 from leveret.broker.queue.local.local_queue import LocalQueue
 from leveret.broker.queue.queue import Queue
+from leveret.broker.session.session import Session
 from leveret.broker.session.subscription import Subscription
 from leveret.cluster.forwarding import frames
 from leveret.cluster.forwarding.client.address import NodeHandle
@@ -77,6 +78,10 @@ class Forwarding(QueuePlacement):
         )
         self._node_handle(node).peer = forwarding_link.client
         return forwarding_link
+
+    def proxy_sessions(self) -> list[Session]:
+        """Return the sessions that stand in here for the consumers of other nodes."""
+        return [session for link in self._links.values() for session in link.server.sessions()]
 
     def standby_consumers(self, node: str) -> list[int]:
         """Return the ids of a node's consumers that wait here behind a single active consumer."""

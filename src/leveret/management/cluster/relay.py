@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from leveret.broker.errors import RefusalError
+from leveret.broker.session.session import Session
 from leveret.broker.session.subscription import Subscription
 from leveret.cluster.errors import PeerDownError
 from leveret.cluster.forwarding.client.remote_consumer import RemoteConsumer
@@ -43,6 +44,7 @@ class Relay(PeerNodes):
         self._scheduler = shared.broker.scheduler
         self._members = cluster.members
         self._maintenance = cluster.maintenance
+        self._forwarding = cluster.forwarding
 
     def names(self) -> list[str]:
         return sorted(self._members.peers)
@@ -67,6 +69,9 @@ class Relay(PeerNodes):
     ) -> AsyncGenerator[bytes, None]:
         remote = {node: self._chunks(call, node) for node in call.other_nodes}
         return metrics.merged({call.node: local} | remote)
+
+    def proxy_sessions(self) -> list[Session]:
+        return self._forwarding.proxy_sessions()
 
     async def standby_consumers(self, consumers: list[Subscription]) -> set[Subscription]:
         by_owner: dict[str, dict[int, Subscription]] = {}

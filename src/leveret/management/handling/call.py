@@ -17,6 +17,7 @@ from leveret.broker.events.actor import Actor
 from leveret.broker.events.event import CHANGE, Event
 from leveret.broker.faults import call_guarded, stop_if_fatal
 from leveret.broker.session.client import Client
+from leveret.broker.session.session import Session
 from leveret.broker.session.subscription import Subscription
 from leveret.management.context import Context
 from leveret.management.errors import ForwardError, bad_request, found, outside_vhost
@@ -64,6 +65,10 @@ class PeerNodes:
         self, call: Call, kind: type[_T], nodes: Sequence[str], query: Sequence[tuple[str, str]]
     ) -> dict[str, _T]:
         return {}
+
+    def proxy_sessions(self) -> list[Session]:
+        """Return the sessions that stand in here for their consumers of this node's queues."""
+        return []
 
     async def standby_consumers(self, consumers: list[Subscription]) -> set[Subscription]:
         """Return those that wait behind a single active consumer, on another node's queue."""

@@ -15,6 +15,7 @@ from leveret.management.routes.administration import (
 from leveret.management.routes.messaging import (
     delayed,
     find,
+    history,
     inspection,
     messages,
     moves,
@@ -43,7 +44,7 @@ _MODULES = (
     node, checks, vhosts, users, parameters, exchanges, queues, bindings, messages, clients,
     inspection, delayed, definitions, backup, metrics, plugins, maps, tokens, members, replicas,
     relocation, moves, features, logins, permissions, audit, settings,
-    find, removals, stream_clients, logs,
+    find, history, removals, stream_clients, logs,
     tracking, super_streams, tenants,
 )  # fmt: skip
 

@@ -163,12 +163,10 @@ class Pair:
     def _compare_history(self):
         broker, found = self.node.broker, Counter()
         backlog = broker.vhosts["/"].queues[WORK].backlog
-        records = broker.scheduler.spawn(read_history(broker.store, backlog))
-        self.node.host.settle()
-        for message, outcome, deliveries in records.result():
-            number = int(spec.BasicProperties().decode(message.properties).message_id)
-            assert message.file or message.body == Random(number).randbytes(message.size())
-            found[number, message.size(), outcome, deliveries] += 1
+        for record in read_history(broker.store, backlog):
+            number = int(spec.BasicProperties().decode(record.properties).message_id)
+            assert record.body in (None, Random(number).randbytes(record.size))
+            found[number, record.size, record.outcome, record.deliveries] += 1
         assert found == self.plain.history
 
     def _compare_deliveries(self):

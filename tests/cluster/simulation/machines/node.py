@@ -4,6 +4,7 @@ import asyncio
 from functools import partial
 
 from tests.cluster.simulation.history import LABEL, Disruption
+from tests.cluster.simulation.machines.history_copy import history_copy
 from tests.cluster.simulation.machines.process import (
     Process,
     is_refusal_to_join,
@@ -126,6 +127,9 @@ class Node:
         if self.is_serving:
             return await self._process.run(partial(self._process.move, source, destination, count))
         return None
+
+    def history_of(self, name):
+        return history_copy(self._process.broker, name) if self.is_serving else None
 
     def stream(self, name):
         return StreamAccess(self._process, name)

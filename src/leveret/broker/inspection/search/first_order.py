@@ -47,8 +47,6 @@ class FirstOrder:
         self._size = 0
         self._returned: _Key | None = None  # All matches up to this key have been returned.
         self.count = 0
-        self.body_bytes = 0
-        self.has_transient = False
 
     async def survey(self) -> None:
         """Count the matches that the history has now. Later ones are left out."""
@@ -63,8 +61,6 @@ class FirstOrder:
                     run.lowest, run.highest = min(run.lowest, key), max(run.highest, key)
                     run.last_offset = match.position
                     run.size += _size_of(match)
-                    self.body_bytes += match.message.size()
-                    self.has_transient |= not match.message.persistent
                 self.count += len(matches)
         runs.sort(key=attrgetter("lowest"))
 

@@ -85,7 +85,7 @@ class HistoryScan(Scan):
             records.offset,
             records.arrived_ms(),
             deliveries=records.deliveries(),
-            deadline_ms=records.due_ms(),
+            was_due_ms=records.due_ms(),
             left_ms=records.chunk.timestamp_ms,
             consumer=self._consumer(records.consumer()),
             first_place=(records.subqueue_key(), records.position()),

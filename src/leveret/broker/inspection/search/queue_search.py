@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from leveret.broker.errors import RefusalError, not_found
 from leveret.broker.inspection.bodies import file_contains
-from leveret.broker.inspection.search.handles import STREAM_PART
+from leveret.broker.inspection.search.handles import HISTORY_PART, STREAM_PART
+from leveret.broker.inspection.search.history_scan import HistoryScan, history_of
 from leveret.broker.inspection.search.scans import (
     Match,
     Scan,
@@ -19,7 +20,7 @@ from leveret.broker.inspection.search.scans import (
     SubqueueScan,
     waiting_state,
 )
-from leveret.broker.inspection.search.where import READY, UNACKED, Where
+from leveret.broker.inspection.search.where import OUTCOMES, READY, UNACKED, Where
 from leveret.broker.queue.queue import Queue
 from leveret.runtime.future import next_turn
 from leveret.runtime.scheduler import NEVER
@@ -53,6 +54,9 @@ def parts_of(queue: Queue, where: Where) -> list[Part]:
         if is_wanted and key not in METADATA_SUBQUEUES:
             size = 0 if subqueue.is_empty() else max(subqueue.ready, 1)
             parts.append(Part(key, subqueue.next_position, partial(SubqueueScan, subqueue), size))
+    if not where.states.isdisjoint(OUTCOMES) and (log := history_of(queue)) is not None:
+        size = log.sealed_offset - log.start_offset
+        parts.append(Part(HISTORY_PART, log.sealed_offset, partial(HistoryScan, log), size))
     return parts
 
 

@@ -39,9 +39,10 @@ class Match:
     redelivered: bool = False
     deadline_ms: int | None = None  # When it expires or, if it is delayed, is due.
     preview: QueueEntry | None = None  # Set if it is in a subqueue.
-    left_ms: int | None = None  # These three are set if it is in a history.
+    left_ms: int | None = None  # The rest are set if it is in a history.
     consumer: Mapping[str, str] | None = None
     first_place: tuple[int, int] = (0, 0)  # The subqueue and the position that it had.
+    was_due_ms: int | None = None  # Set if it left while it was delayed.
 
     def handle(self, queue: Queue) -> Handle:
         return handle_of(queue.id, self.part, self.position, self.message)

@@ -15,6 +15,7 @@ from leveret.broker.errors import as_refusal, not_found
 from leveret.broker.events.actor import Actor, decode_actor
 from leveret.broker.queue.queue import Queue
 from leveret.broker.session.client import Client
+from leveret.broker.session.session import Session
 from leveret.cluster.forwarding import frames
 from leveret.cluster.forwarding.frame_writer import FrameWriter
 from leveret.cluster.forwarding.handlers import PublishFields, Reply, ServerHandler
@@ -38,6 +39,9 @@ class PeerServer(ServerHandler):
         self._consumers: dict[int, ConsumerProxy] = {}
         self._transactions: dict[int, StagedTransaction] = {}
         self._requests: dict[int, Future[Reply]] = {}  # Those that are not answered yet.
+
+    def sessions(self) -> list[Session]:
+        return [proxy.session for proxy in self._consumers.values()]
 
     def standby_consumers(self) -> list[int]:
         """Return the ids of the consumers that wait behind a single active consumer."""
