@@ -13,6 +13,8 @@ from leveret.broker.definitions import admin_events
 from leveret.broker.definitions.admin_records import AdminRecords
 from leveret.broker.definitions.local_registry import LocalRegistry
 from leveret.broker.definitions.parameters import Parameters
+from leveret.broker.definitions.pauses import Pauses
+from leveret.broker.definitions.quotas import Quotas
 from leveret.broker.definitions.registry import DefinitionRegistry
 from leveret.broker.definitions.restore import restore_record
 from leveret.broker.definitions.topology_events import emit_queue_deleted
@@ -101,6 +103,11 @@ class Broker(BrokerContext):
             make_vhost=self._make_vhost,
             close_clients=self.connections.close_vhost,
         )
+        self.pauses = Pauses(self, self.vhosts, self.parameters)
+        self.quotas = Quotas(self, self._on_throttles_changed)
+        self.users.on_changed.append(self.quotas.on_user_changed)
+        self.admin_records.on_vhost_changed.append(self.quotas.on_vhost_changed)
+        self.admin_records.on_vhost_deleted.append(self.quotas.on_vhost_deleted)
         # A node of a cluster replaces these two before `start`.
         self.coordinate_commit: CommitCoordinator = lambda transaction: None
         self.registry: DefinitionRegistry = LocalRegistry(
@@ -114,6 +121,7 @@ class Broker(BrokerContext):
             self._restore(record)
         if not self.id:
             self._seed()
+        self.pauses.start()
         self._clock.start()
 
     def reconfigure(self, limits: BrokerLimits, options: BrokerOptions) -> None:
@@ -236,6 +244,11 @@ class Broker(BrokerContext):
         for client in list(self.connections.of_user(user)):
             if client.vhost is vhost:
                 client.recheck_consumers()
+
+    def _on_throttles_changed(self, kind: str, name: str) -> None:
+        for client in self.clients:
+            if name == (client.user.name if kind == "user" else client.vhost.name):
+                client.find_throttles()
 
     def _restore(self, record: Record) -> None:
         if isinstance(record, QueueRecord | ExchangeRecord | BindingRecord):

@@ -2,6 +2,7 @@
 
 from base64 import urlsafe_b64encode
 from collections import defaultdict
+from dataclasses import dataclass
 from random import Random
 from typing import Final
 
@@ -17,11 +18,24 @@ from leveret.broker.limits import BrokerLimits, Budget
 from leveret.broker.plugin_state import PluginState
 from leveret.broker.record_store import RecordStore
 from leveret.broker.stamper import Stamper
+from leveret.runtime.leaky_bucket import SharedBuckets
 from leveret.runtime.rate_limited_log import RateLimitedLog
 from leveret.runtime.scheduler import Scheduler
+from leveret.runtime.throttle import Throttle
 from leveret.storage.store import Store
 
 _HELD_CHUNK_BYTES_MAX: Final = 32 << 20
+_READ_AHEAD_BYTES_MAX: Final = 64 << 20
+
+
+@dataclass(frozen=True)
+class Pause:
+    """Which queue was paused, by whom, and at what time of day."""
+
+    vhost: str
+    queue: str
+    user: str
+    since_ms: int
 
 
 class BrokerContext:
@@ -54,6 +68,12 @@ class BrokerContext:
         self.held_frame_budget = Budget(limits.held_frame_bytes)
         self.output_budget = Budget(limits.unsent_bytes)
         self.held_chunks = HeldBuffers(_HELD_CHUNK_BYTES_MAX)
+        self.read_ahead_budget = Budget(_READ_AHEAD_BYTES_MAX)  # For throttled connections.
+
+        self.shared_buckets = SharedBuckets()
+        # For those that have a limit on a rate, by "user" or "vhost" and the name.
+        self.publish_throttles: dict[tuple[str, str], Throttle] = {}
+        self.paused_queues: dict[int, Pause] = {}  # By the id of the queue.
 
         self.events = Events()
         self.discards = Discards(None)

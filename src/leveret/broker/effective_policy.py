@@ -7,6 +7,7 @@ from leveret.broker.records import PolicyRecord
 # If two sources set one of these keys, the stricter value applies.
 LIMIT_KEYS = (
     "expires", "message-ttl", "max-length", "max-length-bytes", "delivery-limit", "history-bytes",
+    "delivery-rate",
 )  # fmt: skip
 LOWERED_KEYS = (*LIMIT_KEYS, "consumer-timeout")  # An operator policy can only lower these.
 

@@ -8,6 +8,8 @@ from typing import Any, Final
 import msgspec
 
 UNLIMITED: Final = -1
+# The limits of users and virtual hosts that release 0.1 does not know.
+QUOTA_FIELDS: Final = ("publish_rate_max", "byte_rate_max", "stored_bytes_max")
 
 
 class NodeRecord(msgspec.Struct, frozen=True, tag="node"):
@@ -50,6 +52,9 @@ class VhostRecord(msgspec.Struct, frozen=True, tag="vhost"):
     connections_max: int = UNLIMITED
     queues_max: int = UNLIMITED
     protected_from_deletion: bool = False
+    publish_rate_max: int = UNLIMITED  # Messages a second.
+    byte_rate_max: int = UNLIMITED
+    stored_bytes_max: int = UNLIMITED
 
 
 class UserRecord(msgspec.Struct, frozen=True, tag="user"):
@@ -62,6 +67,8 @@ class UserRecord(msgspec.Struct, frozen=True, tag="user"):
     tags: tuple[str, ...] = ()
     connections_max: int = UNLIMITED
     channels_max: int = UNLIMITED
+    publish_rate_max: int = UNLIMITED  # Messages a second.
+    byte_rate_max: int = UNLIMITED
 
 
 class PermissionRecord(msgspec.Struct, frozen=True, tag="permission"):

@@ -20,6 +20,7 @@ from leveret.cluster.membership.generations import KnownGeneration
 from leveret.cluster.membership.members import Members
 from leveret.cluster.membership.publish_hold import HoldScope
 from leveret.cluster.options import ClusterOptions
+from leveret.cluster.quota_usage import QuotaUsage
 from leveret.cluster.reconciler import Reconciler
 from leveret.cluster.replication.maintenance import Maintenance
 from leveret.cluster.replication.relocation import Relocation
@@ -69,6 +70,7 @@ class ClusterNode:
         broker.scheduler.peer_clocks.may_be_outdated = self._may_have_outdated_nodes
         self.forwarding = forwarding = Forwarding(broker)
         ConnectionCounts(broker.connections, members)
+        QuotaUsage(broker, members)
         members.serve_forwarding(forwarding.connect)
         self.registry = broker.registry = ClusterRegistry(broker, members, forwarding, host.wait)
         orphans, self._backups = OrphanedQueues(self.registry), BackupDetector(self.registry)

@@ -4,9 +4,10 @@ A scenario is a generator. It runs up to its `yield`, the leader goes, and its t
 """
 
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
+from pika.exceptions import NackError
 
 from tests.cluster.harness import Cluster
 from tests.cluster.replicas import all_running, groups, wait_until_in_sync
@@ -24,6 +25,7 @@ from tests.support.messaging import (
     try_get,
     wait_for_depth,
 )
+from tests.support.operator import Operator
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.leveret_only
@@ -229,6 +231,20 @@ def group_order(setup):
 
 
 @scenario
+def a_pause_and_a_delivery_rate(setup):
+    queue = setup.replicated(QUORUM | {"x-delivery-rate": 20})
+    setup.api.put(f"queues/%2F/{queue}/pause")
+    setup.send(queue, *numbered(10))
+    inbox = Inbox(setup.channel, queue, auto_ack=True)
+    yield
+    assert (try_get(setup.channel, queue), depth(setup.channel, queue)) == (None, 10)
+    resumed_at = time.monotonic()
+    setup.api.put(f"queues/%2F/{queue}/resume")
+    assert inbox.wait_for_bodies(10) == numbered(10)
+    assert time.monotonic() - resumed_at >= 0.25
+
+
+@scenario
 def the_turns_of_tenants(setup):
     queue = setup.replicated(QUORUM | {"x-fair-by": "tenant"})
     publish(setup.at_leader, queue, *[bytes(1 << 20)] * 5, headers={"tenant": "flood"})
@@ -299,6 +315,38 @@ def after_failover(cluster, request):
 @pytest.mark.parametrize("function", SCENARIOS, ids=lambda function: function.__name__)
 def test_a_feature_outlives_its_leader(after_failover, function):
     assert next(after_failover[function], "ended") == "ended"
+
+
+def test_the_limits_of_a_virtual_host_hold_over_all_nodes(cluster):
+    nodes = all_running(cluster)
+    with Operator(nodes[0]) as operator, ExitStack() as stack:
+        channels = []
+        for node in nodes:
+            at_node = Operator(node)
+            at_node.vhost = operator.vhost
+            channels.append(stack.enter_context(at_node.connect()).channel())
+            channels[-1].queue_declare(node.name)
+        limits = {"max-publishes-per-second": 100, "max-stored-bytes": 2100}
+        operator.put(f"vhost-limits/{operator.vhost}", limits)
+        began_at = time.monotonic()
+        for node, channel in zip(nodes, channels, strict=True):
+            publish(channel, node.name, *[bytes(10)] * 70)
+        assert [depth(c, node.name) for node, c in zip(nodes, channels, strict=True)] == [70] * 3
+        assert time.monotonic() - began_at >= 1.2  # Alone, each node would take half a second.
+
+        def is_accepted(channel):
+            with suppress(NackError):
+                publish(channel, nodes[0].name, bytes(100))
+                return True
+            return False
+
+        channels[1].confirm_delivery()
+        wait_until(lambda: not is_accepted(channels[1]))
+        assert depth(channels[0], nodes[0].name) < 70 + 14  # Its own node has room for so many.
+        for node, channel in zip(nodes, channels, strict=True):
+            channel.queue_purge(node.name)
+        wait_until(lambda: is_accepted(channels[1]))
+    operator.delete(f"vhosts/{operator.vhost}")
 
 
 def test_publishes_that_are_sent_again_to_the_next_leader_are_enqueued_once(cluster):

@@ -108,6 +108,8 @@ STEPS = [
     ("POST /api/queues/{vhost}/{name}/replay", {"where": {}}, "messages.replayed"),
     ("POST /api/queues/{vhost}/{name}/convert", {}, "queue.converted"),
     ("POST /api/convert/queues/{vhost}", {"pattern": "other"}, "queue.converted"),
+    ("PUT /api/queues/{vhost}/{name}/pause", None, "queue.paused"),
+    ("PUT /api/queues/{vhost}/{name}/resume", None, "queue.resumed"),
     ("DELETE /api/queues/{vhost}/{name}/contents", None, "queue.purged"),
     ("DELETE /api/queues/{vhost}/{name}", None, "queue.deleted"),
     ("DELETE /api/exchanges/{vhost}/{name}", None, "exchange.deleted"),

@@ -14,6 +14,8 @@ from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.events.actor import Actor
 from leveret.broker.events.event import CHANGE, Event
 from leveret.broker.records import (
+    QUOTA_FIELDS,
+    UNLIMITED,
     AdminRecord,
     ParameterRecord,
     PermissionRecord,
@@ -35,7 +37,7 @@ _ACTIONS: dict[type, tuple[str, str]] = {
 _SECRET_FIELDS = ("password_hash", "value_json")
 _INTERNAL_FIELDS = ("id", "hashing_algorithm", "set_by", "former_owner")
 _OMITTED_FIELDS = ("vhost", "name", "user", *_INTERNAL_FIELDS, *_SECRET_FIELDS)
-_LIMIT_FIELDS = ("connections_max", "queues_max", "channels_max")
+_LIMIT_FIELDS = ("connections_max", "queues_max", "channels_max", *QUOTA_FIELDS)
 
 
 def put_events(previous: AdminRecord | None, record: AdminRecord, actor: Actor) -> list[Event]:
@@ -44,7 +46,7 @@ def put_events(previous: AdminRecord | None, record: AdminRecord, actor: Actor) 
         return []
     event, fields = partial(_event, record, actor), _public_fields(record)
     if previous is None or not isinstance(record, UserRecord | VhostRecord):
-        return [event(_ACTIONS[type(record)][0], fields)]
+        return [event(_ACTIONS[type(record)][0], _without_unset_quotas(fields))]
     earlier = _public_fields(previous)
     changed = {name: value for name, value in fields.items() if value != earlier[name]}
     limits = {name: changed.pop(name) for name in _LIMIT_FIELDS if name in changed}
@@ -97,7 +99,8 @@ def note_vhost_deleter(vhost: VirtualHost, actor: Actor, event: Event) -> Callab
 
 
 def _delete_event(record: AdminRecord, actor: Actor) -> Event:
-    return _event(record, actor, _ACTIONS[type(record)][1], _public_fields(record))
+    fields = _without_unset_quotas(_public_fields(record))
+    return _event(record, actor, _ACTIONS[type(record)][1], fields)
 
 
 def _event(record: AdminRecord, actor: Actor, action: str, details: dict[str, object]) -> Event:
@@ -106,6 +109,11 @@ def _event(record: AdminRecord, actor: Actor, action: str, details: dict[str, ob
     )
     vhost = record.name if isinstance(record, VhostRecord) else getattr(record, "vhost", "")
     return Event(action, actor, vhost, name, CHANGE, details)
+
+
+def _without_unset_quotas(fields: dict[str, object]) -> dict[str, object]:
+    unset = [name for name in QUOTA_FIELDS if fields.get(name) == UNLIMITED]
+    return {name: value for name, value in fields.items() if name not in unset}
 
 
 def _public_fields(record: AdminRecord) -> dict[str, object]:

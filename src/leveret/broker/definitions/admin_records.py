@@ -13,6 +13,7 @@ from leveret.broker.context import BrokerContext
 from leveret.broker.definitions.earlier_release import require_record_known_to_all
 from leveret.broker.definitions.parameters import Parameters, require_valid_parameter
 from leveret.broker.definitions.policy import Policy
+from leveret.broker.definitions.quotas import require_valid_rates
 from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.errors import precondition_failed, require_name
 from leveret.broker.records import (
@@ -56,16 +57,19 @@ class AdminRecords:
         self._parameters = parameters
         self._make_vhost = make_vhost
         self._close_clients = close_clients
+        self.on_vhost_changed: list[Callable[[VirtualHost], None]] = []  # Or created.
         self.on_vhost_deleted: list[Callable[[VirtualHost], None]] = []
 
     def require_valid(self, record: AdminRecord) -> None:
         match record:
             case VhostRecord():
                 require_valid_vhost(record)
+                require_valid_rates(record)
                 if record.name in self._vhosts:
                     self._vhosts[record.name].require_open()
             case UserRecord():
                 require_valid_user(record)
+                require_valid_rates(record)
             case ParameterRecord():
                 require_valid_parameter(record)
             # The constructors of the other kinds refuse an invalid record.
@@ -177,6 +181,8 @@ class AdminRecords:
         else:
             self._vhosts[record.name] = self._make_vhost(record)
             self._context.plugin_state.add_vhost(record.name)
+        for listener in self.on_vhost_changed:
+            listener(self._vhosts[record.name])
 
     def _remove_vhost(self, vhost: VirtualHost) -> Future:
         """Begin to delete a virtual host. It stays listed until the end, and refuses every use."""

@@ -8,6 +8,8 @@ from leveret.broker.context import BrokerContext
 from leveret.broker.errors import precondition_failed
 from leveret.broker.patterns import has_quotation
 from leveret.broker.records import (
+    QUOTA_FIELDS,
+    UNLIMITED,
     AdminRecord,
     PermissionRecord,
     PolicyRecord,
@@ -19,6 +21,7 @@ from leveret.broker.routing.exchange import Exchange
 _NEWER_POLICY_KEYS = (
     "consumer-disconnected-timeout",
     "member-placement-tag",
+    "delivery-rate",
     "fair-by",
     "history",
     "history-bytes",
@@ -51,6 +54,8 @@ def require_record_known_to_all(context: BrokerContext, record: AdminRecord) -> 
             require_all_upgraded(context, r"a pattern cannot quote with \Q", field)
     if isinstance(record, VhostRecord) and record.default_queue_type == "stream":
         require_all_upgraded(context, "streams cannot be the default", "default_queue_type")
+    if any(getattr(record, field, UNLIMITED) != UNLIMITED for field in QUOTA_FIELDS):
+        require_all_upgraded(context, "publishes and stored bytes cannot be limited")
     if isinstance(record, PolicyRecord):
         kind = "an operator policy" if record.operator else "a policy"
         for key in _NEWER_OPERATOR_POLICY_KEYS if record.operator else _NEWER_POLICY_KEYS:

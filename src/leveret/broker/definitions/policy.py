@@ -52,7 +52,11 @@ QUEUE_KEYS = (
     "history",
 )
 # Those that apply to a stream. They override its arguments, as in RabbitMQ.
-STREAM_KEYS = (*[name.removeprefix("x-") for name in STREAM_POLICY_ARGUMENTS], "consumer-timeout")
+STREAM_KEYS = (
+    *[name.removeprefix("x-") for name in STREAM_POLICY_ARGUMENTS],
+    "consumer-timeout",
+    "delivery-rate",
+)
 _CLUSTER_KEYS = ("ha-mode", "ha-params", "queue-master-locator", "queue-leader-locator")
 # RabbitMQ's keys for what Leveret lacks or does not need. They are kept, and do nothing.
 IGNORED_KEYS = (
@@ -196,7 +200,7 @@ def _stream_options_under(policy: EffectivePolicy, queue: Queue) -> QueueOptions
         if key not in policy.definition:
             continue
         name, value = f"x-{key}", policy.definition[key]
-        if name in fields and key in LIMIT_KEYS and key not in own:
+        if name in fields and key in LIMIT_KEYS and (key not in own or key == "delivery-rate"):
             value = stricter(decode_value(fields[name]), value)
         with suppress(RefusalError):
             require_valid_stream_keys({key: value})

@@ -213,6 +213,8 @@ class VirtualHost(VhostView):
         has_filter = any(argument in options.arguments.fields for argument in ADMISSION_FILTERS)
         if has_filter and declaration.exclusive_owner is None:  # Release 0.1 would ignore it.
             require_all_upgraded(self.context, "only an exclusive queue can have a filter")
+        if options.delivery_rate:
+            require_all_upgraded(self.context, "no queue can have a delivery rate")
         return options
 
     # Exchanges and bindings

@@ -13,6 +13,7 @@ from leveret.broker.inspection.hung_consumers import (
     is_within_usual_wait,
     wait_ms,
 )
+from leveret.broker.inspection.throttle_findings import is_held_back, throttle_findings
 from leveret.broker.queue.features.filtering import Filtering
 from leveret.broker.queue.features.groups import Groups
 from leveret.broker.queue.features.registry import known_arguments
@@ -31,6 +32,7 @@ _HUNG_CONSUMERS_NAMED = 5
 _PARKED_BYTES_WARNING = 1 << 30
 # These would mislead beside a finding that names their cause.
 _SYMPTOMS = ("consumers_busy", "not_acknowledging", "prefetch_full", "no_link_credit")
+_EXPLAINED_BY_THROTTLE = ("no_consumer", "groups_busy", "groups_blocked", "consumers_busy")
 
 
 def diagnose(queue: Queue, is_progressing: Callable[[Queue | BaseSession], bool]) -> list[Finding]:
@@ -44,11 +46,19 @@ def diagnose(queue: Queue, is_progressing: Callable[[Queue | BaseSession], bool]
         return [finding("disk_replaced", node=queue.owner_node)]
     if queue.damage() is not None:
         return [finding("stopped", reason=str(queue.damage()))]
+    return [*throttle_findings(queue), *_findings_of_served(queue, is_progressing)]
+
+
+def _findings_of_served(
+    queue: Queue, is_progressing: Callable[[Queue | BaseSession], bool]
+) -> list[Finding]:
     if queue.stream is not None:  # It keeps its messages, and each reader goes at its own pace.
         return list(_argument_findings(queue))
     if not (queue.arguments or queue.policy or queue.ready() or queue.unacked or queue.delayed()):
         return []
     flow = list(_flow_findings(queue, is_progressing))
+    if is_held_back(queue):
+        flow = [found for found in flow if found.code not in _EXPLAINED_BY_THROTTLE]
     causes = [*_hung_findings(queue), *_loop_findings(queue)]
     is_explained = any(found.severity != "info" and found.code != "no_consumer" for found in flow)
     holders = []

@@ -105,6 +105,21 @@ SENTENCES: dict[str, tuple[Severity, str]] = {
     ),
     "full_dropping": ("warning", "The queue is full: each new message pushes the oldest out."),
     "full_refusing": ("warning", "The queue is full: new messages are refused."),
+    "vhost_full": (
+        "warning",
+        "The virtual host has reached its limit of {limit} stored bytes: new messages are refused."
+        " Consume or purge some, or raise max-stored-bytes.",
+    ),
+    "paused": (
+        "warning",
+        "The queue was paused by '{user}' at {since}, and delivers nothing until it is resumed. It"
+        " still takes messages, and has {messages} ready.",
+    ),
+    "rate_limited": (
+        "info",
+        "The delivery rate of {rate} a second holds back {messages}, which will take about"
+        " {seconds} seconds.",
+    ),
     "no_consumer": ("warning", "The queue has {messages} ready and no consumer."),
     "prefetch_full": (
         "warning",

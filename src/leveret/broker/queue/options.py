@@ -18,10 +18,13 @@ REJECT_PUBLISH_DLX: Final = "reject-publish-dlx"
 CONVERTED_FROM: Final = "x-converted-from"  # Marks a quorum queue that has been a classic one.
 
 _PRIORITY_MAX: Final = 255
+_DELIVERY_RATE_MIN: Final = 0.00001  # About one message a day.
+_DELIVERY_RATE_MAX: Final = 1_000_000_000
 _DEFAULT_FAILURE_LIMIT: Final = 20
 
 # A queue that was stored in format 1 may have these with any value, since they did nothing then.
 _UNCHECKED_IN_FORMAT_1: Final = (
+    "x-delivery-rate",
     *BACKOFF_ARGUMENTS,
     *HISTORY_ARGUMENTS,
     "x-message-deduplication",
@@ -61,6 +64,7 @@ IGNORED_ARGUMENTS: Final = (
     "x-consumer-disconnected-timeout",
 )
 _ALSO_FOR_STREAMS: Final = (
+    "x-delivery-rate",
     "x-consumer-timeout",
     "x-queue-leader-locator",
     "x-queue-master-locator",
@@ -110,6 +114,7 @@ class QueueOptions:
             )
         self.single_active_consumer = arguments.flag("x-single-active-consumer", False)
         self.consumer_timeout_ms = arguments.duration_ms("x-consumer-timeout", False)
+        self.delivery_rate = _delivery_rate(arguments)  # Messages a second. 0 is no limit.
         limit = arguments.integer("x-delivery-limit")
         # RabbitMQ 4 takes a negative limit to mean none.
         self.delivery_limit = None if limit is None or limit < 0 else limit
@@ -168,6 +173,21 @@ class QueueOptions:
         options = QueueOptions(self.arguments)
         options.fair_by, options.fair_header = None, b""
         return options
+
+
+def _delivery_rate(arguments: Arguments) -> float:
+    name = "x-delivery-rate"
+    rate = arguments.number(name)
+    if rate is None:
+        return 0.0
+    if rate < _DELIVERY_RATE_MIN:
+        least = f"{_DELIVERY_RATE_MIN:.5f}"
+        problem = f"it must be at least {least}; to stop deliveries, pause the queue"
+        raise arguments.invalid(name, problem).because("too_small", min=least)
+    if rate > _DELIVERY_RATE_MAX:
+        refusal = arguments.invalid(name, f"it must be at most {_DELIVERY_RATE_MAX}")
+        raise refusal.because("too_large", max=_DELIVERY_RATE_MAX)
+    return rate
 
 
 def _stream_options(arguments: Arguments) -> StreamOptions:

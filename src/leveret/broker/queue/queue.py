@@ -42,8 +42,10 @@ from leveret.broker.queue.publishing import (
     PublishOptions,
     PublishOutcome,
 )
+from leveret.broker.queue.stored_bytes import StoredBytes
 from leveret.message.message import Message
 from leveret.runtime.future import Future
+from leveret.runtime.throttle import Throttle
 from leveret.storage.entry import QueueEntry
 from leveret.storage.errors import DamageError
 from leveret.storage.queue.backlog import Backlog
@@ -97,6 +99,7 @@ class Queue(Destination):
         self.backlog = vhost.context.store.backlog(record_id, durable=self.stored)
         self.consumers = Consumers(self.backend, single_active=False)
         self.stream: BaseStream | None = None  # Set on every node, if the queue is a stream.
+        self.throttle: Throttle | None = None  # Set while it is paused, or has a delivery rate.
 
         self.counts = Counts()
         self.unacked: i64 = 0
@@ -251,6 +254,12 @@ class Queue(Destination):
     def ready_bytes(self) -> i64:
         return self.backlog.ready_bytes if self.stream is None else self.stream.size_bytes()
 
+    def stored_size(self) -> i64:
+        """Return what the queue counts toward `max-stored-bytes`, if this node serves it."""
+        if self.stream is not None or not self.is_local():
+            return self.ready_bytes() if self.is_local() else i64(0)
+        return self.backlog.ready_bytes + self.unacked_bytes + self.delayed_bytes()
+
     def delayed(self) -> i64:
         return self.backend.delayed()
 
@@ -303,10 +312,28 @@ class Queue(Destination):
             options.consumer_timeout_ms or 0, policy.consumer_timeout_max_ms if policy else 0
         )
         if self.state is not QueueState.NEW:
+            self.update_throttle()
             self.vhost.on_queue_configured(self)
             self.backend.on_options_changed(options)
             if self.stream is not None:
                 self.stream.on_options_changed()
+
+    def is_paused(self) -> bool:
+        return self.id in self.vhost.context.paused_queues
+
+    def update_throttle(self) -> None:
+        """Apply the queue's delivery rate, and its pause."""
+        rate, is_paused = self.options.delivery_rate, self.is_paused()
+        if self.deleted or not (rate or is_paused):
+            throttle, self.throttle = self.throttle, None
+            if throttle is not None:
+                throttle.close()
+            return
+        if self.throttle is None:
+            # Every node serves its own readers of a stream. Only the owner serves other queues.
+            shared = None if self.options.stream is None else self.vhost.context.shared_buckets
+            self.throttle = Throttle(self.scheduler, shared, f"stream {self.id}")
+        self.throttle.configure(rate, 0.0, is_paused=is_paused)
 
     def _set_consumer_timeouts(self, timeout_ms: i64, max_ms: i64) -> None:
         if timeout_ms != self.consumer_timeout_ms or max_ms != self.consumer_timeout_max_ms:
@@ -358,6 +385,8 @@ class Queue(Destination):
             )
         self.transition(QueueEvent.CLEAR_DAMAGE)
         self.configure(self.policy, self.options)
+        if self.throttle is not None and backlog.ready:  # Its last owner may have just had a burst.
+            self.throttle.use_up_burst()
 
     # Lifecycle
 
@@ -410,6 +439,7 @@ class Queue(Destination):
         if self.stream is not None:
             self.stream.on_deleted()
         self.consumers.cancel_all()
+        self.update_throttle()
 
     def count_replica_as_deleted(self) -> None:
         """Count the messages of a deleted replicated queue, before its replica is taken away."""
@@ -463,6 +493,7 @@ class VhostView(ABC):
         self.dispatcher = dispatcher
         self.discards = discards
         self.parking = Parking(context.scheduler)
+        self.stored_bytes = StoredBytes(context.scheduler)
         self.deleter: Actor | None = None
         self.is_deletion_requested_here = False
         self.nodes_told_of_deleter: dict[str, int] = {}  # With how many messages each had then.

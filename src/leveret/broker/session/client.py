@@ -22,8 +22,10 @@ from leveret.broker.queue.queue import Queue, QueueOwner
 from leveret.broker.routing.exchange import Exchange
 from leveret.message.table import split_table, value_in
 from leveret.runtime.future import Future, do_nothing, next_turn, wait_all
+from leveret.runtime.throttle import Throttle
 
 _DELETIONS_PER_TURN: Final = 256
+_THROTTLED_SHOWN_MS: Final = 1000
 
 
 def _ignore_reason(reason: str) -> None:
@@ -70,6 +72,9 @@ class Client(QueueOwner):
         self._on_shut_down: Callable[[str], None] = _ignore_reason
         self._on_closed: Callable[[], None] = do_nothing
         self.has_published = False
+        # Those of its user and its virtual host, if either has a limit on publishes.
+        self.throttles: list[Throttle] | None = None
+        self._throttled_until_ms: i64 = 0
         self.sessions: dict[ClientSession, None] = {}
         self.transaction_bytes: i64 = 0  # Held by its open transactions.
         self.consumer_count = 0
@@ -91,6 +96,41 @@ class Client(QueueOwner):
         self.endpoint, self.on_alarm = endpoint, on_alarm
         self.actor = connection_actor(self.user.name, endpoint)
         self._on_shut_down, self._on_closed = on_shut_down, on_closed
+        self.find_throttles()
+
+    def find_throttles(self) -> None:
+        """Update `throttles`. A client that is not a connection must do so before each publish."""
+        known = self._context.publish_throttles
+        keys = [("user", self.user.name), ("vhost", self.vhost.name)]
+        self.throttles = [known[key] for key in keys if key in known] or None
+
+    def blocking_throttle(self) -> Throttle | None:
+        """Return a throttle that the next publish must wait for, if there is one."""
+        if self.throttles is not None:
+            for throttle in self.throttles:
+                if throttle.wait_ms():
+                    return throttle
+        return None
+
+    def wait_to_publish(self) -> Future | None:
+        """Return None if the limits allow a publish, or else when to ask again."""
+        throttle = self.blocking_throttle()
+        if throttle is None:
+            return None
+        wait_ms = throttle.wait_ms()
+        self._throttled_until_ms = self._context.scheduler.now_ms + wait_ms + _THROTTLED_SHOWN_MS
+        return throttle.wait()
+
+    def count_publishes(self, messages: i64, size: i64) -> None:
+        if self.throttles is not None:
+            for throttle in self.throttles:
+                throttle.count(messages, size)
+
+    def is_throttled(self) -> bool:
+        """Return whether a limit has just held back one of its publishes."""
+        return (
+            self.throttles is not None and self._context.scheduler.now_ms < self._throttled_until_ms
+        )
 
     def queue(self, name: str) -> Queue:
         """Return the queue of that name, unless it is exclusive to another connection."""

@@ -85,6 +85,8 @@ class Publisher:
         queues = self._find_queues(message)
         if message.scan_flags & HAS_NON_STRING_KEY:
             require_valid_keys(message, queues)
+        if self._client.throttles is not None:
+            self._client.count_publishes(1, message.size())
         return queues
 
     def publish(self, message: Message, *, mandatory: bool) -> None:

@@ -6,6 +6,7 @@ from typing import Final, TypeVar
 from leveret.broker.discards import PURGED
 from leveret.broker.errors import RefusalError, not_found, precondition_failed
 from leveret.broker.events.actor import Actor
+from leveret.broker.queue.publishing import PublishOptions
 from leveret.broker.queue.queue_events import emit_for_queue
 from leveret.broker.stream.appending import EntryAppender
 from leveret.broker.stream.groups import GroupMember, Groups
@@ -22,6 +23,8 @@ from leveret.storage.stream.tracking import NAMES_MAX
 _T = TypeVar("_T")
 
 _NAME_BYTES_MAX: Final = 255
+
+_NEW_MESSAGES = PublishOptions()
 
 
 class LocalLeader(StreamLeader):
@@ -49,10 +52,15 @@ class LocalLeader(StreamLeader):
         if refusal is None and publisher:
             has_room = log.tracking.has_room_for_publisher(publisher)
             refusal = self._refusal_of_name("publisher", publisher, has_room=has_room)
+        stored, size_before = self._queue.vhost.stored_bytes, log.size_bytes
+        if refusal is None and stored.is_limited and not stored.admit(0, _NEW_MESSAGES):
+            refusal = precondition_failed("the virtual host has reached its max-stored-bytes")
         if refusal is not None:
             return failed(refusal)
         entries = EntryAppender(log, publisher, has_filters)
         self._queue.counts.publish += entries.append(data, at, count)
+        if stored.is_limited:
+            stored.local += max(log.size_bytes - size_before, 0)
         return log.committed()  # A duplicate must wait for the commit of its original too.
 
     def publisher_sequence(self, name: str) -> Future[int | None]:

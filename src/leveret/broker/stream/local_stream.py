@@ -9,7 +9,7 @@ from leveret.broker.events.actor import Actor
 from leveret.broker.queue.backend import QueueBackend, Removed
 from leveret.broker.queue.consumers import Consumer
 from leveret.broker.queue.lifecycle import RUNNING
-from leveret.broker.queue.publishing import TARGET_DOWN, PublishOptions, PublishOutcome
+from leveret.broker.queue.publishing import TARGET_DOWN, TARGET_FULL, PublishOptions, PublishOutcome
 from leveret.broker.stream.appending import MessageAppender
 from leveret.broker.stream.local_leader import LocalLeader
 from leveret.broker.stream.state import StreamState
@@ -27,6 +27,7 @@ class LocalStream(QueueBackend):
         self._stream = stream
         self._queue = stream.queue
         self._log = stream.log
+        self._stored_bytes = stream.queue.vhost.stored_bytes
         self._appender = MessageAppender(stream.log)
         self.leader = LocalLeader(stream, stream.log)
         # In a cluster: has every node report its consumers, so that their count is up to date.
@@ -45,6 +46,8 @@ class LocalStream(QueueBackend):
     ) -> str | None:
         if self._queue.state is not RUNNING and self._refuses(options):
             return TARGET_DOWN
+        if self._stored_bytes.is_limited and not self._stored_bytes.admit(message.size(), options):
+            return TARGET_FULL
         self._appender.append(message)
         self._queue.counts.publish += 1
         if options.wants_commit:
@@ -52,6 +55,15 @@ class LocalStream(QueueBackend):
         if self._log.replicator is not None and self._log.replicator.is_behind:
             outcome.add_pause(self._log.committed())
         return None
+
+    def would_refuse(self, size: i64) -> bool:
+        return not self._stored_bytes.has_room_for(size)
+
+    def may_refuse(self) -> bool:
+        return self._stored_bytes.is_limited
+
+    def has_room_for(self, messages: list[Message]) -> bool:
+        return self._stored_bytes.admit_all(messages)
 
     def _refuses(self, options: PublishOptions) -> bool:
         return self._queue.is_sealed() and not options.ignore_limits

@@ -66,6 +66,7 @@ class MessageReader(ChunkReader):
     def deliver(self, work_max: i64) -> i64:
         """Deliver until credit, messages or `work_max` run out. Return the work done."""
         consumer, deliveries = self.consumer, self._deliveries
+        throttle = self.stream.queue.throttle
         work: i64 = 0
         self.is_waiting = False
         if self._position < self.start_offset():  # What it holds may be purged or expired.
@@ -95,6 +96,9 @@ class MessageReader(ChunkReader):
                 deliveries.tracker.on_delivered(records.offset)
             entry = QueueEntry(deliveries, records.offset, message.size(), NEVER)
             consumer.deliver(entry, message, False)
+            if throttle is not None:  # The readers take turns, one message each.
+                throttle.count(1, 0)
+                break
         if deliveries.tracker is not None:
             deliveries.tracker.on_read_until(self._position)
         self._hold_chunk()

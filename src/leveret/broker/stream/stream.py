@@ -102,6 +102,11 @@ class Stream(StreamState):
             consumer = consumers.next_with_credit()
             if consumer is None:
                 return work
+            throttle = self.queue.throttle
+            if throttle is not None and not throttle.admits(self.mark_changed):
+                for draining in list(consumers.draining or ()):
+                    draining.end_drain()
+                return work
             reader = self.message_readers.get(consumer)
             consumers.rotate_past(consumer)
             work += 1 if reader is None else 1 + reader.deliver(_WORK_PER_READER)

@@ -40,8 +40,8 @@ class VhostLimits:
     limits: dict[str, int]
 
     def applied_to(self, record: VhostRecord) -> VhostRecord:
-        lifted = replace(record, connections_max=UNLIMITED, queues_max=UNLIMITED)
-        return replace(lifted, **schemas.limit_fields(schemas.VHOST_LIMITS, self.limits))
+        limits = dict.fromkeys(schemas.VHOST_LIMITS, UNLIMITED) | self.limits
+        return replace(record, **schemas.limit_fields(schemas.VHOST_LIMITS, limits))
 
 
 Parameter = ParameterRecord | PolicyRecord | VhostLimits

@@ -18,8 +18,14 @@ from leveret.broker.records import (
 from leveret.management.json_codec import Table, require_shallow, require_short
 from leveret.message.message import TTL_MS_MAX
 
-VHOST_LIMITS = {"max-connections": "connections_max", "max-queues": "queues_max"}
-USER_LIMITS = {"max-connections": "connections_max", "max-channels": "channels_max"}
+_RATES = {"max-publishes-per-second": "publish_rate_max", "max-bytes-per-second": "byte_rate_max"}
+VHOST_LIMITS = {
+    "max-connections": "connections_max",
+    "max-queues": "queues_max",
+    **_RATES,
+    "max-stored-bytes": "stored_bytes_max",
+}
+USER_LIMITS = {"max-connections": "connections_max", "max-channels": "channels_max", **_RATES}
 _SHORT_ALGORITHMS = {"SHA256": passwords.SHA256, "SHA512": passwords.SHA512, "MD5": passwords.MD5}
 
 LimitValue = Annotated[int, Meta(ge=-(1 << 31), le=1 << 62)]
@@ -47,9 +53,7 @@ def limit_fields(names: dict[str, str], limits: Limits) -> dict[str, Any]:
     given = dict(limits or {})
     for name in given:
         if name not in names:
-            refusal = precondition_failed(
-                f"'{name}' is not a limit; there are {' and '.join(names)}"
-            )
+            refusal = precondition_failed(f"'{name}' is not a limit; there are {', '.join(names)}")
             raise refusal.because("unknown_key", key=name).at(name)
     return {names[name]: max(value, UNLIMITED) for name, value in given.items()}
 

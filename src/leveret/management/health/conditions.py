@@ -104,6 +104,18 @@ CONDITIONS = {
         "Look for a client that leaks them, or raise the limit.",
         is_cluster_wide=True,
     ),
+    "vhosts_full": ConditionType(
+        "warning",
+        "Virtual hosts that refuse messages at their limit on stored bytes: {count}.",
+        "Consume or purge messages there, or raise max-stored-bytes.",
+        is_cluster_wide=True,
+    ),
+    "publishers_throttled": ConditionType(
+        "warning",
+        "Virtual hosts or users whose publishers wait for a limit on their rate: {count}.",
+        "Look for a client that floods, or raise the limit.",
+        after_seconds=5,
+    ),
     # The cluster
     "etcd_unavailable": ConditionType(
         "error",
@@ -229,6 +241,11 @@ CONDITIONS = {
         "Queues that refuse messages at their length limit: {count}.",
         "Add consumers, or raise the limit.",
         after_seconds=5,
+    ),
+    "queues_paused": ConditionType(
+        "warning",
+        "Queues that are paused, and deliver nothing: {count}.",
+        "Run 'leveretctl resume_queue' when their consumers may go on.",
     ),
     "dead_letters_held": ConditionType(
         "warning",

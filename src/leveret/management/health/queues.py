@@ -25,7 +25,13 @@ from leveret.management.time_slicing import TimeSlicer
 # Only the node that has such a queue knows that it is down.
 DOWN_ON_OWNER = ("queues_lost", "queues_damaged")
 _DOWN = (*DOWN_ON_OWNER, "queues_down", "queues_without_leader", "etcd_restored")
-_ON_ANY_NODE = ("queues_damaged", "queues_full", "dead_letters_held", "parking_full")
+_ON_ANY_NODE = (
+    "queues_damaged",
+    "queues_full",
+    "queues_paused",
+    "dead_letters_held",
+    "parking_full",
+)
 _IN_A_CLUSTER = (*_DOWN, "queues_sealed", "queues_under_replicated", "queues_recovered")
 _IN_DOUBT = (QueueState.SEALED, QueueState.DELETE_IN_DOUBT)
 _RECOVERED_NAME = re.compile(r"\.recovered-[0-9a-f]{8,16}\Z")
@@ -45,6 +51,8 @@ class QueueScan:
         self._first_seen_at: dict[str, dict[int, float]] = {}  # By condition and queue id.
         self._exchanges: list[str] = []
         self._quotas: list[str] = []
+        self._full_vhosts: list[str] = []
+        self._throttled: list[str] = []
         self._is_etcd_writable = True
         self.found = Observations(context.broker.node_name)
         self.unavailable = 0  # Queues that are down, for whatever reason.
@@ -69,6 +77,8 @@ class QueueScan:
         for name, names in (
             ("exchanges_unavailable", self._exchanges),
             ("quota_reached", self._quotas),
+            ("vhosts_full", self._full_vhosts),
+            ("publishers_throttled", self._throttled),
         ):
             self.found.add(name, names, ", ".join(names[:NAMES_IN_DETAIL_MAX]), count=len(names))
         if self._cluster is not None:
@@ -130,6 +140,8 @@ class QueueScan:
             self._queues["queues_sealed"].append(queue)
         if queue.backend.has_stuck_outgoing():
             self._queues["dead_letters_held"].append(queue)
+        if queue.throttle is not None and queue.throttle.is_paused:
+            self._queues["queues_paused"].append(queue)
         ready = int(queue.ready())
         if not ready:
             return
@@ -181,7 +193,16 @@ class QueueScan:
             or 0 < self._broker.limits.queues_max <= queues
         ):
             self._quotas.append(f"vhost '{vhost.name}'")
+        if vhost.stored_bytes.is_refusing():
+            self._full_vhosts.append(f"vhost '{vhost.name}'")
+        self._visit_throttle("vhost", vhost.name)
 
     def _visit_user(self, user: User) -> None:
         if 0 < user.record.connections_max <= self._broker.connections.user_count_in_cluster(user):
             self._quotas.append(f"user '{user.name}'")
+        self._visit_throttle("user", user.name)
+
+    def _visit_throttle(self, kind: str, name: str) -> None:
+        throttle = self._broker.publish_throttles.get((kind, name))
+        if throttle is not None and throttle.is_holding_back():
+            self._throttled.append(f"{kind} '{name}'")

@@ -92,7 +92,7 @@ class RequestSession:
             if writer is not None:
                 async for start in call.slicer.iterate(range(0, len(body), _CHUNK_BYTES)):
                     await self._write(writer, body[start : start + _CHUNK_BYTES])
-            await self._await_flow_control()
+            await self._await_turn()
             call.perform(partial(self._publish, message))
         finally:
             if writer is not None:
@@ -130,6 +130,16 @@ class RequestSession:
     async def close(self) -> None:
         self._sink.clear()
         await self._call.wait(self.client.close())
+
+    async def _await_turn(self) -> None:
+        """Wait for flow control, and for the limits of the user and the virtual host."""
+        while True:
+            await self._await_flow_control()
+            self.client.find_throttles()
+            turn = self.client.wait_to_publish()
+            if turn is None:
+                return
+            await self._call.wait(turn)
 
     async def _await_flow_control(self) -> None:
         """Wait while publishers are blocked, but refuse the request during an alarm."""

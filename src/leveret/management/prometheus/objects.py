@@ -20,6 +20,7 @@ from leveret.management.statistics import readings
 from leveret.management.views.clients import channel_name, connection_name
 from leveret.management.views.replicas import is_served_here
 from leveret.management.views.topology import queue_memory
+from leveret.runtime.throttle import Throttle
 
 
 @dataclass(frozen=True)
@@ -228,7 +229,53 @@ _CONNECTION_METRICS = [
         "connection_metrics",
         ("connection_channels", "Channels on connections", lambda c: len(c.sessions)),
     ),
+    Metric(
+        "leveret_connection_throttled",
+        "Connections whose publishes a limit holds back",
+        lambda client: int(client.is_throttled()),
+        ("connection_metrics",),
+        sum,
+    ),
 ]
+
+
+_LIMITS = ("limit_metrics",)
+_THROTTLED_QUEUE_METRICS = [
+    Metric(
+        "leveret_queue_paused",
+        "Queues that are paused",
+        lambda queue: int(queue.is_paused()),
+        ("queue_metrics",),
+        sum,
+    ),
+    Metric(
+        "leveret_queue_delivery_rate_limit",
+        "The most deliveries a second",
+        lambda queue: queue.options.delivery_rate or None,
+        ("queue_metrics",),
+    ),
+]
+_STORED_BYTES_METRICS = [
+    Metric(f"leveret_vhost_stored_bytes{suffix}", text, attrgetter(f"stored_bytes.{name}"), _LIMITS)
+    for suffix, text, name in (
+        ("", "What this node's queues count toward max-stored-bytes", "local"),
+        ("_limit", "The virtual host's max-stored-bytes", "limit"),
+        ("_refusals_total", "Publishes refused at max-stored-bytes", "refusal_count"),
+    )
+]
+_PUBLISH_WAITS = Metric(
+    "leveret_publish_waits_total",
+    "Times that a publisher has waited for a limit on publishes or bytes a second",
+    lambda item: item[1].wait_count,
+    _LIMITS,
+)
+
+
+def _publish_throttles(selection: Selection) -> Iterable[tuple[tuple[str, str], Throttle]]:
+    names = {vhost.name for vhost in selection.vhosts}
+    for (kind, name), throttle in list(selection.broker.publish_throttles.items()):
+        if kind == "user" or name in names:
+            yield (kind, name), throttle
 
 
 def groups(call: Call) -> list[Group]:
@@ -244,6 +291,17 @@ def groups(call: Call) -> list[Group]:
             lambda queue: labels(vhost=queue.vhost.name, queue=queue.name),
             [*_QUEUE_METRICS, head_timestamp],
         ),
+        Group(
+            lambda selection: _served_here(each for each in selection.queues if each.throttle),
+            lambda queue: labels(vhost=queue.vhost.name, queue=queue.name),
+            _THROTTLED_QUEUE_METRICS,
+        ),
+        Group(
+            lambda selection: [each for each in selection.vhosts if each.stored_bytes.is_limited],
+            lambda vhost: labels(vhost=vhost.name),
+            _STORED_BYTES_METRICS,
+        ),
+        Group(_publish_throttles, lambda item: labels(**dict([item[0]])), [_PUBLISH_WAITS]),
         Group(_parking_queues, lambda queue: labels(vhost=queue.vhost.name), _PARKING_METRICS),
         Group(
             lambda selection: _served_here(readings.delay_queues_in(selection.vhosts)),

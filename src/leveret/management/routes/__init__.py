@@ -38,10 +38,10 @@ from leveret.management.routes.operations import (
 )
 from leveret.management.routes.streams import clients as stream_clients
 from leveret.management.routes.streams import logs, super_streams, tracking
-from leveret.management.routes.topology import bindings, clients, exchanges, maps, queues
+from leveret.management.routes.topology import bindings, clients, exchanges, maps, pauses, queues
 
 _MODULES = (
-    node, checks, vhosts, users, parameters, exchanges, queues, bindings, messages, clients,
+    node, checks, vhosts, users, parameters, exchanges, queues, pauses, bindings, messages, clients,
     inspection, delayed, definitions, backup, metrics, plugins, maps, tokens, members, replicas,
     relocation, moves, features, logins, permissions, audit, settings,
     find, history, removals, stream_clients, logs,

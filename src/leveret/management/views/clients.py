@@ -161,6 +161,7 @@ def connection_view(call: Call, client: Client) -> Connection:
     endpoint = client.endpoint or _NO_ENDPOINT
     tls, properties = endpoint.tls or _NO_TLS, from_table(endpoint.client_properties)
     alarmed = "blocked" if client.has_published else "blocking"
+    unalarmed = "flow" if client.is_throttled() else "running"
     return Connection(
         name=endpoint.name(),
         vhost=client.vhost.name,
@@ -168,7 +169,7 @@ def connection_view(call: Call, client: Client) -> Connection:
         user_who_performed_action=client.user.name,
         user_provided_name=given_name(client),
         node=call.node,
-        state="running" if call.broker.flow_control.alarm is None else alarmed,
+        state=unalarmed if call.broker.flow_control.alarm is None else alarmed,
         protocol=endpoint.protocol,
         auth_mechanism=endpoint.mechanism,
         host=endpoint.host,

@@ -7,6 +7,7 @@ from msgspec import UNSET, Struct, UnsetType, field
 
 from leveret.broker.access import users
 from leveret.broker.broker import Broker
+from leveret.broker.definitions.pauses import PAUSE_COMPONENT
 from leveret.broker.definitions.vhost import VirtualHost
 from leveret.broker.queue.queue import Queue
 from leveret.broker.records import PolicyRecord, VhostRecord
@@ -197,7 +198,7 @@ def parameters_in(broker: Broker, vhosts: list[VirtualHost]) -> Iterator[Paramet
         yield Parameter(policy.vhost, OPERATOR_POLICY_COMPONENT, policy.name, value)
     names = {vhost.name for vhost in vhosts}
     for _, record in sorted(broker.parameters.by_key.items()):
-        if record.vhost in names:
+        if record.vhost in names and record.component != PAUSE_COMPONENT:
             yield Parameter(record.vhost, record.component, record.name, value_of(record))
 
 

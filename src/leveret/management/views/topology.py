@@ -86,6 +86,8 @@ class Queue(stats.Lengths, kw_only=True):
     synchronised_mirror_nodes: list[str]
     type: str
     state: str
+    paused: bool
+    delivery_rate: float | UnsetType = UNSET
     durable: bool
     auto_delete: bool
     exclusive: bool
@@ -250,6 +252,8 @@ def queue_view(call: Call, queue: BrokerQueue) -> Queue:
         synchronised_mirror_nodes=synchronised,
         type=queue_type(queue),
         state=queue_state(call, queue),
+        paused=queue.is_paused(),
+        delivery_rate=queue.options.delivery_rate or UNSET,
         durable=queue.durable,
         auto_delete=queue.auto_delete,
         exclusive=queue.exclusive_owner is not None,

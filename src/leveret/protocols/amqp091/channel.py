@@ -3,6 +3,8 @@
 A channel handles one request at a time. While a request or its reply waits, the channel holds its
 later frames, and the connection's other channels go on. A request that still waits when the channel
 ends is cancelled, and so is never carried out for a client that has gone.
+
+Only acks, nacks and rejects may overtake, and only publishes that a limit on their rate holds back.
 """
 
 from __future__ import annotations
@@ -55,6 +57,7 @@ _UNEXPECTED_TEXTS: Final = {
 _HANDLERS: Final[dict[int, tuple[Method, Handler]]] = {
     method.id: (method, handler) for method, handler in TOPOLOGY_HANDLERS + MESSAGING_HANDLERS
 }
+_SETTLEMENT_IDS: Final = (ACK_ID, methods.NACK_ID, methods.BASIC_REJECT.id)
 _MANDATORY: Final = 1
 _IMMEDIATE: Final = 2
 _HELD_FRAME_OVERHEAD: Final = 48  # The memory that a held frame takes besides its bytes.
@@ -86,7 +89,7 @@ class Channel:
     def __init__(self, connection: ChannelConnection, client: Client, number: i64) -> None:
         self.number = number
         self._connection, self._broker = connection, connection.broker
-        self._vhost = client.vhost
+        self._client, self._vhost = client, client.vhost
         relay = None if client.endpoint is None else client.endpoint.relay
         if relay is None:
             self._sink = ChannelSink(connection.output, connection.client_info, number)
@@ -101,6 +104,9 @@ class Channel:
         self.awaited: Future[object] | None = None
         self.holds_frames = False  # If so, the connection passes new frames to `hold`.
         self.held: deque[bytes] | None = None
+        self._held_settlements: deque[bytes] | None = None  # These go before all of `held`.
+        self._held_requests: i64 = 0  # The methods in `held` that are not publishes.
+        self._is_throttled = False  # If so, `awaited` is its turn to publish.
         # The request in progress.
         self._method_id: i64 = 0
         self._is_answering = False
@@ -140,17 +146,35 @@ class Channel:
             self._fail(refusal, method_id)
 
     def hold(self, frame: bytes) -> deque[bytes]:
-        """Keep a whole frame until the channel has stopped waiting. Return all that are held."""
+        """Keep a whole frame until the channel has stopped waiting. Return its line of frames."""
+        self._connection.held_bytes += len(frame) + _HELD_FRAME_OVERHEAD
+        if _is_request(frame):
+            if self._may_overtake(frame):
+                if self._held_settlements is None:
+                    self._held_settlements = deque()
+                self._held_settlements.append(frame)
+                self._connection.wake()
+                return self._held_settlements
+            self._held_requests += 1
         if self.held is None:
             self.held = deque()
         self.held.append(frame)
-        self._connection.held_bytes += len(frame) + _HELD_FRAME_OVERHEAD
         return self.held
 
+    def can_take_held(self) -> bool:
+        if self.awaited is None:
+            return bool(self.held) or bool(self._held_settlements)
+        return self._is_throttled and bool(self._held_settlements)
+
     def take_held(self) -> bytes:
-        """Remove and return the oldest held frame."""
-        assert self.held is not None
-        frame = self.held.popleft()
+        """Remove and return the held frame whose turn it is."""
+        if self._held_settlements and (self._expects == METHOD or not self.held):
+            frame = self._held_settlements.popleft()
+        else:
+            assert self.held is not None
+            frame = self.held.popleft()
+            if _is_request(frame):
+                self._held_requests -= 1
         self._connection.held_bytes -= len(frame) + _HELD_FRAME_OVERHEAD
         return frame
 
@@ -198,7 +222,9 @@ class Channel:
     def _wait_for(self, future: Future[object] | None) -> None:
         """Hold the channel's later frames until `future` is done."""
         if future is not None:
-            self.awaited, self.holds_frames = future, True
+            if self.awaited is not None:  # A settlement has overtaken a throttled publish.
+                self.awaited.remove_callback(self._wake)
+            self.awaited, self.holds_frames, self._is_throttled = future, True, False
             self._connection.waiting[self] = None
             future.then(self._wake)
 
@@ -206,6 +232,14 @@ class Channel:
         """Apply back-pressure: handle the current frame only once `future` is done."""
         self._wait_for(future)
         self.hold(data[at - PREFIX_BYTES : end + 1]).rotate(1)  # It goes before all the others.
+
+    def _may_overtake(self, frame: bytes) -> bool:
+        return (
+            self._client.throttles is not None
+            and not self._held_requests
+            and self._session.transaction is None
+            and int(read_u32_be(frame, PREFIX_BYTES)) in _SETTLEMENT_IDS
+        )
 
     def _wake(self) -> None:
         request, reply = self._request, self._reply
@@ -289,6 +323,8 @@ class Channel:
         if blocked is not None and not self._may_route_while_paused(data[at + 6 : end - 1]):
             self._postpone(blocked, data, at, end)
             return
+        if self._client.throttles is not None and self._postpone_if_throttled(data, at, end):
+            return
         if not slice_equals(data, at + 6, end - 1, self._address):
             address = data[at + 6 : end - 1]
             key_at: i64 = 1 + address[0] if address else 0
@@ -299,6 +335,13 @@ class Channel:
         if self._flags & _IMMEDIATE:
             raise RefusalError(ReplyCode.NOT_IMPLEMENTED, "immediate=true")
         self._expects = HEADER
+
+    def _postpone_if_throttled(self, data: bytes, at: i64, end: i64) -> bool:
+        turn = self._client.wait_to_publish()
+        if turn is not None:
+            self._postpone(turn, data, at, end)
+            self._is_throttled = True
+        return turn is not None
 
     def _may_route_while_paused(self, address: bytes) -> bool:
         """Return whether a publish names a known queue, and may pass while routing is paused."""
@@ -381,3 +424,8 @@ class Channel:
         if outcome.pause is not None:
             self._wait_for(outcome.pause)
         connection.dispatch_if_due()
+
+
+def _is_request(frame: bytes) -> bool:
+    """Return whether a whole frame is a method other than a publish."""
+    return frame[0] == METHOD and i64(read_u32_be(frame, PREFIX_BYTES)) != PUBLISH_ID

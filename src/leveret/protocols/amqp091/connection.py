@@ -37,9 +37,9 @@ from leveret.protocols.common.connection import (
     WORK_PER_TURN,
     DisconnectError,
 )
+from leveret.protocols.common.read_ahead import HELD_BYTES_SHARE
 
 _SILENT_HALF_INTERVALS_MAX: Final = 5
-_HELD_BYTES_MAX: Final = 256 << 10
 # Where the headers of AMQP 1.0 itself, of its TLS layer and of its SASL layer first differ.
 _AMQP10_HEADER_STARTS: Final = (b"AMQP\x00\x01", b"AMQP\x02", b"AMQP\x03")
 _CLOSE_OK_FRAME: Final = methods.CONNECTION_CLOSE_OK.frame(0)
@@ -112,7 +112,10 @@ class Connection(ChannelConnection):
                     break
                 if (
                     self.work >= WORK_PER_TURN
-                    or self.held_bytes > _HELD_BYTES_MAX
+                    or (
+                        self.held_bytes > HELD_BYTES_SHARE
+                        and not self.may_read_ahead(self.held_bytes)
+                    )
                     or (kind == METHOD and self._must_pause(data, at, size))
                 ):
                     source.offset = at
@@ -163,7 +166,7 @@ class Connection(ChannelConnection):
     def _run_held_frames(self) -> None:
         """Handle the held frames of the channels that have stopped waiting."""
         for channel in list(self.waiting):
-            while channel.held and channel.awaited is None and self.state == OPEN:
+            while channel.can_take_held() and self.state == OPEN:
                 if self.work >= WORK_PER_TURN or self.output.is_backed_up():
                     return
                 frame = channel.take_held()

@@ -45,7 +45,7 @@ class PublishLink(IncomingLink):
 
     def __init__(self, session: LinkSession, attach: Attach, handle: i64, node: TargetNode) -> None:
         super().__init__(session, attach, handle, node, session.connection.body_bytes_max)
-        client = session.core.client
+        client = self._client = session.core.client
         self._target = node
         self._queue = node.queue
         self._has_fixed_route = node.route is not None
@@ -67,7 +67,10 @@ class PublishLink(IncomingLink):
         blocked = self.connection.admit_publish()
         if blocked is not None and self._queue is not None:
             flow_control = self.connection.broker.flow_control
-            return None if flow_control.allows_routing_by_queue_name() else blocked
+            if flow_control.allows_routing_by_queue_name():
+                blocked = None
+        if blocked is None and self._client.throttles is not None:
+            return self._client.wait_to_publish()
         return blocked
 
     def take_whole(self, data: bytes, at: i64, end: i64) -> None:

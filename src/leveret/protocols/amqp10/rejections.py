@@ -18,6 +18,10 @@ def message_refusal(failure: Exception) -> AmqpError:
 
 def local_refusal(queues: list[Queue], size: int) -> AmqpError:
     """Return the error for a message of that size that one of its queues has just refused."""
+    vhost = queues[0].vhost
+    if not vhost.stored_bytes.has_room_for(size):
+        detail = f"the virtual host has reached its max-stored-bytes of {vhost.stored_bytes.limit}"
+        return AmqpError(errors.RESOURCE_LIMIT_EXCEEDED, detail, {"reason": Symbol("maxlen")})
     down = [queue for queue in queues if queue.is_sealed() or not queue.backend.is_reachable()]
     full = [queue for queue in queues if queue.backend.would_refuse(size)]
     return queue_refusal(full or down or queues, is_full=bool(full) or not down)

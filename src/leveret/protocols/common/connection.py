@@ -17,6 +17,7 @@ from leveret.broker.session.client import Client
 from leveret.protocols.common.heartbeats import Heartbeats
 from leveret.protocols.common.input_buffer import InputBuffer
 from leveret.protocols.common.output_buffer import OutputBuffer
+from leveret.protocols.common.read_ahead import ReadAhead
 from leveret.runtime.future import Future
 from leveret.runtime.scheduler import WORK, PhaseTask, Timer
 
@@ -32,6 +33,7 @@ WORK_PER_REQUEST: Final = 32  # The cost of any request but a publish or an ack.
 _WORK_PER_DISPATCH: Final = 1024
 _HANDSHAKE_MS: Final = 10_000
 _CLOSE_MS: Final = 3000
+_LOST_CONSUMER_MS: Final = 10_000
 
 
 class DisconnectError(Exception):
@@ -54,6 +56,7 @@ class BaseConnection(ABC):
         self.link_lost = False
         self._work_dispatched: i64 = 0
         self._is_blocked = False
+        self._read_ahead: ReadAhead | None = None
         self.output = OutputBuffer(broker, link, self._on_output_flushed)
         self.heartbeats = Heartbeats(broker.scheduler, self.output, self.on_heartbeat_timeout)
         self._resume = PhaseTask(broker.scheduler, WORK, self._next_turn)
@@ -111,7 +114,7 @@ class BaseConnection(ABC):
         Frames that arrived whole are still handled, unless an alarm blocks them.
         """
         self.link_lost = True
-        self._deadline.close()
+        self._deadline.cancel()
         self.output.discard()
         self._on_output_flushed()
         self._process_input()
@@ -149,6 +152,14 @@ class BaseConnection(ABC):
             self._on_alarm_changed()
         flow_control = self.broker.flow_control
         return flow_control.next_change() if flow_control.blocks_publishers() else None
+
+    def may_read_ahead(self, held_bytes: i64) -> bool:
+        """Return whether a throttled connection that holds that much input may take more."""
+        if self.client is None or self.client.throttles is None:
+            return False
+        if self._read_ahead is None:
+            self._read_ahead = ReadAhead(self.broker.read_ahead_budget)
+        return self._read_ahead.allows(held_bytes)
 
     def dispatch(self) -> None:
         """Let changed queues deliver, for about as much work as this connection has caused."""
@@ -197,6 +208,7 @@ class BaseConnection(ABC):
         if self.client is not None:
             self.client.writable = False
         self.release()
+        self._end_read_ahead()
         if self.client is not None:
             self.client.close()
         self.input = InputBuffer()
@@ -250,16 +262,36 @@ class BaseConnection(ABC):
         if self.work >= WORK_PER_TURN:
             needs_input = False
             self._resume.schedule()
+        if self._read_ahead is not None and not self.is_waiting():
+            self._end_read_ahead()
         if self.link_lost:
             has_handled_all = needs_input and not self.is_waiting()
             if has_handled_all or self.broker.flow_control.alarm is not None:
-                self.note_close_reason("the socket was closed unexpectedly")
-                self.end(CLOSED)
-                self._resume.close()
-                self.output.release()
+                self._end_lost()
+            elif self._keeps_others_waiting():
+                self._deadline.set_if_sooner(self.broker.scheduler.now_ms + _LOST_CONSUMER_MS)
         elif needs_input != self.heartbeats.is_reading:
             self.heartbeats.is_reading = needs_input
             self.link.set_reading(needs_input)
+
+    def _end_read_ahead(self) -> None:
+        if self._read_ahead is not None:
+            self._read_ahead.release()
+            self._read_ahead = None
+
+    def _keeps_others_waiting(self) -> bool:
+        """Return whether throttled input would keep a lost client's deliveries or queues for it."""
+        client = self.client
+        if client is None or client.throttles is None:
+            return False
+        return client.consumer_count > 0 or len(client.exclusive_queues) > 0
+
+    def _end_lost(self) -> None:
+        self.note_close_reason("the socket was closed unexpectedly")
+        self.end(CLOSED)
+        self._deadline.close()
+        self._resume.close()
+        self.output.release()
 
     # Events
 
@@ -286,6 +318,13 @@ class BaseConnection(ABC):
         self.link.abort()
 
     def _on_deadline(self) -> None:
+        if self.link_lost:
+            self.broker.connection_log.warning(
+                "Dropped the publishes that %s had left waiting for a limit on their rate.",
+                self.link.endpoint.peer(),
+            )
+            self._end_lost()
+            return
         if self.state == OPENING:
             self.disconnect(f"it did not finish its handshake in {_HANDSHAKE_MS // 1000} s")
         self.link.abort()

@@ -52,6 +52,9 @@ class InputBuffer:
             self._join(count - available)
         return True
 
+    def size(self) -> i64:
+        return len(self.data) - self.offset + self._later_bytes
+
     def take_all(self) -> bytes:
         """Remove and return all the unparsed bytes."""
         self._join(self._later_bytes)

@@ -2,7 +2,9 @@
 
 from abc import abstractmethod
 from collections.abc import Coroutine
-from typing import Any
+from typing import Any, Final
+
+from mypy_extensions import i64
 
 from leveret.broker.broker import Broker
 from leveret.broker.errors import RefusalError, as_refusal
@@ -11,8 +13,18 @@ from leveret.broker.queue.publishing import PublishOutcome
 from leveret.broker.session.session import Session
 from leveret.message.message import Message
 from leveret.protocols.common.connection import CLOSED, OPEN, WORK_PER_TURN, BaseConnection
+from leveret.protocols.common.input_buffer import InputBuffer
+from leveret.protocols.common.read_ahead import HELD_BYTES_SHARE
 from leveret.protocols.common.reply_queue import ReplyQueue
 from leveret.runtime.future import Future
+
+# The kinds of frame, as they matter while a limit holds a client's publishes back.
+UNKNOWN_FRAME: Final = 0  # Too little of it has arrived.
+PUBLISH_FRAME: Final = 1
+OVERTAKING_FRAME: Final = 2  # An ack or a ping, which need not wait for earlier publishes.
+ORDERED_FRAME: Final = 3
+
+HELD_FRAME_BYTES_MAX: Final = 256 << 10  # Nothing overtakes a larger frame.
 
 
 class SerialConnection(BaseConnection):
@@ -23,6 +35,9 @@ class SerialConnection(BaseConnection):
         self.replies = ReplyQueue(self.output, self._on_reply_failed)
         self._awaited: Future | None = None
         self._request: Future | None = None  # The request that is waiting, if any.
+        self._held: InputBuffer | None = None  # Whole frames, from a throttled publish on.
+        self._is_in_held_frame = False
+        self._throttled: Future | None = None  # Done when it is worth trying to publish again.
 
     @abstractmethod
     def handle_next(self) -> bool:
@@ -31,7 +46,19 @@ class SerialConnection(BaseConnection):
         To apply back-pressure, call `wait_for` and leave the frame in `input`.
         """
 
+    @abstractmethod
+    def peek_frame(self, source: InputBuffer) -> tuple[i64, i64]:
+        """Return the kind of the next frame, and its size or else a size that it has at least.
+
+        The size is taken for exact if that many bytes have arrived. Only padding may be consumed.
+        """
+
+    def is_inside_frame(self) -> bool:
+        """Return whether `handle_next` has begun a frame, and must be given the rest of it."""
+        return False
+
     def parse(self) -> bool:
+        is_limited, client = self._is_limited(), self.client
         while self.state <= OPEN:
             if (
                 self.work >= WORK_PER_TURN
@@ -43,12 +70,19 @@ class SerialConnection(BaseConnection):
             ):
                 # With no input buffered, reading goes on, so that a closed socket is noticed.
                 return not self.input.ensure(1)
-            if not self.handle_next():
+            if is_limited or self.client is not client:
+                needs_input = self._step_under_limit()
+                if needs_input is not None:
+                    return needs_input
+                is_limited, client = self._is_limited(), self.client
+            elif not self.handle_next():
                 break
         return True
 
     def is_waiting(self) -> bool:
-        return (self._awaited is not None or self._request is not None) and self.state <= OPEN
+        return self.state <= OPEN and (
+            self._awaited is not None or self._request is not None or self._held is not None
+        )
 
     def wait_for(self, future: Future | None) -> None:
         """Take no input until `future` is done. This replaces an earlier wait."""
@@ -100,10 +134,67 @@ class SerialConnection(BaseConnection):
 
     def release(self) -> None:
         self.replies.release()
+        self._held = None
         self._stop_waiting()
         request, self._request = self._request, None
         if request is not None:
             request.cancel()
+
+    def _is_limited(self) -> bool:
+        client = self.client
+        return self._held is not None or (client is not None and client.throttles is not None)
+
+    def _step_under_limit(self) -> bool | None:
+        """Handle or hold one frame. If neither can be done, return whether input is needed."""
+        client, held = self.client, self._held
+        if self.is_inside_frame():
+            return self._handle_from(held if self._is_in_held_frame else None)
+        if client is None or client.blocking_throttle() is None:
+            return self._handle_from(held)
+        kind = self.peek_frame(self.input if held is None else held)[0]
+        if kind == UNKNOWN_FRAME and held is not None:  # Only padding was left.
+            self._held = None
+            return None
+        if kind != PUBLISH_FRAME:
+            return True if kind == UNKNOWN_FRAME else self._handle_from(held)
+        if self._throttled is None or self._throttled.done:
+            self._throttled = client.wait_to_publish()
+            assert self._throttled is not None
+            self._throttled.then(self.wake)
+        return self._read_past_publishes()
+
+    def _read_past_publishes(self) -> bool | None:
+        source, held = self.input, self._held or InputBuffer()
+        kind, size = self.peek_frame(source)
+        if kind == UNKNOWN_FRAME:
+            return True
+        if size > HELD_FRAME_BYTES_MAX:
+            return False
+        if not source.ensure(size):
+            return True
+        if kind == OVERTAKING_FRAME:
+            return self._handle_from(None)
+        if held.size() > HELD_BYTES_SHARE and not self.may_read_ahead(held.size()):
+            return False
+        self.work += 2
+        held.add(source.data[source.offset : source.offset + size])
+        source.offset += size
+        self._held = held
+        return None
+
+    def _handle_from(self, held: InputBuffer | None) -> bool | None:
+        """Call `handle_next` on the held frames, or with None on the input."""
+        self._is_in_held_frame = held is not None
+        if held is None:
+            return None if self.handle_next() else True
+        arriving, self.input = self.input, held
+        try:
+            self.handle_next()
+        finally:
+            self.input = arriving
+        if not held.size():
+            self._held = None
+        return None
 
     def _on_request_done(self) -> None:
         request, self._request = self._request, None

@@ -13,7 +13,15 @@ from leveret.broker.link import Link
 from leveret.broker.session.client import Client
 from leveret.message.table import encode_table
 from leveret.protocols.common.connection import CLOSED, WORK_PER_REQUEST
-from leveret.protocols.common.serial_connection import SerialConnection
+from leveret.protocols.common.input_buffer import InputBuffer
+from leveret.protocols.common.serial_connection import (
+    HELD_FRAME_BYTES_MAX,
+    ORDERED_FRAME,
+    OVERTAKING_FRAME,
+    PUBLISH_FRAME,
+    UNKNOWN_FRAME,
+    SerialConnection,
+)
 from leveret.protocols.mqtt.codec import codes
 from leveret.protocols.mqtt.codec.codes import (
     V5,
@@ -119,6 +127,25 @@ class MqttConnection(SerialConnection):
             self._on_control_packet(connected, first_byte, PacketReader(data, at, end))
         source.offset = end
         return True
+
+    def peek_frame(self, source: InputBuffer) -> tuple[i64, i64]:
+        size: i64 = 0
+        for index in range(1, 5):
+            if not source.ensure(index + 1):
+                return UNKNOWN_FRAME, 0
+            first, byte = source.data[source.offset], source.data[source.offset + index]
+            size |= (byte & 0x7F) << 7 * (index - 1)
+            if not byte & 0x80:
+                kind: i64 = ORDERED_FRAME
+                if first & 0xF0 == codes.PUBLISH:
+                    kind = PUBLISH_FRAME
+                elif first in _ACKS or first == codes.PINGREQ:
+                    kind = OVERTAKING_FRAME
+                return kind, 1 + index + size
+        return ORDERED_FRAME, HELD_FRAME_BYTES_MAX + 1  # It is refused when its turn comes.
+
+    def is_inside_frame(self) -> bool:
+        return self._connected is not None and self._connected.publish_handler.assembler is not None
 
     def finish_login(self, login: Login) -> None:
         if login.user is None:

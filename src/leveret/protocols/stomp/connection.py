@@ -9,10 +9,12 @@ from leveret.broker.broker import Broker
 from leveret.broker.errors import RefusalError
 from leveret.broker.link import Link
 from leveret.message.table import to_bytes
+from leveret.protocols.common.input_buffer import InputBuffer
 from leveret.protocols.common.serial_connection import SerialConnection
 from leveret.protocols.stomp.codec.client_frame import ClientFrame
 from leveret.protocols.stomp.codec.errors import StompError, quoted
 from leveret.protocols.stomp.codec.escaping import V1_2
+from leveret.protocols.stomp.codec.peeking import peek_frame
 from leveret.protocols.stomp.codec.reader import FrameReader
 from leveret.protocols.stomp.codec.server_frames import HEARTBEAT, error_frame, receipt_header
 from leveret.protocols.stomp.handler import FrameHandler
@@ -65,6 +67,12 @@ class StompConnection(SerialConnection):
             return True
         reader.advance(source)
         return True
+
+    def peek_frame(self, source: InputBuffer) -> tuple[i64, i64]:
+        return peek_frame(source)
+
+    def is_inside_frame(self) -> bool:
+        return self._reader.is_inside_frame()
 
     def on_request_refused(self, refusal: RefusalError) -> None:
         assert self._handler is not None

@@ -12,7 +12,14 @@ from leveret.broker.errors import RefusalError, ReplyCode
 from leveret.broker.link import Link
 from leveret.broker.session.client import Client
 from leveret.protocols.common.connection import CLOSED, CLOSING, OPEN, WORK_PER_REQUEST
-from leveret.protocols.common.serial_connection import SerialConnection
+from leveret.protocols.common.input_buffer import InputBuffer
+from leveret.protocols.common.serial_connection import (
+    ORDERED_FRAME,
+    OVERTAKING_FRAME,
+    PUBLISH_FRAME,
+    UNKNOWN_FRAME,
+    SerialConnection,
+)
 from leveret.protocols.stream.addresses import Addresses
 from leveret.protocols.stream.codec import keys
 from leveret.protocols.stream.codec.codes import Code, FrameError, code_of, count_error
@@ -23,6 +30,12 @@ from leveret.protocols.stream.session import StreamSession
 
 _CLOSE_RESPONSE_START: Final = response(keys.CLOSE, 0, Code.OK)[:8]
 _REASON_LENGTH_MAX: Final = 200
+_OVERTAKING_KEYS: Final = (
+    keys.CREDIT,
+    keys.HEARTBEAT,
+    keys.STORE_OFFSET,
+    keys.CONSUMER_UPDATE | keys.RESPONSE,
+)
 _OTHER_PROTOCOLS: Final = {0x1603: "a TLS handshake", 0x414D: "AMQP"}  # By their first two bytes.
 
 
@@ -73,6 +86,17 @@ class StreamConnection(SerialConnection):
             if key != keys.HEARTBEAT:
                 self._handle_command(key, Fields(data[at:end]))
         return True
+
+    def peek_frame(self, source: InputBuffer) -> tuple[i64, i64]:
+        if not source.ensure(6):
+            return UNKNOWN_FRAME, 0
+        size = 4 + i64(read_u32_be(source.data, source.offset))
+        key = int(read_u16_be(source.data, source.offset + 4))
+        if key == keys.PUBLISH and size >= 8:
+            return PUBLISH_FRAME, size
+        if key in _OVERTAKING_KEYS:
+            return OVERTAKING_FRAME, size
+        return ORDERED_FRAME, max(size, i64(6))
 
     def finish_login(self, login: Login) -> None:
         raise AssertionError("the handshake awaits its logins itself")

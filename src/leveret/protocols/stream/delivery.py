@@ -26,6 +26,7 @@ _DELIVER_START: Final = frame(keys.DELIVER)[4:]
 _DELIVER_2_START: Final = frame(keys.DELIVER, version=2)[4:]
 _DELIVER_HEADER_BYTES_MAX: Final = 17
 # While many sockets are backed up, each is sent no larger a chunk than this.
+ANY_COUNT: Final = 1 << 60
 _SMALL_CHUNK_BYTES: Final = 32 << 10
 # A reader that is this close to the end gets each chunk by itself, with its exact time.
 _UNMERGED_LAG_MAX: Final = 64
@@ -84,10 +85,11 @@ class ChunkSender:
     def error(self) -> Exception | None:
         return self.reader.error() if self._file_header is None else self._file_header.error
 
-    def send_next(self) -> i64:
+    def send_next(self, count_max: i64) -> i64:
         """Send one frame, and return how many messages it has, or pass a chunk as `SKIPPED`.
 
-        After 0, `on_ready` is called when there may be more.
+        It has at most `count_max`, unless a publisher's batch goes past that. After 0, `on_ready`
+        is called when there may be more.
         """
         if self._file_chunk is not None:
             return self._send_file_chunk(self._file_chunk)
@@ -106,12 +108,13 @@ class ChunkSender:
             chunk.entries_end - chunk.wire_at,
             last - first + 1 == chunk.entry_count,
         )
-        if not is_all_wanted or size > bytes_max or chunk.first_offset < self._offset:
+        is_too_large = size > bytes_max or chunk.end_offset - chunk.first_offset > count_max
+        if not is_all_wanted or is_too_large or chunk.first_offset < self._offset:
             pieces = ChunkPieces(chunk.data, chunk.wire_at, chunk.entries_end, self._offset)
             if not is_all_wanted:
                 pieces.keep_entries(first, last + 1)
-            return self._send_piece(pieces, bytes_max)
-        is_small = size <= COPIED_BODY_BYTES_MAX
+            return self._send_piece(pieces, bytes_max, count_max)
+        is_small = size <= COPIED_BODY_BYTES_MAX and count_max == ANY_COUNT
         if is_small and reader.lag() > _UNMERGED_LAG_MAX and not self._filter_values:
             chunk = reader.next_wire(bytes_max)
             if chunk is None:
@@ -139,11 +142,11 @@ class ChunkSender:
                 last -= 1
         return first, last
 
-    def _send_piece(self, pieces: ChunkPieces, bytes_max: i64) -> i64:
+    def _send_piece(self, pieces: ChunkPieces, bytes_max: i64, count_max: i64) -> i64:
         """Send the next part of a chunk. The reader stays at the chunk until its last part."""
         first_offset = pieces.offset
         if not pieces.is_empty():
-            piece = pieces.take(bytes_max)
+            piece = pieces.take(bytes_max, count_max)
             self._send(first_offset, piece, 0, len(piece))
             self._offset = pieces.offset
         if pieces.is_empty():

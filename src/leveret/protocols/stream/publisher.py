@@ -10,6 +10,7 @@ from mypy_extensions import i64, u8, u32
 
 from leveret.broker.errors import RefusalError
 from leveret.broker.limits import Budget
+from leveret.broker.session.client import Client
 from leveret.broker.session.session import Session
 from leveret.broker.stream.state import StreamState
 from leveret.protocols.common.output_buffer import OutputBuffer
@@ -93,6 +94,9 @@ class StreamPublisher:
             commit = self.stream.leader.append(self.reference, data, at, count, has_filters)
         except RefusalError as refusal:
             commit = failed(refusal)
+        client = self._session.client
+        if client.throttles is not None:
+            commit = _paced(commit, client, entries)
         waiting = self._newest
         if (
             waiting is None
@@ -166,3 +170,12 @@ class StreamPublisher:
         self._session.publisher.protocol_counts.count_error(code.name)
         self.errored += len(ids) // ID_BYTES
         self._output.send(publish_error(self.id, ids, code))
+
+
+def _paced(commit: Future, client: Client, entries: PublishedEntries) -> Future:
+    """Count a frame against the client's limits. One that exceeds them is confirmed as late."""
+    client.count_publishes(entries.accepted_messages, entries.size_bytes)
+    throttle = client.blocking_throttle()
+    if throttle is None or entries.accepted_messages == 1 or commit.error is not None:
+        return commit
+    return commit.join(client.vhost.context.scheduler.sleep(throttle.wait_ms()))

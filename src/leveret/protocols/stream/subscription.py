@@ -13,12 +13,13 @@ from leveret.broker.stream.groups import GroupMember
 from leveret.broker.stream.start import Start
 from leveret.broker.stream.state import StreamState
 from leveret.message.table import to_bytes
-from leveret.protocols.stream.delivery import SKIPPED, ChunkSender, DeliveryLimits
+from leveret.protocols.stream.delivery import ANY_COUNT, SKIPPED, ChunkSender, DeliveryLimits
 from leveret.runtime.future import Future
 from leveret.storage.stream.chunk import stored_filter_value
 from leveret.storage.stream.chunk_filter import ChunkFilter
 
 _CREDIT_MAX: Final = 1 << 31
+_RATED_CHUNK_MESSAGES_MAX: Final = 4096
 
 
 @trait
@@ -107,12 +108,19 @@ class StreamSubscription(GroupMember):
         sender = self._sender
         if sender is None or self.credit <= 0:
             return False
-        count = sender.send_next()
+        throttle = self.stream.queue.throttle
+        if throttle is not None and not throttle.admits(self._on_ready):
+            return False
+        count = sender.send_next(
+            i64(ANY_COUNT) if throttle is None else throttle.room(_RATED_CHUNK_MESSAGES_MAX)
+        )
         if count == SKIPPED:
             return True
         if not count:
             self._drop_if_failed(sender.error())
             return False
+        if throttle is not None:
+            throttle.count(count, 0)
         self.credit -= 1
         self.consumed += count
         self.listed.session.counts.deliver_no_ack += count
@@ -168,6 +176,8 @@ class StreamSubscription(GroupMember):
             self._subscriber.mark_ready(self)
 
     def _stop_reading(self) -> None:
+        if self.stream.queue.throttle is not None:
+            self.stream.queue.throttle.forget(self._on_ready)
         seeking, self._seeking = self._seeking, None
         if seeking is not None:
             seeking.cancel()

@@ -214,12 +214,18 @@ class Channel:
         """Publish once flow control allows it. Return the copies, refused, pause and commit."""
         self._require_open()
         self._client.has_published = True
-        while self._broker.flow_control.blocks_publishers():
-            await self._broker.flow_control.next_change()
+        while (blocked := self._wait_to_publish()) is not None:
+            await blocked
             self._require_open()
         self._session.publisher.publish(message, mandatory=True)
         outcome = self._session.publisher.outcome  # The next publish uses it again.
         return outcome.copies, outcome.refused, outcome.pause, outcome.commit
+
+    def _wait_to_publish(self) -> Future | None:
+        if self._broker.flow_control.blocks_publishers():
+            return self._broker.flow_control.next_change()
+        self._client.find_throttles()
+        return self._client.wait_to_publish()
 
     async def _subscribe(self, queue: str, prefetch: int, inbox: _Inbox) -> Subscription:
         self._require_open()

@@ -5,6 +5,8 @@ from random import Random
 
 from pika import spec
 
+from leveret.broker.events.actor import BROKER
+from leveret.broker.records import PolicyRecord
 from tests.broker.queue.model import plain_queue
 from tests.broker.queue.model.client import Client, message_frames
 from tests.broker.queue.model.plain_queue import Item, PlainQueue
@@ -62,6 +64,21 @@ class Pair:
         self._call(spec.Basic.Qos(0, prefetch))
         self._call(spec.Basic.Consume(0, WORK, "consumer", no_ack=auto_ack, arguments=arguments))
         self.plain.consume(prefetch, auto_ack, divisor)
+
+    def set_paused(self, is_paused):
+        broker = self.node.broker
+        change = broker.pauses.pause if is_paused else broker.pauses.resume
+        change(broker.vhosts["/"].queues[WORK], BROKER)
+        self.plain.set_paused(is_paused)
+        self.node.host.settle()
+
+    def set_rate(self, has_rate):
+        definition = {"delivery-rate": 0.00001} if has_rate else {"queue-version": 2}
+        self.node.broker.put_definition(
+            PolicyRecord(0, "/", "p", False, WORK, "all", 0, definition)
+        )
+        self.plain.set_rate(has_rate)
+        self.node.host.settle()
 
     def cancel(self):
         self._call(spec.Basic.Cancel("consumer"))
@@ -135,6 +152,8 @@ class Pair:
     def drain(self):
         """Check that the queue holds what its counts say, and that it leaves no file behind."""
         self.cancel()
+        self.set_paused(False)
+        self.set_rate(False)
         if self.plain.unacked:
             self.settle(max(self.plain.unacked), True, "ack")
         self.consume(0, True)

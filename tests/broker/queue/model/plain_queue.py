@@ -64,6 +64,9 @@ class PlainQueue:
         self.prefetch = None  # Of the one consumer, if there is one.
         self.auto_ack = False
         self.divisor = None  # If the consumer has a filter: of the ids that it matches.
+        self.is_paused = False
+        self.has_rate = False  # It is so low that it allows one delivery, and no second.
+        self._rate_allows = inf
         self.delivered = []  # To the consumer, and not yet compared.
         self._consumer_tags = set()
         self._tags = count(1)
@@ -100,7 +103,7 @@ class PlainQueue:
 
     def get(self, auto_ack, divisor=None):
         """Return the tag and the item as it was before this delivery, or None."""
-        while item := self._first_match(divisor):
+        while self._rate_allows and not self.is_paused and (item := self._first_match(divisor)):
             self.ready.remove(item)
             if not self._is_exhausted(item):
                 if divisor is None:
@@ -113,6 +116,14 @@ class PlainQueue:
         self.prefetch, self.auto_ack = inf if auto_ack else prefetch or inf, auto_ack
         self.divisor = divisor
         self._consumer_tags = set()
+        self._dispatch()
+
+    def set_paused(self, is_paused):
+        self.is_paused = is_paused
+        self._dispatch()
+
+    def set_rate(self, has_rate):
+        self.has_rate, self._rate_allows = has_rate, 1 if has_rate else inf
         self._dispatch()
 
     def cancel(self):
@@ -168,6 +179,7 @@ class PlainQueue:
         for items in [self.dead] + [self.ready, self.held, self.parked] * (not self.options.quorum):
             self.lost_as_transient += sum(not item.persistent for item in items)
             items[:] = [item for item in items if item.persistent]
+        self._rate_allows = int(not self.ready) if self.has_rate else inf
         self.advance(downtime_ms)
 
     def is_overdue(self, item):
@@ -228,6 +240,7 @@ class PlainQueue:
 
     def _hand_over(self, item, auto_ack):
         tag = next(self._tags)
+        self._rate_allows -= 1
         if auto_ack:
             self.acked += 1
             self._record(replace(item, deliveries=item.deliveries + 1), "acked")

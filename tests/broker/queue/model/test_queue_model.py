@@ -120,6 +120,12 @@ class QueueMachine(RuleBasedStateMachine):
         if self.plain.unacked:
             self._settle(which, multiple, "requeue")
 
+    @rule(is_paused=one_of(False, False, True), has_rate=one_of(False, False, True))
+    def hold_back_or_let_go(self, is_paused, has_rate):
+        if has_rate != self.plain.has_rate:
+            self.pair.set_rate(has_rate)
+        self.pair.set_paused(is_paused)
+
     @rule()
     def close_channel(self):
         self._keep_expiry_and_trimming_apart()

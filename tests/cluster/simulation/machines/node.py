@@ -122,6 +122,17 @@ class Node:
             set_policy = partial(self._process.set_policy, pattern, definition, is_operator)
             await self._process.run(set_policy)
 
+    async def set_paused(self, queue, is_paused):
+        """Pause or resume a queue. Return True if that is certain, or the queue is gone."""
+        if self.is_serving:
+            return await self._process.run(partial(self._process.set_paused, queue, is_paused))
+        return None
+
+    async def limit_vhost(self, **limits):
+        """Try to set limits of the virtual host, by the fields of its record."""
+        if self.is_serving:
+            await self._process.run(partial(self._process.limit_vhost, limits))
+
     async def move(self, source, destination, count):
         """Return how many messages moved and what stopped the rest, or None without an answer."""
         if self.is_serving:

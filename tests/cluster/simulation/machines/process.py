@@ -9,6 +9,8 @@ from contextlib import suppress
 from functools import partial
 from random import Random
 
+from msgspec import structs
+
 from leveret.broker.broker import Broker
 from leveret.broker.endpoint import Endpoint
 from leveret.broker.errors import RefusalError
@@ -134,6 +136,22 @@ class Process:
     async def set_policy(self, pattern, definition, is_operator):
         record = PolicyRecord(0, "/", "policy", is_operator, pattern, "queues", 0, definition)
         self.scheduler.read_clock()
+        with suppress(RefusalError):
+            await self.wait(self.broker.put_definition(record))
+
+    async def set_paused(self, name, is_paused):
+        self.scheduler.read_clock()
+        pauses, queue = self.broker.pauses, self.broker.vhosts["/"].queues.get(name)
+        try:
+            if queue is not None:
+                await self.wait((pauses.pause if is_paused else pauses.resume)(queue, BROKER))
+        except RefusalError:
+            return False
+        return True
+
+    async def limit_vhost(self, limits):
+        self.scheduler.read_clock()
+        record = structs.replace(self.broker.vhosts["/"].record, **limits)
         with suppress(RefusalError):
             await self.wait(self.broker.put_definition(record))
 

@@ -12,7 +12,7 @@ from leveret.broker.errors import RefusalError
 from leveret.broker.queue.due_times import delay_of, with_negated_delay
 from leveret.broker.queue.local.local_queue import LocalQueue, local_queue
 from leveret.broker.queue.moves.due_message_mover import DueMessageMover
-from leveret.broker.queue.publishing import TARGET_DOWN, PublishOptions, PublishOutcome
+from leveret.broker.queue.publishing import TARGET_DOWN, TARGET_FULL, PublishOptions, PublishOutcome
 from leveret.broker.queue.queue import Queue
 from leveret.message.message import Message
 from leveret.storage.entry import QueueEntry
@@ -33,6 +33,8 @@ class DelayedExchangeQueue(LocalQueue):
     ) -> str | None:
         if self.is_sealed_for(options):
             return TARGET_DOWN
+        if self.stored_bytes.is_limited and not self.stored_bytes.admit(message.size(), options):
+            return TARGET_FULL
         delays, delay_ms, due = self.open_delays(), delay_of(message), options.due
         message, due_ms = with_negated_delay(message, delay_ms), self.scheduler.now_ms + delay_ms
         if options.is_move:

@@ -29,6 +29,8 @@ def dispatch(local: FeatureHost, work_max: i64) -> i64:
         if consumer is None:
             is_saturated = True
             break
+        if local.queue.throttle is not None and local.is_throttled():
+            break
         entry = take_next(local)
         if entry is None:
             break
@@ -48,7 +50,7 @@ def deliver_before_dropping(local: FeatureHost, outcome: PublishOutcome | None) 
     work = dispatch(local, WORK_PER_PUBLISH_MAX)
     while backlog.ready and work < WORK_PER_PUBLISH_MAX:
         consumer = local.queue.consumers.next_with_spare_bytes()
-        if consumer is None:
+        if consumer is None or local.is_throttled():
             return False
         entry = take_next(local)
         if entry is None:
@@ -124,6 +126,8 @@ def deliver(local: FeatureHost, entry: QueueEntry, consumer: Consumer, *, is_get
             subqueue.count_delivery(entry)
     if redelivered and consumer.has_link_credit:  # AMQP 1.0 counts only the failed deliveries.
         message = _with_count(message, DELIVERY_COUNT, entry.failure_count())
+    if local.queue.throttle is not None:
+        local.queue.throttle.count(1, 0)
     consumer.deliver(entry, message, redelivered)
 
 

@@ -421,7 +421,9 @@ class FeatureHost(
         return not (self.backlog.ready or self.queue.unacked or self.has_pending_messages())
 
     def delete_automatically(self, *, has_expired: bool) -> None:
-        if has_expired:
+        if has_expired and self.queue.is_paused():
+            self.restart_idle_timer()
+        elif has_expired:
             self.vhost.expire_queue(self.queue)
         elif not self.queue.deleted:
             self.vhost.delete_unused_queue(self.queue)
@@ -430,7 +432,14 @@ class FeatureHost(
         return len(self.queue.consumers.all) > 0
 
     def consumer_credit(self, wanted: i64) -> i64:
-        return self.queue.consumers.credit(wanted)
+        throttle = self.queue.throttle
+        return self.queue.consumers.credit(wanted if throttle is None else throttle.room(wanted))
+
+    def is_throttled(self) -> bool:
+        """Return whether a pause or the rate forbids a delivery. An update follows its end."""
+        if self.queue.throttle is None:
+            return False
+        return not self.queue.throttle.admits(self.mark_changed)
 
     def delivers_next_publish(self) -> bool:
         is_choosy = self.options.has_groups or self.queue.consumers.filters is not None

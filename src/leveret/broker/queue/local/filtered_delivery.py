@@ -82,6 +82,8 @@ class _Dispatch:
             if consumer is None:
                 is_saturated = not self.blocked and not self._filtering.has_waiting()
                 break
+            if local.is_throttled():
+                break
             consumers.rotate_past(consumer)
             self._serve(consumer, None)
         consumers.set_saturated(is_saturated, local.scheduler.now_ms)
@@ -89,7 +91,7 @@ class _Dispatch:
     def serve_stalled_consumers(self, work_max: i64, outcome: PublishOutcome | None) -> None:
         while self._local.backlog.ready and self.work < work_max:
             consumer = self._consumers.next_with_spare_bytes()
-            if consumer is None:
+            if consumer is None or self._local.is_throttled():
                 break
             self._serve(consumer, outcome)
 

@@ -45,6 +45,8 @@ from leveret.storage.subqueue_keys import (
 
 _log: Final = logging.getLogger("leveret.queue")
 
+_GET_WAIT_MS_MAX: Final = 1000  # How long a get waits for the delivery rate.
+
 _F = TypeVar("_F", bound=Feature)
 
 
@@ -54,6 +56,7 @@ class LocalQueue(FeatureHost):
     def __init__(self, queue: Queue, backlog: Backlog) -> None:
         super().__init__(queue, backlog)
         self.disk_space = self.broker.store.space
+        self.stored_bytes = self.vhost.stored_bytes
         self.active_moves: list[Future] = []  # The moves and purges that are under way.
 
     # Starting and stopping
@@ -156,6 +159,8 @@ class LocalQueue(FeatureHost):
     ) -> str | None:
         if self.is_sealed_for(options):
             return TARGET_DOWN
+        if self.stored_bytes.is_limited and not self.stored_bytes.admit(message.size(), options):
+            return TARGET_FULL
         if self.has_features:
             for feature in self.features.admit:
                 verdict = feature.admit(message, options, outcome)
@@ -199,13 +204,15 @@ class LocalQueue(FeatureHost):
         return self.delays is not None and self.delays.is_behind()  # It must not overtake those.
 
     def would_refuse(self, size: i64) -> bool:
+        if not self.stored_bytes.has_room_for(size):
+            return True
         return self.limit is not None and self.limit.refuses(1, size, None)
 
     def is_full_for(self, size: i64) -> bool:
         return self.limit is not None and self.limit.is_full_for(size)
 
     def may_refuse(self) -> bool:
-        return len(self.features.admit) > 0
+        return len(self.features.admit) > 0 or self.stored_bytes.is_limited
 
     def has_room_for(self, messages: list[Message]) -> bool:
         for feature in self.features.admit:
@@ -213,7 +220,7 @@ class LocalQueue(FeatureHost):
             if admitted is None:
                 return False
             messages = admitted
-        return True
+        return self.stored_bytes.admit_all(messages)
 
     def dead_letter_refused(self, message: Message) -> bool:
         if not self.options.dead_letters_refused() or self.is_draining_to_delete():
@@ -293,6 +300,9 @@ class LocalQueue(FeatureHost):
 
     async def get(self, consumer: Consumer) -> bool | None:
         self.restart_idle_timer()
+        wait_ms = i64(0) if self.queue.throttle is None else self.queue.throttle.wait_ms()
+        if wait_ms:
+            return await self._await_turn_to_get(wait_ms)
         taken = self.take()
         if isinstance(taken, QueueEntry):
             delivery.deliver(self, taken, consumer, is_get=True)
@@ -300,6 +310,15 @@ class LocalQueue(FeatureHost):
         if taken is None:
             return False
         await taken.wait()
+        return None
+
+    async def _await_turn_to_get(self, wait_ms: i64) -> bool | None:
+        """Answer that there is no message, unless the next one will soon be free for a get."""
+        self.queue.require_undamaged()
+        is_wanted = self.queue.consumers.next_with_credit() is not None
+        if wait_ms > _GET_WAIT_MS_MAX or is_wanted or not self.backlog.ready:
+            return False
+        await self.scheduler.sleep(wait_ms)
         return None
 
     async def drain(self, consumer: Consumer) -> int | None:
@@ -310,6 +329,8 @@ class LocalQueue(FeatureHost):
 
     def _has_more_for(self, consumer: Consumer) -> bool:
         """Return whether the dispatch that has just ended may have left a consumer a message."""
+        if self.is_throttled():
+            return False
         if self.wait_for_requeues() is not None or not holds_leader_lease(self.backlog):
             return True
         if not self.backlog.ready or filtered_delivery.has_no_match(self, consumer):

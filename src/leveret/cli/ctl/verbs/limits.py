@@ -6,8 +6,9 @@ from leveret.cli.errors import CommandError
 
 _USER_LIMIT = "user-limits/{username}/{limit}"
 _VHOST_LIMIT = "vhost-limits/{vhost}/{limit}"
-_USER_LIMITS = ("max-connections", "max-channels")
-_VHOST_LIMITS = ("max-connections", "max-queues")
+_RATES = ("max-publishes-per-second", "max-bytes-per-second")
+_USER_LIMITS = ("max-connections", "max-channels", *_RATES)
+_VHOST_LIMITS = ("max-connections", "max-queues", *_RATES, "max-stored-bytes")
 
 
 def _parse_limits(call: Invocation, known: tuple[str, ...]) -> dict[str, int]:
@@ -71,7 +72,7 @@ def _list_for_vhost(call: Invocation) -> Answer:
 VERBS = [
     Verb(
         "set_user_limits username definition",
-        "Set a user's max-connections or max-channels",
+        "Limit a user's connections, channels, or publishes and bytes a second",
         'Setting user limits to "{definition}" for user "{username}" ...',
         _set_for_user,
     ),
@@ -90,7 +91,7 @@ VERBS = [
     ),
     Verb(
         "set_vhost_limits definition",
-        "Replace a virtual host's max-connections and max-queues",
+        "Replace a virtual host's limits on connections, queues, publishes and bytes",
         'Setting vhost limits to "{definition}" for vhost "{vhost}" ...',
         lambda call: _replace_for_vhost(call, _parse_limits(call, _VHOST_LIMITS)),
     ),

@@ -3,7 +3,7 @@
 from leveret.cli.api import ApiError
 from leveret.cli.ctl.dry_run import DRY_RUN
 from leveret.cli.ctl.output import Value, field_table, message, word_list
-from leveret.cli.ctl.verb import DerivedColumn, Invocation, Item, Listing, Verb, deleting
+from leveret.cli.ctl.verb import DerivedColumn, Invocation, Item, Listing, Verb, deleting, putting
 from leveret.cli.ctl.verbs.connections import pid_in
 from leveret.cli.errors import CommandError, ExitStatus
 
@@ -34,7 +34,8 @@ _QUEUES = Listing(
     "messages_ram messages_ready messages_ready_ram messages_unacknowledged "
     "messages_unacknowledged_ram mirror_pids online operator_policy owner_pid pid policy "
     "slave_pids state synchronised_mirror_pids synchronised_slave_pids type in_sync "
-    "messages_delayed moving_to messages_to_copy diagnosis segments first_offset committed_offset",
+    "messages_delayed moving_to messages_to_copy diagnosis segments first_offset committed_offset "
+    "paused delivery_rate",
     {
         **_ARGUMENTS,
         "owner_pid": DerivedColumn("owner_pid_details", pid_in),
@@ -98,6 +99,20 @@ VERBS = [
         "List bindings",
         "Listing bindings for vhost {vhost}...",
         _BINDINGS,
+    ),
+    Verb(
+        "pause_queue queue",
+        "Stop a queue's deliveries, while publishes go on",
+        "Pausing queue '{queue}' in vhost '{vhost}' ...",
+        putting(_QUEUE + "/pause"),
+        if_not_found=("Queue not found", ExitStatus.UNAVAILABLE),
+    ),
+    Verb(
+        "resume_queue queue",
+        "Let a paused queue deliver again",
+        "Resuming queue '{queue}' in vhost '{vhost}' ...",
+        putting(_QUEUE + "/resume"),
+        if_not_found=("Queue not found", ExitStatus.UNAVAILABLE),
     ),
     Verb(
         "purge_queue queue",

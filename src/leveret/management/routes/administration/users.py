@@ -51,6 +51,8 @@ class UserLimitsBody(Struct, rename="kebab", forbid_unknown_fields=True):
 
     max_connections: schemas.LimitValue | UnsetType = UNSET
     max_channels: schemas.LimitValue | UnsetType = UNSET
+    max_publishes_per_second: schemas.LimitValue | UnsetType = UNSET
+    max_bytes_per_second: schemas.LimitValue | UnsetType = UNSET
 
 
 class UserNames(Struct):
@@ -221,7 +223,7 @@ async def put_user_limits(call: Call, body: UserLimitsBody) -> None:
 
 @routes.add("PUT /api/user-limits/{user}/{name}", Right.ADMINISTRATOR)
 async def put_user_limit(call: Call, body: LimitBody) -> None:
-    """Set `max-connections` or `max-channels`."""
+    """Set one of a user's limits, such as `max-connections`."""
     fields = schemas.limit_fields(schemas.USER_LIMITS, {call.path["name"]: body.value})
     await call.wait(
         call.broker.put_definition(replace(user_in_path(call).record, **fields), call.actor)
@@ -230,5 +232,5 @@ async def put_user_limit(call: Call, body: LimitBody) -> None:
 
 @routes.add("DELETE /api/user-limits/{user}/{name}", Right.ADMINISTRATOR)
 async def delete_user_limit(call: Call) -> None:
-    """Lift `max-connections` or `max-channels`."""
+    """Lift one of a user's limits."""
     await put_user_limit(call, LimitBody(UNLIMITED))

@@ -36,6 +36,9 @@ class VhostLimitsBody(Struct, rename="kebab", forbid_unknown_fields=True):
 
     max_connections: schemas.LimitValue | UnsetType = UNSET
     max_queues: schemas.LimitValue | UnsetType = UNSET
+    max_publishes_per_second: schemas.LimitValue | UnsetType = UNSET
+    max_bytes_per_second: schemas.LimitValue | UnsetType = UNSET
+    max_stored_bytes: schemas.LimitValue | UnsetType = UNSET
 
 
 class VhostLimits(Struct):
@@ -157,12 +160,12 @@ async def put_vhost_limits(call: Call, body: VhostLimitsBody) -> None:
 
 @routes.add("PUT /api/vhost-limits/{vhost}/{name}", Right.ADMINISTRATOR)
 async def put_vhost_limit(call: Call, body: LimitBody) -> None:
-    """Set `max-connections` or `max-queues`."""
+    """Set one of a virtual host's limits, such as `max-queues`."""
     fields = schemas.limit_fields(schemas.VHOST_LIMITS, {call.path["name"]: body.value})
     await call.wait(call.broker.put_definition(replace(call.vhost().record, **fields), call.actor))
 
 
 @routes.add("DELETE /api/vhost-limits/{vhost}/{name}", Right.ADMINISTRATOR)
 async def delete_vhost_limit(call: Call) -> None:
-    """Lift `max-connections` or `max-queues`."""
+    """Lift one of a virtual host's limits."""
     await put_vhost_limit(call, LimitBody(UNLIMITED))

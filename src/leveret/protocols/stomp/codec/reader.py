@@ -37,6 +37,9 @@ class FrameReader:
         self._last_send: ClientFrame | None = None
         self._last_ack: ClientFrame | None = None
 
+    def is_inside_frame(self) -> bool:
+        return self.frame is not None or self._partial is not None
+
     def read_headers(self, source: InputBuffer) -> ClientFrame | None:
         """Read a frame's command and headers. Return None if they are incomplete."""
         while source.ensure(1):

@@ -39,14 +39,19 @@ class ChunkPieces:
     def is_empty(self) -> bool:
         return self._at >= self._end
 
-    def take(self, bytes_max: i64) -> bytes:
-        """Return a chunk of the next entries. It exceeds `bytes_max` only if one entry does."""
+    def take(self, bytes_max: i64, count_max: i64) -> bytes:
+        """Return a chunk of the next entries. It exceeds `bytes_max` only if one entry does.
+
+        It ends with the entry that brings it to `count_max` messages.
+        """
         start, first_offset = self._at, self.offset
         stop = min(self._end, start + bytes_max - WIRE_HEADER_BYTES)
         count: i64 = 0
         while count == 0 or (self._at < stop and self._at + self._entry_bytes() <= stop):
             self._skip_entry()
             count += 1
+            if self.offset - first_offset >= count_max:
+                break
         entries = self.data[start : self._at]
         sizes = pack(">HI", count, self.offset - first_offset)
         place = pack(">QIIQ", first_offset, crc32(entries), len(entries), 0)

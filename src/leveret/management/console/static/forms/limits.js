@@ -14,7 +14,14 @@ const TITLES = {
   "max-connections": t("Connections"),
   "max-channels": t("Channels"),
   "max-queues": t("Queues"),
+  "max-publishes-per-second": t("Publishes a second"),
+  "max-bytes-per-second": t("Bytes a second"),
+  "max-stored-bytes": t("Stored bytes"),
 };
+const RATES = ["max-publishes-per-second", "max-bytes-per-second"];
+
+export const USER_LIMITS = ["max-connections", "max-channels", ...RATES];
+export const VHOST_LIMITS = ["max-connections", "max-queues", ...RATES, "max-stored-bytes"];
 
 const limitsIn = (list) => list?.[0]?.value ?? {};
 
@@ -36,9 +43,10 @@ function EditLimits({ source, names, shown }) {
       obstacle=${stored.error} onSubmit=${save}>
       ${names.map(
         (name) => html`
-        <${TextField} type="number" min="0" max=${Number.MAX_SAFE_INTEGER} label=${TITLES[name]} placeholder=${t("No limit")} ...${field(name)} />`,
+        <${TextField} type="number" min=${RATES.includes(name) ? 1 : 0} max=${Number.MAX_SAFE_INTEGER} label=${TITLES[name]} placeholder=${t("No limit")} ...${field(name)} />`,
       )}
       <small>${t("At a limit, new ones are refused. Those that exist stay.")}</small>
+      <small>${t("At a limit on a rate, publishers wait. Nothing is refused.")}</small>
     <//>`;
 }
 

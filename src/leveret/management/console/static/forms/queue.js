@@ -1,5 +1,5 @@
-// Declaring, emptying and deleting a queue.
-import { queuePath } from "../lib/api.js";
+// Declaring, pausing, emptying and deleting a queue.
+import { change, queuePath } from "../lib/api.js";
 import { useDraft } from "../lib/form.js";
 import { t } from "../lib/i18n.js";
 import { QUEUE_ARGUMENTS } from "../lib/known-arguments.js";
@@ -56,6 +56,28 @@ export function NewQueue({ vhost }) {
         help=${t("The queue is deleted, with its messages, when its last consumer goes.")} />
       <${TableEditor} label=${t("Arguments")} addLabel=${t("Add an argument")}
         known=${QUEUE_ARGUMENTS} ...${field("arguments")} />
+    <//>`;
+}
+
+export function PauseQueue({ queue }) {
+  async function pause() {
+    await change("PUT", `${queuePath(queue)}/pause`);
+    return t("The queue “{name}” was paused.", queue);
+  }
+  return html`
+    <${Dialog} title=${t("Pause the queue “{name}”?", queue)} verb=${t("Pause queue")} onSubmit=${pause}>
+      <p>${t("Consumers stay connected, and get nothing until you resume it. It still takes messages, and they still expire.")}</p>
+    <//>`;
+}
+
+export function ResumeQueue({ queue }) {
+  async function resume() {
+    await change("PUT", `${queuePath(queue)}/resume`);
+    return t("The queue “{name}” was resumed.", queue);
+  }
+  return html`
+    <${Dialog} title=${t("Resume the queue “{name}”?", queue)} verb=${t("Resume queue")} onSubmit=${resume}>
+      <p>${t("Consumers get the backlog as fast as they take it, unless the queue has a delivery rate.")}</p>
     <//>`;
 }
 

@@ -179,6 +179,12 @@ export const QUEUE_ARGUMENTS = [
         ),
       ),
       argument(
+        "x-delivery-rate",
+        "number",
+        t("Deliveries a second"),
+        t("The most that all consumers together get. Fractions work: 0.5 is one every two seconds."),
+      ),
+      argument(
         "x-fair-by",
         "text",
         t("Fair by header"),

@@ -18,6 +18,7 @@ import { SessionLinks } from "./sessions.js";
 
 const STATES = {
   running: ["good", t("Running")],
+  flow: ["warning", t("Throttled")],
   blocked: ["error", t("Blocked")],
   blocking: ["warning", t("May not publish")],
 };

@@ -1,7 +1,7 @@
 import { NewBinding } from "../forms/binding.js";
 import { MoveMessages } from "../forms/move.js";
 import { Publish } from "../forms/publish.js";
-import { DeleteQueue, PurgeQueue } from "../forms/queue.js";
+import { DeleteQueue, PauseQueue, PurgeQueue, ResumeQueue } from "../forms/queue.js";
 import { CancelQueueMove, ConvertQueue, isRelocatable, MoveQueue } from "../forms/relocation.js";
 import { TruncateStream } from "../forms/stream.js";
 import { queuePath } from "../lib/api.js";
@@ -60,6 +60,7 @@ function useAllowed(vhost, name, queue) {
     write: own.write,
     move: isShared && own.read && byName.write && !isStream(queue),
     bind: isShared && own.write && readsAny,
+    pause: own.configure,
     delete: isShared && own.configure,
   };
 }
@@ -126,6 +127,7 @@ function Summary({ queue }) {
           [t("Exclusive to"), owner.name && connectionLink(owner)],
           [t("Policy"), policyLink(queue.vhost, queue.policy)],
           [t("Operator policy"), policyLink(queue.vhost, queue.operator_policy, true)],
+          queue.delivery_rate > 0 && [t("Deliveries a second"), String(queue.delivery_rate)],
           queue.delivery_limit >= 0 && [t("Delivery limit"), count(queue.delivery_limit)],
           queue.messages_active_priorities > 1 && [t("Ready by priority"), byPriority(queue)],
           isStream(queue)
@@ -177,6 +179,7 @@ function Actions({ queue, may }) {
   return html`
     ${may.publish && html`<${Button} icon="send" onClick=${publish}>${t("Publish…")}<//>`}
     ${may.move && html`<${Button} onClick=${open(MoveMessages)}>${t("Move…")}<//>`}
+    ${may.pause && !queue.paused && html`<${Button} onClick=${open(PauseQueue)}>${t("Pause…")}<//>`}
     <a class="button" href=${href(["map"], { vhost, queue: name })}><${Icon} name="map" />${t("Map")}</a>
     ${may.read && isStream(queue) && html`<${Button} tone="danger" onClick=${open(TruncateStream)}>${t("Truncate…")}<//>`}
     ${may.read && html`<${Button} tone="danger" onClick=${open(PurgeQueue)}>${t("Purge…")}<//>`}
@@ -191,6 +194,10 @@ export function Queue({ vhost, name, tab }) {
   const may = useAllowed(vhost, name, queue);
   function actionOf({ code, parameters: { policy } }) {
     if (policy) return policyLink(vhost, policy, policy === queue.operator_policy);
+    if (code === "paused") {
+      const resume = () => openDialog(ResumeQueue, { queue });
+      return may.pause && html`<${Button} tone="small" onClick=${resume}>${t("Resume…")}<//>`;
+    }
     if (code === "parked") return may.move && html`<${SendBack} queue=${queue} again=${tab} />`;
     const text =
       code === "held_without_consumer"

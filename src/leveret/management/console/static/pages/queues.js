@@ -22,6 +22,7 @@ const FEATURES = [
   ["delayed-retry-min", t("Retries")],
   ["message-deduplication", t("De-duplication")],
   ["message-groups", t("Ordered groups")],
+  ["delivery-rate", t("Rate")],
   ["fair-by", t("Fair")],
   ["single-active-consumer", t("Single active consumer")],
 ];

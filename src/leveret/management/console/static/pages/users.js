@@ -1,4 +1,4 @@
-import { Limits } from "../forms/limits.js";
+import { Limits, USER_LIMITS } from "../forms/limits.js";
 import { DeleteUser, EditUser } from "../forms/user.js";
 import { path } from "../lib/api.js";
 import { yesOrNo } from "../lib/format.js";
@@ -40,7 +40,7 @@ export function User({ name }) {
       summary=${user && html`<${Features} titles=${user.tags} />`}>
       <${Loaded} answer=${answer}>${() => html`
         <${PermissionsOf} source=${source} given=${{ user: name }} />
-        <${Limits} source=${path`user-limits/${name}`} names=${["max-connections", "max-channels"]} />`}
+        <${Limits} source=${path`user-limits/${name}`} names=${USER_LIMITS} />`}
       <//>
     <//>`;
 }

@@ -1,4 +1,4 @@
-import { Limits } from "../forms/limits.js";
+import { Limits, VHOST_LIMITS } from "../forms/limits.js";
 import { DeleteVhost, EditVhost } from "../forms/vhost.js";
 import { path } from "../lib/api.js";
 import { t } from "../lib/i18n.js";
@@ -55,7 +55,7 @@ export function Vhost({ name }) {
         </div>
         <${PermissionsOf} source=${source} given=${{ vhost: name }} />
         <div class="columns">
-          <${Limits} source=${path`vhost-limits/${name}`} names=${["max-connections", "max-queues"]} />
+          <${Limits} source=${path`vhost-limits/${name}`} names=${VHOST_LIMITS} />
           <${Card} title=${t("Discards")}><${DiscardCounts} byCause=${vhost.discards} /><//>
         </div>`}
       <//>
