@@ -154,6 +154,8 @@ class Copy:
     def priority(self):
         """The priority at which its queue serves it."""
         named, arguments = self.message.properties.get("priority"), self.queue.arguments
+        if named is None and self.message.channel.protocol == "amqp10":
+            named = 4
         if self.queue.has_quorum_priorities:
             return 4 if named is None else min(named, 31)
         return min(named or 0, arguments.get("x-max-priority", 0))
