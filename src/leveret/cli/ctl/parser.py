@@ -15,6 +15,7 @@ from leveret.cli.ctl.verbs import (
     definitions,
     diagnosis,
     features,
+    find,
     limits,
     listeners,
     messages,
@@ -32,6 +33,7 @@ from leveret.cli.ctl.verbs import (
     users,
     vhosts,
 )
+from leveret.cli.ctl.where import WHERE_OPTIONS
 from leveret.cli.errors import CommandError, ExitStatus
 
 GROUPS = {
@@ -43,7 +45,7 @@ GROUPS = {
     "Replicated queues": replicas.VERBS,
     "Moving and converting queues": relocation.VERBS,
     "Queues and exchanges": topology.VERBS,
-    "Looking into queues": diagnosis.VERBS + messages.VERBS + tenants.VERBS,
+    "Looking into queues": diagnosis.VERBS + find.VERBS + messages.VERBS + tenants.VERBS,
     "Streams": streams.VERBS + stream_clients.VERBS,
     "Connections": connections.VERBS,
     "Users": users.VERBS,
@@ -56,6 +58,7 @@ GROUPS = {
     "Feature flags and deprecated features": features.VERBS,
 }
 VERBS = {verb.name: verb for verbs in GROUPS.values() for verb in verbs}
+_REPEATED_OPTIONS = ("header", "handle")
 _ALIASES = {"diagnosis": "diagnose", "node_health_check": "check_running"}
 
 _COMMON_OPTIONS: dict[str, str | bool | None] = {
@@ -137,7 +140,12 @@ def _split(words: list[str]) -> tuple[dict[str, Any], list[str]]:
     given: dict[str, Any] = {}
     for option, value in pairs:
         name = _SHORT_OPTIONS.get(option[1:]) or option[2:].replace("-", "_")
-        given[name] = True if options[name] is False else value
+        if name in _REPEATED_OPTIONS:
+            given.setdefault(name, []).append(value)
+        elif name in WHERE_OPTIONS and name in given:  # To drop either would change the matches.
+            raise _usage_error(f"{_option_name(name)} is given twice")
+        else:
+            given[name] = True if options[name] is False else value
     return given, arguments
 
 

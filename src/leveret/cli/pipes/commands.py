@@ -63,15 +63,17 @@ def _text_property_options(command: _Command) -> _Command:
 
 
 @click.command()
-@click.argument("routing_key", type=short_text)
+@click.argument("routing_key", type=short_text, required=False)
 @_broker_options
 @click.option(
     "-e",
     "--exchange",
     type=short_text,
-    default="",
     metavar="NAME",
     help="Without one, ROUTING_KEY names a queue.",
+)
+@click.option(
+    "--json", "is_json", is_flag=True, help="Read an export, or the lines of 'consume --json'."
 )
 @click.option("--whole", is_flag=True, help="Send all of the input as one message.")
 @click.option("--text", is_flag=True, help="Take any line ending, and skip blank lines.")
@@ -91,11 +93,12 @@ def _text_property_options(command: _Command) -> _Command:
 @click.option("--timestamp", type=click.IntRange(0, 1 << 62), metavar="UNIX_SECONDS")
 @_text_property_options
 def publish(
-    routing_key: str,
+    routing_key: str | None,
     url: str,
     ca_file: str | None,
     declare: bool,
-    exchange: str,
+    exchange: str | None,
+    is_json: bool,
     whole: bool,
     text: bool,
     transient: bool,
@@ -107,6 +110,7 @@ def publish(
     """Publish each line of standard input as a message.
 
     The status is 0 only if the broker has confirmed every message, and each reached a queue.
+    With --json, each line has its own properties, and without ROUTING_KEY its own queue.
     """
     from leveret.broker.named_properties import encode_properties
     from leveret.cli.pipes import publish as publishing
@@ -116,15 +120,24 @@ def publish(
         raise click.ClickException("standard input is closed")
     if declare and (exchange or not routing_key):
         raise click.UsageError("--declare needs the name of a queue, and no --exchange")
+    if routing_key is None and not is_json:
+        raise click.UsageError("Missing argument 'ROUTING_KEY'.")
+    options = [*properties.values(), expiration, headers or None, whole or transient or None]
+    if is_json and any(option is not None for option in options):
+        raise click.UsageError("with --json, each line is a message and has its own properties")
     properties["headers"] = dict(headers) or None
     properties["delivery_mode"] = 1 if transient else 2
     properties["expiration"] = None if expiration is None else str(expiration)
     encoded = encode_properties(properties)
-    envelope = publishing.Envelope(exchange, routing_key, not allow_unroutable, encoded)
+    envelope = publishing.Envelope(
+        exchange, routing_key, not allow_unroutable, None if is_json else encoded
+    )
     with connect(url, ca_file) as session:
         if declare:
-            session.declare_queue(routing_key)
-        publishing.publish(session, envelope, publishing.BodyReader(is_whole=whole, is_text=text))
+            session.declare_queue(routing_key or "")
+        publishing.publish(
+            session, envelope, publishing.BodyReader(is_whole=whole, is_text=text or is_json)
+        )
 
 
 @click.command()

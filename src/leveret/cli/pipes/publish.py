@@ -22,12 +22,15 @@ _WINDOWS_TEXT = re.compile(rb"\xef\xbb\xbf|[^\n]*\r")  # A byte order mark, or a
 
 @dataclass(frozen=True)
 class Envelope:
-    """The address and properties that every message of one command shares."""
+    """The address and properties that every message of one command shares.
 
-    exchange: str
-    routing_key: str
+    Without `properties`, the input is JSON, and its lines give all that is None here.
+    """
+
+    exchange: str | None
+    routing_key: str | None
     is_mandatory: bool
-    properties: bytes
+    properties: bytes | None
 
 
 class ConfirmTracker:
@@ -35,6 +38,7 @@ class ConfirmTracker:
 
     def __init__(self) -> None:
         self.sent = self.returned = self.refused = 0
+        self.bad_input: CommandError | None = None
         self._confirmed_through = 0
         self._confirmed_ahead: set[int] = set()
 
@@ -135,22 +139,41 @@ def _publish_input(
     session: Session, envelope: Envelope, reader: BodyReader, confirms: ConfirmTracker
 ) -> None:
     while True:
-        is_over = reader.has_ended or confirms.returned or confirms.refused
+        is_over = reader.has_ended or confirms.returned or confirms.refused or confirms.bad_input
         if is_over and not confirms.unconfirmed():
+            if confirms.bad_input is not None:
+                raise confirms.bad_input
             return
         is_full = confirms.unconfirmed() > _UNCONFIRMED_MAX or not session.connection.is_writable
         if session.poll(descriptor=None if is_over or is_full else _STDIN):
             batch = reader.read()
-            session.protocol.publish(
-                envelope.exchange,
-                envelope.routing_key,
-                envelope.is_mandatory,
-                envelope.properties,
-                batch,
-            )
-            confirms.sent += len(batch)
+            if envelope.properties is None:
+                _publish_json(session, envelope, batch, confirms)
+            else:
+                address = envelope.exchange or "", envelope.routing_key or ""
+                session.protocol.publish(
+                    *address, envelope.is_mandatory, envelope.properties, batch
+                )
+                confirms.sent += len(batch)
             session.connection.flush()
         _handle_events(session, confirms)
+
+
+def _publish_json(
+    session: Session, envelope: Envelope, lines: list[bytes], confirms: ConfirmTracker
+) -> None:
+    from leveret.cli.pipes.json_lines import parse_line
+
+    for line in lines:
+        try:
+            exchange, key, properties, body = parse_line(
+                line, confirms.sent + 1, envelope.exchange, envelope.routing_key
+            )
+        except CommandError as error:
+            confirms.bad_input = error  # It is raised once those before it are confirmed.
+            return
+        session.protocol.publish(exchange, key, envelope.is_mandatory, properties, [body])
+        confirms.sent += 1
 
 
 def _handle_events(session: Session, confirms: ConfirmTracker) -> None:

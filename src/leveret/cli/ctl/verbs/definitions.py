@@ -1,13 +1,13 @@
 """Verbs that export and import definitions."""
 
 import json
-import os
 import sys
 from pathlib import Path
 
 from leveret.broker.errors import RefusalError
 from leveret.cli.api import ApiError
 from leveret.cli.ctl.dry_run import DRY_RUN
+from leveret.cli.ctl.files import private_file
 from leveret.cli.ctl.output import Value
 from leveret.cli.ctl.verb import Invocation, Item, Verb, parse_json
 from leveret.cli.ctl.verbs.portability import incompatibilities
@@ -30,7 +30,8 @@ def _export(call: Invocation) -> Value | None:
     text = json.dumps(definitions, indent=2)
     if call["file"] != "-":
         try:
-            _write_privately(Path(call["file"]), text + "\n")
+            with private_file(Path(call["file"])) as file:  # It holds password hashes.
+                file.write(f"{text}\n".encode())
         except OSError as error:
             raise CommandError(
                 f"cannot write {call['file']}: {describe_os_error(error)}", ExitStatus.BAD_DATA
@@ -38,29 +39,6 @@ def _export(call: Invocation) -> Value | None:
     _warn_of_unportable_hashes(definitions.get("users", []))
     _warn_of_incompatibilities(definitions)
     return Value(text, definitions) if call["file"] == "-" else None
-
-
-def _write_privately(path: Path, text: str) -> None:
-    """Write a file that only its owner can read, since it holds password hashes.
-
-    An earlier export is replaced whole or not at all.
-    """
-    import tempfile
-
-    if path.exists() and not path.is_file():  # A pipe or a device.
-        path.write_text(text)
-        return
-    path = path.resolve()
-    descriptor, temporary = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)  # Mode 0600.
-    try:
-        with open(descriptor, "w") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(descriptor)
-        os.replace(temporary, path)
-    except BaseException:
-        os.unlink(temporary)
-        raise
 
 
 def _warn_of_unportable_hashes(users: list[Item]) -> None:

@@ -4,16 +4,19 @@ import base64
 import uuid
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from functools import partial
 from urllib.parse import urlencode
 
 from leveret.cli.api import ApiError
 from leveret.cli.ctl.output import Value, paragraphs
 from leveret.cli.ctl.verb import Invocation, Item, Verb
+from leveret.cli.ctl.where import WHERE_OPTIONS, where_of
 from leveret.cli.errors import CommandError, ExitStatus
 from leveret.cli.text import compact_json, counted
 
 _QUEUE = "queues/{vhost}/{queue}"
-_NO_QUEUE = ("Queue not found", ExitStatus.UNAVAILABLE)
+NO_QUEUE = ("Queue not found", ExitStatus.UNAVAILABLE)
+_MOVE_OPTIONS = {"count": None, "origin": None, "id": None, "dry_run": False} | WHERE_OPTIONS
 _PEEKED = 10
 _SHOWN_BYTES = 1000
 _RABBITMQ_SHOWN_BYTES = 64
@@ -46,7 +49,7 @@ def _body_of(message: Item) -> bytes:
     )
 
 
-def _flat_properties(message: Item) -> Item:
+def flat_properties(message: Item) -> Item:
     properties = dict(message["properties"])
     headers = properties.pop("headers", None) or {}
     return properties | {f"header.{name}": value for name, value in dict(headers).items()}
@@ -59,28 +62,38 @@ def _as_in_rabbitmq(message: Item) -> Item:
         "exchange": message["exchange"],
         "routing_keys": [message["routing_key"]],
         "header.x-delivery-count": message["delivery_count"],
-        **_flat_properties(message),
+        **flat_properties(message),
         f"payload (max {_RABBITMQ_SHOWN_BYTES} bytes)": start,
         **{name: message[name] for name in ("payload", "payload_encoding", "payload_bytes")},
     }
 
 
 def _describe(number: int, message: Item) -> Iterator[str]:
-    size, body = message["payload_bytes"], _body_of(message)
-    notes = [counted(size, "byte"), *(["redelivered"] if message["redelivered"] else [])]
+    notes = [
+        counted(message["payload_bytes"], "byte"),
+        *(["redelivered"] if message["redelivered"] else []),
+    ]
     yield f"Message {number} ({', '.join(notes)})"
     fields = {"exchange": message["exchange"] or "(default)", "routing_key": message["routing_key"]}
     if "stream_offset" in message:
         fields["offset"] = message["stream_offset"]
     for name in ("written_at", "due_at", "expires_at"):
         if message.get(name):
-            fields[name] = _time(message[name])
+            fields[name] = utc_time(message[name])
     if message["delivery_count"]:
         fields["delivery_count"] = message["delivery_count"]
-    fields |= _flat_properties(message)
+    yield from field_lines(fields | flat_properties(message))
+    yield from body_lines(message)
+
+
+def field_lines(fields: Item) -> Iterator[str]:
     width = min(max(map(len, fields)), 32)
     for name, value in fields.items():
         yield f"  {name:{width}}  {value if isinstance(value, str) else compact_json(value)}"
+
+
+def body_lines(message: Item) -> Iterator[str]:
+    size, body = message["payload_bytes"], _body_of(message)
     # The bar keeps a body from passing for a field, or for the next message.
     lines = body.decode(errors="backslashreplace").removesuffix("\n").split("\n") if body else []
     yield from (f"  | {line}" for line in lines)
@@ -88,19 +101,23 @@ def _describe(number: int, message: Item) -> Iterator[str]:
         yield f"  ... and {counted(size - len(body), 'more byte')}; see --truncate"
 
 
-def _time(milliseconds: int) -> str:
+def utc_time(milliseconds: int) -> str:
     return f"{datetime.fromtimestamp(milliseconds / 1000, UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
-def _move(call: Invocation) -> Value:
-    path, move_id = f"{call.path(_QUEUE)}/move", call["id"] or uuid.uuid4().hex
+def _move(action: str, done: str, call: Invocation) -> Value:
+    path, move_id = f"{call.path(_QUEUE)}/{action}", call["id"] or uuid.uuid4().hex
     body = {"destination": call["destination"], "origin": call["origin"], "id": move_id}
+    if keys := where_of(call):
+        body["where"] = keys
     if call["count"] is not None:
         body["count"] = call.positive("count")
     if call["dry_run"]:
         impact = call.api.request_json("POST", f"dry-run/{path}", body)
         risks = [note["sentence"] for note in impact["notes"]] or ["No message would be at risk."]
-        return paragraphs([["Dry run. Nothing was moved.", *risks]], impact)
+        if "matched" in impact:
+            risks.insert(0, f"{counted(impact['matched'], 'message')} would be {done}.")
+        return paragraphs([[f"Dry run. Nothing was {done}.", *risks]], impact)
     try:
         result = call.api.request_json("POST", path, body)
     except CommandError as error:
@@ -108,10 +125,10 @@ def _move(call: Invocation) -> Value:
             raise CommandError(str(error)) from None  # It is the destination that is missing.
         if error.status != ExitStatus.TIMED_OUT:
             raise
-        advice = f"the move may be going on. To wait for it, repeat this with --id {move_id}"
+        advice = f"the {action} may be going on. To wait for it, repeat this with --id {move_id}"
         raise CommandError(f"{error}; {advice}", error.status) from None
     where = "back" if call["destination"] is None else f"to queue '{call['destination']}'"
-    text = f"Moved {counted(result['moved'], 'message')} {where}"
+    text = f"{done.capitalize()} {counted(result['moved'], 'message')} {where}"
     if result["skipped"]:
         text += f", and left {result['skipped']:,} in place"
     if result["problem"]:
@@ -163,15 +180,23 @@ VERBS = [
         "Peeking at queue '{queue}' in vhost '{vhost}' ...",
         _peek,
         {"count": None, "truncate": None, "delayed": False, "start": None},
-        if_not_found=_NO_QUEUE,
+        if_not_found=NO_QUEUE,
     ),
     Verb(
         "move queue [destination]",
         "Move messages to a queue, or dead letters back to theirs",
         "Moving messages from queue '{queue}' in vhost '{vhost}' ...",
-        _move,
-        {"count": None, "origin": None, "id": None, "dry_run": False},
-        if_not_found=_NO_QUEUE,
+        partial(_move, "move", "moved"),
+        _MOVE_OPTIONS,
+        if_not_found=NO_QUEUE,
+    ),
+    Verb(
+        "copy queue [destination]",
+        "Copy messages of a queue or a stream to a queue",
+        "Copying messages from queue '{queue}' in vhost '{vhost}' ...",
+        partial(_move, "copy", "copied"),
+        _MOVE_OPTIONS,
+        if_not_found=NO_QUEUE,
     ),
     Verb(
         "explain exchange [routing_key]",
