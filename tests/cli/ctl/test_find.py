@@ -1,7 +1,7 @@
 """Finding messages, acting on the matches, and publishing an export again."""
 
 import json
-from datetime import datetime
+from datetime import UTC, datetime
 from decimal import Decimal
 
 import pika
@@ -14,7 +14,6 @@ pytestmark = pytest.mark.leveret_only
 
 def test_a_match_is_shown_copied_moved_released_and_removed(ctl, channel, queue):
     other = channel.queue_declare("", exclusive=False).method.queue
-    channel.confirm_delivery()
     for number, delay in enumerate([{}, {}, {"x-deliver-after": 3_600_000}]):
         properties = pika.BasicProperties(message_id=f"order-{number}", headers={"n": 5} | delay)
         channel.basic_publish("", queue, b"line\n\x1b[2J", properties)
@@ -37,9 +36,13 @@ def test_a_match_is_shown_copied_moved_released_and_removed(ctl, channel, queue)
 def test_an_export_is_published_again_with_all_its_properties(
     ctl, channel, queue, broker, tmp_path
 ):
-    headers = {"bytes": b"\xff", "time": datetime(2020, 1, 2), "sum": Decimal("1.50"), "n": 1}
+    headers = {
+        "bytes": b"\xff",
+        "time": datetime(2020, 1, 2, tzinfo=UTC),
+        "sum": Decimal("1.50"),
+        "n": 1,
+    }
     properties = pika.BasicProperties(headers=headers, priority=3, timestamp=7, app_id="shop")
-    channel.confirm_delivery()
     bodies = [b"\xff\n\x00", b"", b"x" * 70_000]
     for body in bodies:
         channel.basic_publish("", queue, body, properties)

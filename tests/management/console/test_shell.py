@@ -14,7 +14,7 @@ pytestmark = pytest.mark.leveret_only
 
 PHONE = {"width": 360, "height": 720}
 FOR_EVERYONE = [
-    "Overview", "Map", "Queues", "Exchanges", "Bindings", "Discards", "Connections", "Channels",
+    "Overview", "Map", "Queues", "Exchanges", "Bindings", "Find messages", "Discards", "Connections", "Channels",
     "Consumers", "Virtual hosts",
 ]  # fmt: skip
 

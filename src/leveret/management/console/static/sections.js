@@ -9,6 +9,7 @@ import { Consumers } from "./pages/consumers.js";
 import { Definitions } from "./pages/definitions.js";
 import { Discards } from "./pages/discards.js";
 import { Exchange, Exchanges } from "./pages/exchanges.js";
+import { Find } from "./pages/find.js";
 import { RoutingMap } from "./pages/map.js";
 import { Overview } from "./pages/overview.js";
 import { Permissions } from "./pages/permissions.js";
@@ -46,6 +47,7 @@ export const SECTIONS = [
       section("queues", t("Queues"), inVhost(Queues, Queue), { isScoped }),
       section("exchanges", t("Exchanges"), inVhost(Exchanges, Exchange), { isScoped }),
       section("bindings", t("Bindings"), tabbed(Bindings), { isScoped }),
+      section("find", t("Find messages"), tabbed(Find), { isScoped }),
       section("discards", t("Discards"), tabbed(Discards)),
     ],
   ],

@@ -18,6 +18,7 @@ import {
 import { useSession, useUser, useVhostNames } from "./lib/user.js";
 import { Failure, Forbidden, IconButton, Loaded, Page } from "./parts/basics.js";
 import { closeDialog, Overlays } from "./parts/dialog.js";
+import { FindBox } from "./parts/find-box.js";
 import { Icon } from "./parts/icon.js";
 import { Preferences } from "./parts/preferences.js";
 import { announce } from "./parts/toast.js";
@@ -168,6 +169,7 @@ export function Shell() {
         <${IconButton} icon=${menu.isOpen ? "close" : "menu"} label=${t("Menu")}
           aria-expanded=${menu.isOpen} onClick=${menu.toggle} />
       </header>
+      <${FindBox} />
       <${Navigation} />
       <footer>
         <div class="user">

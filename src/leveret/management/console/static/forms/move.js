@@ -1,6 +1,6 @@
 // Moving messages to another queue, or sending dead letters back.
 import { ApiError, change, get, isInDoubt, path, queuePath, revision } from "../lib/api.js";
-import { toHex } from "../lib/bytes.js";
+import { newId } from "../lib/bytes.js";
 import { useDraft } from "../lib/form.js";
 import { t } from "../lib/i18n.js";
 import { dryRun, requireHarmless } from "../lib/impact.js";
@@ -18,8 +18,6 @@ import { Lines, Notes } from "../parts/impact.js";
 
 const POLL_MS = 1000;
 const FAILURES_MAX = 10;
-
-const newId = () => toHex(crypto.getRandomValues(new Uint8Array(16))).replaceAll(" ", "");
 
 const isNotDurable = ({ code }) => code === "destination_not_durable";
 
@@ -49,9 +47,11 @@ async function outcomeOf(target) {
 }
 
 /** Returns the success message of a move, or throws if it met a problem or moved nothing. */
-function report({ moved, skipped, problem, problem_code: code, blocked }, warning) {
+export function report({ moved, copied, skipped, problem, problem_code: code, blocked }, warning) {
   const text = [
-    t("Moved {moved} {moved|message|messages}.", { moved }),
+    copied === undefined
+      ? t("Moved {moved} {moved|message|messages}.", { moved })
+      : t("Copied {copied} {copied|message|messages}.", { copied }),
     problem && refusalText({ code, reason: problem }),
     ...blocked.map((name) => t("“{name}” could not take its messages, so they stayed.", { name })),
     skipped > 0 && t("{skipped} {skipped|was|were} passed over, and stayed.", { skipped }),

@@ -18,6 +18,8 @@ const hex = (number, digits) => number.toString(16).padStart(digits, "0");
 
 export const toHex = (bytes) => Array.from(bytes, (byte) => hex(byte, 2)).join(" ");
 
+export const newId = () => toHex(crypto.getRandomValues(new Uint8Array(16))).replaceAll(" ", "");
+
 export function hexDump(bytes) {
   const rows = [];
   for (let at = 0; at < bytes.length; at += ROW_BYTES) {

@@ -31,6 +31,7 @@ const CAUSES = new Map([
   ],
   ["duplicate", [t("Duplicate"), t("A de-duplicating queue had seen its key already.")]],
   ["cancelled", [t("Cancelled"), t("It was cancelled while it waited for its delay.")]],
+  ["removed", [t("Removed"), t("An operator removed it from its queue.")]],
   ["node_down", [t("Node down"), t("The node that its queue lives on was out of reach.")]],
   ["purged", [t("Purged"), t("Its queue was purged.")]],
   ["queue_deleted", [t("Queue deleted"), t("Its queue was deleted.")]],

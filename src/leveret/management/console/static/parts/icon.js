@@ -7,6 +7,7 @@ const PATHS = {
   queues: "M3 6h18v12H3zM8 9v6M12 9v6M16 9v6",
   exchanges: "M3 12h6M9 12l6-6h6M9 12l6 6h6M18 3l3 3-3 3M18 15l3 3-3 3",
   bindings: "M9 15l6-6M11 6l1-1a5 5 0 0 1 7 7l-1 1M13 18l-1 1a5 5 0 0 1-7-7l1-1",
+  find: "M21 11V5H3v13h8M3 6l9 6 9-6M17 14a3 3 0 1 0 0 6 3 3 0 0 0 0-6zM19.2 19.2L22 22",
   discards: "M4 7h16M9 7V4h6v3M6 7l1 13h10l1-13M10 11v5M14 11v5",
   connections: "M9 3v5M15 3v5M6 8h12v3a6 6 0 0 1-12 0zM12 17v4",
   channels: "M4 8h16M16 4l4 4-4 4M20 16H4M8 12l-4 4 4 4",

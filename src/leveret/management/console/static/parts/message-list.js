@@ -6,18 +6,19 @@ import { clock } from "../lib/format.js";
 import { t } from "../lib/i18n.js";
 import { toJson } from "../lib/json.js";
 import { useApi } from "../lib/polling.js";
-import { setQuery, useRoute } from "../lib/router.js";
+import { go, href, setQuery, useRoute } from "../lib/router.js";
 import { html, useEffect, useMemo, useState } from "../lib/ui.js";
 import { Button, Card, Empty, Loaded, Notice } from "./basics.js";
 import { openDialog } from "./dialog.js";
-import { Pager } from "./list.js";
+import { LazyInput, Pager } from "./list.js";
 import { Message } from "./message.js";
+import { MessageActions } from "./message-actions.js";
 import { SendBack } from "./send-back.js";
 
 export const PAGE_SIZE = 20;
-const DEPTH_MAX = 10_000; // The API browses no deeper.
+const SORTED_MAX = 10_000; // Of delayed or parked messages. A search lists the rest.
 export const SHOWN_BYTES = 64 << 10;
-const DOWNLOAD_BYTES_MAX = 32 << 20;
+export const DOWNLOAD_BYTES_MAX = 32 << 20;
 
 /** Fetches a message again, from the `place` in the list at which it was `seen`. */
 export async function wholeBody(source, place, seen) {
@@ -64,10 +65,17 @@ function useSnapshot({ holder, source, list, counter }, offset) {
 function MessageList(props) {
   const { holder, source, list, counter, note, empty, actionsFor, actionOf } = props;
   const total = holder[counter];
-  const offset = Math.min(
-    Math.max(parseInt(useRoute().query.offset) || 0, 0),
-    DEPTH_MAX - PAGE_SIZE,
-  );
+  const state = list === "delayed" ? "delayed" : holder.name === "leveret.parked" ? "parked" : "ready";
+  const depthMax = state === "ready" ? 10 ** 14 : SORTED_MAX;
+  const offset = Math.min(Math.max(parseInt(useRoute().query.offset) || 0, 0), depthMax - PAGE_SIZE);
+  const { vhost, name } = holder;
+  const search = href(["find"], { vhost, queue: source.startsWith("queues/") && name, state });
+  const actionOn = (message) =>
+    html`<${MessageActions} ...${{ vhost, source, name, message, state }}>${actionOf?.(message)}<//>`;
+  function turn(step) {
+    if (step > 0 && offset + PAGE_SIZE >= depthMax) go(search);
+    else setQuery({ offset: Math.max(offset + step * PAGE_SIZE, 0) || "" });
+  }
   const { answer, seen, isOutdated } = useSnapshot(props, offset);
   const isBeyondTheEnd = offset > 0 && answer.data?.length === 0 && !answer.isStale;
   useEffect(() => {
@@ -81,19 +89,25 @@ function MessageList(props) {
         ${messages.map(
           (message, index) => html`
           <${Message} key=${toJson([offset + index, message])} vhost=${holder.vhost} message=${message}
-            position=${offset + index + 1} startsOpen=${index === 0} action=${actionOf?.(message)}
+            position=${offset + index + 1} startsOpen=${index === 0} action=${actionOn(message)}
             fetchWhole=${() => wholeBody(`${source}/${list}`, { offset: offset + index }, message)} />`,
         )}
       </div>
       <${Pager} first=${offset + 1} last=${last} total=${seen.total}
-        hasNext=${messages.length === PAGE_SIZE && last < Math.min(total, DEPTH_MAX)}
-        onTurn=${(step) => setQuery({ offset: Math.max(offset + step * PAGE_SIZE, 0) || "" })} />`;
+        hasNext=${messages.length === PAGE_SIZE && last < total} onTurn=${turn} />`;
   }
   return html`
     <${Card} isFlush>
       <h2 class="unseen">${t("Messages")}</h2>
       <div class="toolbar">
         <p>${note} ${answer.data && t("Read at {time}.", { time: clock(seen.at) })}</p>
+        ${
+          total > PAGE_SIZE &&
+          html`<${LazyInput} class="narrow" type="number" min="1" max=${total} value=${offset ? offset + 1 : ""}
+            aria-label=${t("Go to position")} placeholder=${t("Go to position")}
+            onSettle=${(position) => setQuery({ offset: position > 1 ? position - 1 : "" })} />`
+        }
+        ${total > 0 && html`<${Button} icon="search" onClick=${() => go(search)}>${t("Find here")}<//>`}
         ${answer.data?.length > 0 && actionsFor?.(seen.total)}
         <${Button} icon="refresh" onClick=${() => revision.set(revision.value + 1)}>${t("Refresh")}<//>
       </div>
@@ -117,7 +131,7 @@ export function ReadyMessages({ queue, source, maySendBack }) {
 
 export function DelayedMessages({ holder, source }) {
   function cancelButton({ properties: { message_id: id } }) {
-    if (!id) return html`<small>${t("Only a message with a message_id can be cancelled.")}</small>`;
+    if (!id) return null;
     const cancel = () => openDialog(CancelDelayed, { source, id });
     return html`<${Button} tone="danger small" onClick=${cancel}>${t("Cancel delivery")}<//>`;
   }

@@ -28,6 +28,27 @@ const PARKINGS = new Map([
   ["delivery_limit", t("Its queue has no dead-letter exchange.")],
 ]);
 
+/** What a search says of a message: where it is, or how it has left its queue. */
+export const STATES = new Map([
+  ["ready", t("Ready")],
+  ["unacked", t("Unacknowledged")],
+  ["delayed", t("Delayed")],
+  ["parked", t("Parked")],
+  ["unroutable", t("Matched no binding")],
+  ["acked", t("Acknowledged")],
+  ["rejected", t("Rejected")],
+  ["expired", t("Expired")],
+  ["dropped", t("Dropped")],
+  ["purged", t("Purged")],
+  ["moved", t("Moved")],
+]);
+const STATE_TONES = { ready: "good", unacked: "info", parked: "warning", unroutable: "warning" };
+
+const consumerFact = (who) =>
+  who &&
+  html`${who.consumer_tag ? code(who.consumer_tag) : "get"} · ${visible(who.user ?? "")}
+    <small class="name">${visible(who.connection ?? "")}</small>`;
+
 const isText = (message) =>
   message.payload_encoding === "string" && !CONTROL_CHARACTERS.test(message.payload);
 
@@ -91,6 +112,9 @@ function Body({ message, fetchWhole }) {
       announce(error.message, "error");
     }
   }
+  if (message.state === "unroutable") {
+    return html`<p class="faint">${t("It matched no binding. Only its address and its IDs were kept.")}</p>`;
+  }
   if (!message.payload_bytes) return html`<p class="faint">${t("The body is empty.")}</p>`;
   return html`
     <div class="actions">
@@ -128,6 +152,11 @@ function Particulars({ vhost, message }) {
   );
   return html`
     <${Facts} facts=${[
+      [t("Queue"), message.queue && queueLink(vhost, message.queue)],
+      [t("Arrived"), message.arrived_at && moment(message.arrived_at)],
+      [t("Left"), message.left_at && moment(message.left_at)],
+      [t("Held by"), consumerFact(message.holder)],
+      [t("Consumer"), consumerFact(message.consumer)],
       [t("Exchange"), exchangeLink(vhost, message.exchange)],
       [t("Routing key"), code(message.routing_key)],
       [t("Due"), message.due_at > 0 && moment(message.due_at)],
@@ -149,9 +178,10 @@ export function Message({ vhost, message, position, startsOpen, action, fetchWho
       <summary>
         <${Icon} name="next" />
         <span class="position">${position}</span>
-        <code class="key">${visible(message.routing_key)}</code>
+        <code class="key">${visible(message.queue ?? message.held_by ?? message.routing_key)}</code>
         <code class="preview">${isText(message) ? start.payload : toHex(bytesOf(start))}</code>
         <${Badges}>
+          ${message.state && html`<${Badge} tone=${STATE_TONES[message.state]}>${STATES.get(message.state)}<//>`}
           ${Boolean(wait) && html`<${Badge} tone="info">${t("Due in {wait}", { wait })}<//>`}
           ${death && html`<${Badge} tone="warning">${reasonOf(death)}<//>`}
           ${message.redelivered && html`<${Badge}>${t("Redelivered")}<//>`}
