@@ -11,7 +11,9 @@ from leveret.broker.queue.queue import Queue
 def is_held_back(queue: Queue) -> bool:
     """Return whether a pause or the delivery rate is what keeps messages from consumers."""
     throttle = queue.throttle
-    return throttle is not None and (throttle.is_paused or throttle.is_holding_back())
+    if throttle is None:
+        return False
+    return throttle.is_paused or (queue.consumer_count() > 0 and throttle.is_holding_back())
 
 
 def throttle_findings(queue: Queue) -> Iterator[Finding]:

@@ -7,6 +7,7 @@ from leveret.broker.definitions.vhost import vhost_of
 from leveret.broker.inspection.diagnosis import diagnose
 from leveret.broker.inspection.findings import Finding, finding
 from leveret.broker.inspection.policy_findings import policy_findings
+from leveret.broker.inspection.throttle_findings import is_held_back
 from leveret.broker.queue.queue import Queue
 from leveret.broker.session.client import Client
 from leveret.broker.session.queue_operations import readable_queue
@@ -26,7 +27,9 @@ def diagnosis_of(call: Call, queue: Queue) -> list[Finding]:
     if not queue.is_local() or queue.is_replicated:
         findings = [*replica_findings(call, queue), *findings]
     if queue.stream is not None and queue.damage() is None:
-        findings += stream_findings(call, queue, partial(_is_making_progress, call))
+        of_stream = stream_findings(call, queue, partial(_is_making_progress, call))
+        explained = ("reader_stalled",) if is_held_back(queue) else ()
+        findings += [found for found in of_stream if found.code not in explained]
     if queue.is_local():
         findings += policy_findings(queue, is_clustered=call.context.cluster is not None)
     return gravest_first(findings)

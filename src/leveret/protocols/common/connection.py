@@ -282,7 +282,7 @@ class BaseConnection(ABC):
     def _keeps_others_waiting(self) -> bool:
         """Return whether throttled input would keep a lost client's deliveries or queues for it."""
         client = self.client
-        if client is None or client.throttles is None:
+        if client is None or not client.is_throttled():
             return False
         return client.consumer_count > 0 or len(client.exclusive_queues) > 0
 

@@ -173,9 +173,9 @@ class StreamPublisher:
 
 
 def _paced(commit: Future, client: Client, entries: PublishedEntries) -> Future:
-    """Count a frame against the client's limits. One that exceeds them is confirmed as late."""
+    """Count a frame against the client's limits. A batch past them is confirmed late."""
     client.count_publishes(entries.accepted_messages, entries.size_bytes)
-    throttle = client.blocking_throttle()
-    if throttle is None or entries.accepted_messages == 1 or commit.error is not None:
+    if entries.accepted_messages == 1 or commit.error is not None:
         return commit
-    return commit.join(client.vhost.context.scheduler.sleep(throttle.wait_ms()))
+    turn = client.wait_to_publish()
+    return commit if turn is None else commit.join(turn)
