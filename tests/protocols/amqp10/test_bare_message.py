@@ -38,11 +38,11 @@ def with_properties(**fields):
     return encode(composite(codes.PROPERTIES, *listed)) + message(fields.get("body", b""))
 
 
-def test_it_survives_a_delay_dead_lettering_a_restart_and_a_move(tmp_path):
+def test_it_survives_a_delay_dead_lettering_a_restart_a_move_and_a_replay(tmp_path):
     with BrokerProcess(tmp_path) as broker:
         api = Api.of(broker)
         dead_letters = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
-        api.put("queues/%2F/work", durable=True, arguments=dead_letters)
+        api.put("queues/%2F/work", durable=True, arguments=dead_letters | {"x-history": "1h"})
         api.put("queues/%2F/dead", durable=True, arguments={"x-queue-type": "quorum"})
         send(broker.url, "work", ALL, due(20))
         assert receive_bare(broker.url, "work", len(ALL), p.Rejected()) == ALL
@@ -52,6 +52,10 @@ def test_it_survives_a_delay_dead_lettering_a_restart_and_a_move(tmp_path):
         assert receive_bare(broker.url, "dead", len(ALL), p.Released()) == ALL
         Api.of(broker).post("queues/%2F/dead/move")
         moved = receive(broker.url, "work", len(ALL))
+        Api.of(broker).post(
+            "queues/%2F/work/replay", where={"state": "rejected"}, destination="dead"
+        )
+        assert receive_bare(broker.url, "dead", len(ALL)) == ALL
     assert [bare_of(each.payload) for each in moved] == ALL
     assert moved[0].annotations["x-opt-deaths"].items[0]["reason"] == "rejected"
 

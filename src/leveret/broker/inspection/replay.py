@@ -6,6 +6,7 @@ from dataclasses import replace
 from leveret.broker.errors import RefusalError, not_found, precondition_failed
 from leveret.broker.events.event import CHANGE, Event
 from leveret.broker.inspection.search.first_order import FirstOrder
+from leveret.broker.inspection.search.history_scan import history_damage
 from leveret.broker.inspection.search.scans import Match
 from leveret.broker.inspection.search.where import OUTCOMES, Where
 from leveret.broker.inspection.transfer import Transfer, resolve_move
@@ -59,6 +60,8 @@ class Replay(Transfer):
         await self._await_confirms()
         if self.problem is None and self.moved < wanted:
             self.problem = not_found("the rest have left the history, or a queue has gone")
+        if self.problem is None and (damage := history_damage(self._source)):
+            self.problem = precondition_failed(damage)
         if self.moved:
             details = {"destination": self.target.name, "where": self._where.summary()}
             place, actor = (self._vhost.name, self._source.name), self._client.actor

@@ -51,6 +51,11 @@ CONDITIONS = {
         "Check the device and the kernel's log. In a cluster, stop this node.",
         after_seconds=5,
     ),
+    "history_shortened": ConditionType(
+        "warning",
+        "Queues are losing their histories, to keep the disk alarm off.",
+        "Free some space, or lower x-history or x-history-bytes where they matter least.",
+    ),
     "connection_limit": ConditionType(
         "error",
         "New connections are refused: the node has reached its limit.",

@@ -45,6 +45,7 @@ class NodeObserver:
             f"{broker.store.limits.disk_free_bytes_min} bytes must stay free",
         )
         found.add("disk_full", space.is_critical)
+        found.add("history_shortened", broker.store.histories.is_short_of_space())
         found.add("disk_stalled", self._awaits_disk() and not space.is_critical)
         found.add(
             "connection_limit",

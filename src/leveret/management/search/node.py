@@ -11,6 +11,7 @@ from leveret.broker.errors import RefusalError
 from leveret.broker.inspection.bodies import read_start
 from leveret.broker.inspection.browse import BYTES_MAX
 from leveret.broker.inspection.delayed import readable_delay_queue
+from leveret.broker.inspection.search.history_scan import history_damage
 from leveret.broker.inspection.search.queue_search import QueueSearch, parts_of, rank_of
 from leveret.broker.inspection.search.scans import Match
 from leveret.broker.inspection.search.where import UNACKED, UNROUTABLE, Where
@@ -115,6 +116,8 @@ class NodeSearch:
                 if call.now_ms() > self._deadline_ms:
                     result.next = Cursor(*start[:2], *search.place).text()
                     return
+            if len(result.gaps) < GAPS_MAX and (damage := history_damage(queue)):
+                result.gaps.append(damage)
         except RefusalError as refusal:
             if len(result.gaps) < GAPS_MAX and not queue.deleted:
                 result.gaps.append(refusal.detail)

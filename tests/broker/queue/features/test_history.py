@@ -229,4 +229,5 @@ def test_it_outlives_a_kill_and_gives_way_to_the_disk_alarm(tmp_path):
         api.put(f"nodes/{node['name']}/disk-free-limit", absolute=limit)
         wait_until(lambda: not api.get("queues/%2F/kept/history")["recording"])
         assert outcomes(api, "kept") == []
+        wait_until(lambda: "history_shortened" in api.names("health/conditions"))
         wait_until(lambda: not list((tmp_path / "data" / "streams").iterdir()))

@@ -25,7 +25,8 @@ class QueueHistory(Feature):
         for leader in [copy for copy in copies if copy.is_leader]:
             for copy in copies:
                 self._check_equal(queue, leader, copy)
-            if leader.is_queue_empty and not self._is_trimmed:
+            has_given_way = self.world.reached["fault: full_disk"] > 0
+            if leader.is_queue_empty and not self._is_trimmed and not has_given_way:
                 self._check_complete(queue, leader.records)
 
     def _check_equal(self, queue, leader, other):

@@ -26,6 +26,14 @@ def history_of(queue: Queue) -> StreamLog | None:
     return history.writer.log
 
 
+def history_damage(queue: Queue) -> str | None:
+    """Say why a scan of a queue's history has left some of it out, if one has."""
+    log = history_of(queue)
+    if log is None or log.damage is None:
+        return None
+    return f"the history of {queue.description()} is damaged: {log.damage}; see 'leveret check'"
+
+
 class HistoryScan(Scan):
     """Goes through a history in the order in which its messages left. Positions are offsets."""
 

@@ -216,6 +216,24 @@ export const QUEUE_ARGUMENTS = [
     ],
   ],
   [
+    t("History"),
+    [
+      argument(
+        "x-history",
+        "text",
+        t("History"),
+        t("How long a message is kept after it has left, to be found and replayed, such as 1h."),
+      ),
+      argument(
+        "x-history-bytes",
+        "bytes",
+        t("History size"),
+        t("The most disk space that the history takes. The default is 1 GiB."),
+        { isLimit: true },
+      ),
+    ],
+  ],
+  [
     t("Streams"),
     [
       argument(

@@ -1,4 +1,5 @@
 // Finds messages in all queues of a virtual host. The keys of the search are in the address.
+import { ReplayMessages } from "../forms/replay.js";
 import { MoveMatches, RemoveMatches } from "../forms/selection.js";
 import { exchangePath, get, path, queuePath, revision, send } from "../lib/api.js";
 import { bytesOf, saveFile } from "../lib/bytes.js";
@@ -120,10 +121,14 @@ function BulkActions({ vhost, keys, matches }) {
     }
     setExporting(false);
   }
-  const isSelection = Boolean(name) && Object.keys(where).length > 0;
+  const mayReplay = name && mayWrite && matches.some((match) => match.left_at);
+  const replay = () => openDialog(ReplayMessages, { queue: { vhost, name }, where });
+  const haveAllLeft = matches.every((match) => match.left_at);
+  const isSelection = Boolean(name) && Object.keys(where).length > 0 && !haveAllLeft;
   const onlyCopies = matches[0].stream_offset !== undefined;
   const props = isSelection && { vhost, name, where, source: queuePath({ vhost, name }), onlyCopies };
   return html`
+    ${mayReplay && html`<${Button} onClick=${replay}>${t("Replay all…")}<//>`}
     ${isSelection && mayWrite && html`<${Button} onClick=${() => openDialog(MoveMatches, props)}>${onlyCopies ? t("Copy all…") : t("Move all…")}<//>`}
     ${isSelection && !onlyCopies && html`<${Button} tone="danger" onClick=${() => openDialog(RemoveMatches, props)}>${t("Remove all…")}<//>`}
     <${Button} aria-busy=${isExporting} onClick=${save}>${t("Export")}<//>`;

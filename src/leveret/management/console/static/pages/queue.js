@@ -28,6 +28,7 @@ import { WhoDeleted } from "./audit.js";
 import { BindingList } from "./bindings.js";
 import { ConsumerTable, OtherHolders } from "./consumers.js";
 import { DiscardCounts } from "./discards.js";
+import { History, keepsHistory } from "./history.js";
 import { QueueFeatures } from "./queues.js";
 import { Publishers, Readers, StreamMessages } from "./stream.js";
 
@@ -147,7 +148,7 @@ function Summary({ queue }) {
 function Tab({ queue, tab, may }) {
   const source = queuePath(queue);
   const isOfferedAbove = queue.diagnosis.some(({ code }) => code === "parked");
-  const showsMessages = tab === "messages" || tab === "delayed";
+  const showsMessages = ["messages", "delayed", "history"].includes(tab);
   if (showsMessages && !may.read) return html`<${NotReadable} isExclusive=${queue.exclusive} />`;
   if ((showsMessages || tab === "consumers") && !isKnown(queue)) return html`<${OutOfReach} />`;
   const OfStream = { messages: StreamMessages, consumers: Readers, publishers: Publishers }[tab];
@@ -157,6 +158,8 @@ function Tab({ queue, tab, may }) {
       return html`<${ReadyMessages} queue=${queue} source=${source} maySendBack=${may.move && !isOfferedAbove} />`;
     case "delayed":
       return html`<${DelayedMessages} holder=${queue} source=${source} />`;
+    case "history":
+      return html`<${History} queue=${queue} may=${may} />`;
     case "consumers":
       return html`<${OtherHolders} queue=${queue} /><${ConsumerTable} consumers=${queue.consumer_details} />`;
     case "bindings":
@@ -221,6 +224,7 @@ export function Queue({ vhost, name, tab }) {
           ["", t("Overview")],
           may.read && ["messages", t("Messages"), count(queue.messages_ready)],
           may.read && !isStream(queue) && ["delayed", t("Delayed"), count(queue.messages_delayed)],
+          may.read && keepsHistory(queue) && ["history", t("History")],
           ["consumers", isStream(queue) ? t("Readers") : t("Consumers"), count(queue.consumers)],
           isStream(queue) && ["publishers", t("Publishers")],
           ["bindings", t("Bindings")],

@@ -1,4 +1,5 @@
 // The buttons that act on one message, which its handle names.
+import { ReplayMessages } from "../forms/replay.js";
 import { MoveMatches, RemoveMatches } from "../forms/selection.js";
 import { change } from "../lib/api.js";
 import { t } from "../lib/i18n.js";
@@ -31,8 +32,10 @@ export function MessageActions({ vhost, source, name, message, state = message.s
   const canLeave = WAITING.includes(state) && message.stream_offset === undefined;
   const canCopy = mayWrite && source.startsWith("queues/") && !message.left_at;
   const move = () => openDialog(MoveMatches, { ...props, onlyCopies: !canLeave });
+  const replay = () => openDialog(ReplayMessages, { queue: { vhost, name }, where });
   return html`
     <div class="message-actions">
+      ${mayWrite && message.left_at && html`<${Button} tone="small" onClick=${replay}>${t("Replay…")}<//>`}
       ${state === "delayed" && html`<${Button} tone="small" onClick=${() => askToRelease(source, where)}>${t("Release now…")}<//>`}
       ${canCopy && html`<${Button} tone="small" onClick=${move}>${canLeave ? t("Move message…") : t("Copy message…")}<//>`}
       ${canLeave && html`<${Button} tone="danger small" onClick=${() => openDialog(RemoveMatches, props)}>${t("Remove message…")}<//>`}

@@ -1,0 +1,65 @@
+"""A history whose messages are paged out, leave in any order, and do not fit in one window."""
+
+from random import Random
+
+import pytest
+from pika import spec
+
+from leveret.broker.inspection.search.first_order import FirstOrder
+from leveret.broker.inspection.search.where import parse_where
+from tests.broker.queue.model.client import Client, message_frames
+from tests.support.histories import read_history
+from tests.support.messaging import numbered
+
+BODIES = numbered(200)
+
+
+@pytest.fixture
+def client(node):
+    client = Client(node)
+    client.call(1, spec.Queue.Declare(0, "q", durable=True, arguments={"x-history": "1h"}))
+    return client
+
+
+def take_all(client, bodies):
+    for body in bodies:
+        client.send(message_frames(1, "q", body))
+    return [client.get(1, "q", auto_ack=False).method.delivery_tag for _ in bodies]
+
+
+def windows(node):
+    async def read():
+        order = FirstOrder(node.broker.vhosts["/"].queues["q"], where, window_bytes=10_000)
+        await order.survey()
+        found = []
+        while window := await order.next_window():
+            found.append([match.message.body for match in window])
+        return found
+
+    where = parse_where({"state": "acked"}, 0)
+    reading = node.broker.scheduler.spawn(read())
+    node.host.settle()
+    return reading.result()
+
+
+def test_small_windows_restore_the_order_over_a_restart(node, client):
+    for bodies in (BODIES[:100], BODIES[100:]):
+        tags = take_all(client, bodies)
+        for tag in Random(1).sample(tags, len(tags)):
+            client.cast(1, spec.Basic.Ack(tag))
+        node.restart()
+        client = Client(node)
+
+    found = windows(node)
+    assert [body for window in found for body in window] == BODIES
+    assert max(map(len, found)) < 20
+
+
+def test_a_commit_records_acks_of_messages_that_are_only_on_disk(node, client):
+    tags = take_all(client, BODIES[:50])
+    client.call(1, spec.Tx.Select())
+    client.cast(1, spec.Basic.Ack(tags[-1], multiple=True))
+    client.call(1, spec.Tx.Commit())
+
+    records = read_history(node.broker.store, node.broker.vhosts["/"].queues["q"].backlog)
+    assert [record.body for record in records] == BODIES[:50]
