@@ -6,12 +6,12 @@ idle. It exits 1 if a reading is not under its bound.
 
 import sys
 
-from benchmarks.bounds import features, footprints, stalls, streams, tenants
+from benchmarks.bounds import features, footprints, search, stalls, streams, tenants
 from benchmarks.gauges import report
 
 SCENARIOS = {
     scenario.__name__: scenario
-    for module in (footprints, stalls, features, tenants, streams)
+    for module in (footprints, stalls, features, tenants, search, streams)
     for scenario in module.SCENARIOS
 }
 

@@ -14,8 +14,8 @@ pytestmark = pytest.mark.leveret_only
 
 PHONE = {"width": 360, "height": 720}
 FOR_EVERYONE = [
-    "Overview", "Map", "Queues", "Exchanges", "Bindings", "Find messages", "Discards", "Connections", "Channels",
-    "Consumers", "Virtual hosts",
+    "Overview", "Map", "Queues", "Exchanges", "Bindings", "Find messages", "Discards",
+    "Connections", "Channels", "Consumers", "Virtual hosts",
 ]  # fmt: skip
 
 

@@ -103,6 +103,9 @@ class Pair:
         assert self._call(spec.Queue.Purge(0, WORK)).message_count == len(self.plain.ready)
         self.plain.purge()
 
+    def count_copy(self):
+        self._published += 1
+
     def advance(self, duration_ms):
         self.node.host.advance(duration_ms)
         self.plain.advance(duration_ms)

@@ -157,6 +157,11 @@ class PlainQueue:
             self._record(item, "purged")
         self.ready = []
 
+    def take_out(self, items, outcome):
+        for item in items:
+            self.ready.remove(item)
+            self._record(item, outcome)
+
     def advance(self, duration_ms):
         self.now_ms += duration_ms
         for item in [item for item in self.ready if self.is_overdue(item)]:

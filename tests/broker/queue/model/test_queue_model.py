@@ -14,7 +14,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from tests.broker.queue.model import plain_queue
+from tests.broker.queue.model import plain_queue, selection
 from tests.broker.queue.model.pair import Pair
 from tests.broker.queue.model.plain_queue import Options
 from tests.broker.queue.model.runs import LONG_RUNS, machine_settings, one_of
@@ -135,6 +135,16 @@ class QueueMachine(RuleBasedStateMachine):
     @rule()
     def purge(self):
         self.pair.purge()
+
+    @precondition(lambda self: self.plain.ready)
+    @rule(divisor=one_of(1, 2, 3, 7), act=one_of(selection.remove, selection.move, selection.copy))
+    def select(self, divisor, act):
+        act(self.pair, selection.search(self.pair, divisor), divisor)
+
+    @precondition(lambda self: self.plain.ready)
+    @rule(offset=st.integers(0, 20))
+    def browse(self, offset):
+        selection.browse(self.pair, offset)
 
     @rule(duration_ms=one_of(1, 10, 45, 200, 1000, 3000))
     def advance(self, duration_ms):

@@ -142,6 +142,12 @@ class Node:
     def history_of(self, name):
         return history_copy(self._process.broker, name) if self.is_serving else None
 
+    async def select(self, source, destination, keys):
+        """Move the matches or, with no destination, remove them. It answers as `move` does."""
+        if self.is_serving:
+            return await self._process.run(partial(self._process.select, source, destination, keys))
+        return None
+
     def stream(self, name):
         return StreamAccess(self._process, name)
 

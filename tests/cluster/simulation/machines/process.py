@@ -16,6 +16,8 @@ from leveret.broker.endpoint import Endpoint
 from leveret.broker.errors import RefusalError
 from leveret.broker.events.actor import BROKER
 from leveret.broker.inspection.move import Move
+from leveret.broker.inspection.removal import Removal
+from leveret.broker.inspection.search.where import parse_where
 from leveret.broker.limits import BrokerLimits
 from leveret.broker.options import BrokerOptions
 from leveret.broker.records import PolicyRecord
@@ -155,11 +157,22 @@ class Process:
         with suppress(RefusalError):
             await self.wait(self.broker.put_definition(record))
 
-    async def move(self, source, destination, count):
+    async def select(self, source, destination, keys):
+        if destination is not None:
+            return await self.move(source, destination, None, parse_where(keys, 0))
+        self.scheduler.read_clock()
+        try:
+            removal = Removal(self.broker.vhosts["/"].queue(source), parse_where(keys, 0))
+        except RefusalError:
+            return None
+        await self.wait(removal.done)
+        return removal.taken, removal.problem and (removal.problem.cause or "refused")
+
+    async def move(self, source, destination, count, where=None):
         self.scheduler.read_clock()
         try:
             client = Client(self.broker.vhosts["/"], self.broker.users.by_name["guest"])
-            move = Move(client, source, destination, count)
+            move = Move(client, source, destination, count, where=where)
         except RefusalError:
             return None
         await self.wait(move.done)
