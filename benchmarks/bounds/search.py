@@ -17,7 +17,7 @@ _SEARCHES = [
     {"message_id": "order-4711"},
     {"body": _WANTED.decode()},
     {"header.order": "4711"},
-    {"filter": "[order] = '4711'"},
+    {"filter": "[order] = 4711"},
 ]
 
 

@@ -1,11 +1,12 @@
 """A search covers every node, and says what it could not reach."""
 
-from concurrent.futures import ThreadPoolExecutor
+import json
+from contextlib import closing
 
 import pytest
 
 from tests.cluster.harness import Cluster
-from tests.management.client import Api
+from tests.management.client import Api, basic
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.leveret_only
@@ -15,7 +16,7 @@ FIND = f"find/{V}?message_id=4711"
 
 
 def test_a_search_spans_the_nodes_is_cancelled_and_reports_a_lost_one(tmp_path):
-    with Cluster(tmp_path, lease=5, password_hashing="sha256") as cluster:
+    with Cluster(tmp_path, lease=60, password_hashing="sha256") as cluster:
         first, second, third = map(Api.of, cluster.nodes)
         second.put(f"queues/{V}/a", durable=True, arguments={"x-queue-type": "quorum"})
         third.put(f"queues/{V}/b", durable=True)
@@ -44,12 +45,14 @@ def test_a_search_spans_the_nodes_is_cancelled_and_reports_a_lost_one(tmp_path):
         assert first.post(f"queues/{V}/b/remove", where={"body": "a"}) == {"removed": 1}
 
         cluster.nodes[2].freeze()
-        with ThreadPoolExecutor() as pool:
-            search = pool.submit(first.get, f"{FIND}&id=it")
-            wait_until(lambda: first.send("GET", f"find/{V}/searches/it").json.get("matched"))
-            second.delete(f"find/{V}/searches/it")
-            assert search.result()["gaps"][0] == "the search was cancelled"
-            assert search.result()["matches"]
+        with closing(first.connect()) as waiting:
+            login = {"Authorization": basic("guest", "guest")}
+            waiting.request("GET", f"/api/{FIND}&id=it", headers=login)
+            status = f"find/{V}/searches/it"
+            wait_until(lambda: first.send("GET", f"{status}?scope=node").json.get("matched"))
+            second.delete(status)
+            answer = json.load(waiting.getresponse())
+            assert (answer["gaps"], len(answer["matches"])) == (["the search was cancelled"], 3)
         cluster.nodes[2].kill()
         answer = first.get(FIND)
         assert (answer["complete"], answer["gaps"][0]) == (False, "node 'n3' did not answer")

@@ -105,6 +105,29 @@ class MessageMatcher(Filter):
         except MalformedError:
             return False
 
+    def may_match_encoded(self, data: bytes, at: i64, end: i64, wall_ms: i64) -> bool:
+        """Return False if the fields of an AMQP 1.0 message rule it out. It is not decoded."""
+        fields, is_possible = self._fields, True
+        if self._headers or self._message_id is not None or self._correlation_id is not None:
+            fields.open_encoded(data, at, end)
+            is_possible = self._has_encoded_fields()
+            fields.close()
+        return is_possible and (
+            self.sql is None or self.sql.matches_encoded(data, at, end, wall_ms)
+        )
+
+    def _has_encoded_fields(self) -> bool:
+        fields, wanted = self._fields, self._message_id
+        if wanted is not None and not wanted.equals(fields.standard_field(sections.MESSAGE_ID)):
+            return False
+        wanted = self._correlation_id
+        if wanted is not None and not wanted.equals(fields.standard_field(sections.CORRELATION_ID)):
+            return False
+        for name, value in self._headers:
+            if not name.may_be_annotation and not value.equals(fields.application_property(name)):
+                return False
+        return True
+
     def _has_fields(self, message: Message) -> bool:
         wanted = self._message_id
         if wanted is not None and not self._has_id(

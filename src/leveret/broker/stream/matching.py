@@ -11,6 +11,7 @@ from leveret.message.message import Message
 
 _WORK_PER_STEP: Final = 4096
 _DECODING_WORK: Final = 8
+_FIELDS_BYTES_MAX: Final = 4096
 
 
 def match_records(
@@ -22,9 +23,10 @@ def match_records(
 ) -> bool:
     """Add the next matches to `found`, with their offsets. Return False at the chunk's end.
 
-    Only the records that have the matcher's needle are decoded.
+    Only the records that have the matcher's needle and its fields are decoded.
     """
-    needle = matcher.encoded_needle if records.chunk.file is None else b""
+    is_inline = records.chunk.file is None
+    needle = matcher.encoded_needle if is_inline else b""
     searched = b""
     found_at: i64 = -1  # The next needle in `searched`, or its end if there is none.
     work: i64 = 0
@@ -40,6 +42,10 @@ def match_records(
                 if found_at < 0:
                     found_at = len(searched)
             if found_at >= records.end:
+                continue
+        if is_inline:
+            work += matcher.cost(min(records.end - records.at, i64(_FIELDS_BYTES_MAX)))
+            if not matcher.may_match_encoded(records.data, records.at, records.end, wall_ms):
                 continue
         message = maker.make(records)
         work += _DECODING_WORK + matcher.cost(message.property_bytes())

@@ -25,6 +25,8 @@ from leveret.storage.queue.seek import is_live, is_ready
 from leveret.storage.queue.subqueue import Subqueue
 from leveret.storage.subqueue_keys import DELAYED_SUBQUEUES
 
+_CHUNKS_PER_STEP = 128
+
 
 @dataclass(slots=True)
 class Match:
@@ -126,12 +128,23 @@ class StreamScan(Scan):
         self._records: Records | None = None
 
     async def step(self) -> list[Match] | None:
+        """Go through several chunks if they are small, as those of a slow publisher are."""
+        first, found = self.position, await self._scan_chunk()
+        for _ in range(_CHUNKS_PER_STEP):
+            if found != [] or self._records is not None or self.position > first + _CHUNKS_PER_STEP:
+                break
+            if (found := await self._scan_chunk()) is None:
+                return []  # So that what this step has scanned is counted.
+        return found
+
+    async def _scan_chunk(self) -> list[Match] | None:
         reader = self._reader or await self._open()
         while self._records is None:
             if self.queue.deleted or max(self.position, reader.start_offset()) >= self.end:
                 return None
             if (chunk := reader.next()) is not None:
                 if self.where.until_ms is not None and chunk.timestamp_ms > self.where.until_ms:
+                    self.end = self.position
                     return None
                 self._records = Records(chunk, max(self.position, reader.start_offset()), None)
                 break
