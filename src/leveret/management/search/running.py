@@ -4,7 +4,9 @@ import asyncio
 from collections.abc import AsyncGenerator
 from operator import itemgetter
 
+from leveret.broker.inspection.search.queue_search import leader_changed
 from leveret.broker.inspection.search.where import UNROUTABLE, Where
+from leveret.broker.queue.queue import Queue
 from leveret.broker.session.queue_operations import readable_queue
 from leveret.management.errors import unavailable
 from leveret.management.handling.call import Call
@@ -69,20 +71,27 @@ class Search:
 
     async def _search_nodes(self, nodes: list[str]) -> None:
         async with self._call.shared.searching:
-            await self._note_unavailable_queues()
+            owners = await self._note_unavailable_queues()
             searches = [asyncio.create_task(self._search_node(node)) for node in nodes]
             try:
                 await asyncio.gather(*searches)
             finally:  # One has failed, or the search is cancelled.
                 for search in searches:
                     search.cancel()
+            # Such a queue may have reached one node after its round, and left the other before.
+            async for queue, owner in self._call.slicer.iterate(owners.items()):
+                if queue.owner_node != owner and may_read(self._call.client(), queue):
+                    self._gaps.append(leader_changed(queue).detail)
 
-    async def _note_unavailable_queues(self) -> None:
-        call, client = self._call, self._call.client()
+    async def _note_unavailable_queues(self) -> dict[Queue, str]:
+        """Note a gap for each queue that no node serves, and return the nodes of all."""
+        call, client, owners = self._call, self._call.client(), {}
         async for queue in call.slicer.iterate(queues_in_scope(call)):
+            owners[queue] = queue.owner_node
             is_noted = len(self._gaps) < GAPS_MAX and not is_countable(call, queue)
             if is_noted and may_read(client, queue):
                 self._gaps.append(f"{queue.description()} is down, or has no leader")
+        return owners
 
     async def _search_node(self, node: str) -> None:
         progress, start, room, size_bytes = self.status.progress, self._start, self._limit, 0
