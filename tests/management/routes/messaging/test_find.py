@@ -1,11 +1,17 @@
 """Searching for messages, and removing, moving, copying and releasing the matches."""
 
 import time
+from contextlib import closing
 from urllib.parse import urlencode
+from uuid import uuid4
 
 import pika
 import pytest
+from proton import Message, ulong
+from proton.utils import BlockingConnection
 
+from leveret.management.json_codec import to_json
+from leveret.management.routes.messaging.moves import MoveRequest
 from tests.management.audit.searching import only
 from tests.support.waiting import wait_until
 
@@ -62,6 +68,24 @@ def test_each_key_finds_its_messages_in_each_type_of_queue(api, vhost, find, kin
     (match,) = find(body="beta")["matches"]
     assert abs(match["arrived_at"] - time.time() * 1000) < 60_000
     assert find(handle=match["handle"])["matches"] == [match]
+
+
+@pytest.mark.parametrize("kind", ["classic", "stream"])
+def test_the_typed_ids_of_amqp_10_are_found_as_they_are_spelt(api, managed, vhost, find, kind):
+    api.put(f"queues/{vhost}/q", durable=True, arguments=KINDS[kind])
+    ids = [uuid4(), ulong(4711), "text"]
+    url = f"amqp://guest:guest@127.0.0.1:{managed.port}"
+    with closing(BlockingConnection(url, virtual_host=f"vhost:{vhost}")) as connection:
+        sender = connection.create_sender("/queues/q")
+        for number, each in enumerate(ids):
+            sender.send(Message(id=each, body=str(number), properties={"n": number}))
+    for number, each in enumerate([ids[0], 4711, "text"]):
+        assert payloads(find({"message_id": each, "header.n": number})) == [str(number)]
+    assert payloads(find(message_id=ids[0].urn)) == ["0"]
+
+
+def test_a_plain_move_is_forwarded_with_no_field_that_release_01_refuses():
+    assert to_json(MoveRequest("q", 1)) == b'{"destination":"q","count":1}'
 
 
 def test_every_state_is_found_and_nothing_is_disturbed(api, vhost, queue, find, open_channel):

@@ -32,7 +32,8 @@ _QUEUE = "/api/queues/{vhost}/{name}"
 routes = Routes()
 
 
-class MoveRequest(Struct, forbid_unknown_fields=True):
+# Defaults are not forwarded, since a node on release 0.1 refuses the fields that it lacks.
+class MoveRequest(Struct, forbid_unknown_fields=True, omit_defaults=True):
     """A move. Without a `destination`, each message returns to the queue that it last died in.
 
     A delayed message that was parked for want of a route is routed again by its exchange. A

@@ -27,6 +27,7 @@ function askToRelease(source, where) {
 /** `source` is the path of the queue or the delayed exchange `name`, which has the message. */
 export function MessageActions({ vhost, source, name, message, state = message.state, children }) {
   const mayWrite = useHasRight("write", vhost);
+  if (!message.handle) return children; // Its node runs release 0.1.
   const where = { handles: [message.handle] };
   const props = { vhost, source, name, where };
   const canLeave = WAITING.includes(state) && message.stream_offset === undefined;
