@@ -93,7 +93,7 @@ class QueueReplica(StoredReplica):
             self.backlog.replicator.between_log_entries(action)
 
     def snapshot_tail(self, cursors: Cursors) -> SnapshotTail | None:
-        history = self._history_to_send()
+        history = self._shared_history()
         chunks = [] if history is None else history_catch_up.last_chunks(history, cursors)
         writer = None if chunks is None else catch_up.final_chunk(self.backlog, cursors)
         if chunks is None or writer is None:
@@ -113,13 +113,14 @@ class QueueReplica(StoredReplica):
             for file in writer.files:
                 self._store.bodies.release(file)
 
-        history = self._history_to_send()
+        history = self._shared_history()
         if history is not None and history_catch_up.last_chunks(history, cursors) is None:
             self._scheduler.spawn(read_history(history))
             return
         self._scheduler.call_soon(partial(catch_up.read_chunk, self.backlog, cursors, on_written))
 
-    def _history_to_send(self) -> StreamLog | None:
+    def _shared_history(self) -> StreamLog | None:
+        """Return the replica's history, unless a peer may run release 0.1, which has none."""
         if self._scheduler.peer_clocks.may_be_outdated():
             return None
         return self._store.histories.find(self.backlog)
@@ -127,7 +128,7 @@ class QueueReplica(StoredReplica):
     # While it follows
 
     def cursors(self) -> Cursors:
-        cursors, history = self._next_positions(), self._store.histories.find(self.backlog)
+        cursors, history = self._next_positions(), self._shared_history()
         if history is not None:
             cursors[history_catch_up.HISTORY_CURSOR] = history.committed_offset
         return cursors

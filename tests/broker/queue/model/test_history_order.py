@@ -10,6 +10,7 @@ from leveret.broker.inspection.search.where import parse_where
 from tests.broker.queue.model.client import Client, message_frames
 from tests.support.histories import read_history
 from tests.support.messaging import numbered
+from tests.support.wire import method_frame
 
 BODIES = numbered(200)
 
@@ -63,3 +64,19 @@ def test_a_commit_records_acks_of_messages_that_are_only_on_disk(node, client):
 
     records = read_history(node.broker.store, node.broker.vhosts["/"].queues["q"].backlog)
     assert [record.body for record in records] == BODIES[:50]
+
+
+@pytest.mark.parametrize("turns", range(1, 12, 2))
+def test_a_stop_during_a_purge_leaves_each_message_in_one_place(node, client, turns):
+    for body in BODIES:
+        client.send(message_frames(1, "q", body, delivery_mode=2))
+    client.feed(method_frame(1, spec.Queue.Purge(0, "q")))
+    for _ in range(turns):
+        node.host.step()
+    node.restart()
+
+    client, queue = Client(node), node.broker.vhosts["/"].queues["q"]
+    purged = [record.body for record in read_history(node.broker.store, queue.backlog)]
+    left = [content.body for content in iter(lambda: client.get(1, "q"), None)]
+    assert left
+    assert purged + left == BODIES

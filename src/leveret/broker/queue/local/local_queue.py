@@ -441,13 +441,16 @@ class LocalQueue(FeatureHost):
             recorded = RecordedPurge(self)
             is_complete = await recorded.run()
             count = recorded.count
-        is_served_here = self.queue.backend is self
+        is_cut_short = self.history is not None and self.broker.stopping and not is_complete
+        is_served_here = self.queue.backend is self and not is_cut_short
         if is_served_here and not (is_complete and (self.backlog.ready or self.delayed())):
             count += self.purge_now()
         if count or is_served_here:
             emit_for_queue("queue.purged", actor, self.queue, count, details)
+        if is_cut_short:
+            raise not_found(f"the broker has stopped during the purge of {self.description()}")
         if not is_served_here:
-            raise not_found(f"{self.description()} has stopped being served here during the purge")
+            return None  # The next leader purges the rest.
         return count, barrier(self.backlog) if self.queue.stored else None
 
     def purge_now(self) -> int:

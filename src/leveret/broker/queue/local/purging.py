@@ -27,7 +27,7 @@ class RecordedPurge:
         self.count: i64 = 0
 
     async def run(self) -> bool:
-        """Return False if the history has stopped recording, or the queue has left this node."""
+        """Return False if the recording or the broker has stopped, or the queue has left."""
         local, delays = self._local, self._local.delays
         subqueues = [each for each in local.backlog.subqueues.values() if each.is_deliverable]
         if delays is not None:
@@ -46,7 +46,8 @@ class RecordedPurge:
 
     def _can_go_on(self) -> bool:
         local = self._local
-        return local.history is not None and local.history.is_recording()
+        history = local.history
+        return history is not None and history.is_recording() and not local.broker.stopping
 
     def _remove_some(self, subqueue: Subqueue, end: i64) -> Future | None:
         """Remove a turn's share. Return what to wait for, or None to wait for the next turn."""
