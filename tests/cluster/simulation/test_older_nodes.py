@@ -180,3 +180,26 @@ def test_no_queue_is_moved_or_converted_while_an_older_node_may_be_a_member():
                 await client.call(spec.Queue.Delete(0, "q"))
 
     play(OlderMember)
+
+
+def test_no_rate_pause_or_limit_is_set_that_an_older_node_would_ignore():
+    class OlderMember(Script):
+        async def run(self):
+            node = self.world.nodes["a"]
+            broker = node._process.broker
+            with Connection(self.world, node, "script") as client:
+                await client.call(spec.Queue.Declare(0, "q", durable=True))
+                clocks = broker.scheduler.peer_clocks
+                real, clocks.may_be_outdated = clocks.may_be_outdated, lambda: True
+                assert await node.set_paused("q", True) is False
+                await node.limit_vhost(stored_bytes_max=1)
+                await node.set_policy("q", {"delivery-rate": 1})
+                vhost = broker.vhosts["/"]
+                assert (vhost.record.stored_bytes_max, vhost.queues["q"].throttle) == (-1, None)
+                with pytest.raises(ClosedError, match="every member"):
+                    await client.call(spec.Queue.Declare(0, "r", arguments={"x-delivery-rate": 1}))
+            clocks.may_be_outdated = real
+            with Connection(self.world, node, "script") as client:
+                await client.call(spec.Queue.Delete(0, "q"))
+
+    play(OlderMember)

@@ -9,12 +9,14 @@ from tests.cluster.simulation.clients.connection import ClosedError
 from tests.cluster.simulation.clients.publisher import Publisher
 from tests.cluster.simulation.faults import Fault
 from tests.cluster.simulation.feature import Feature
+from tests.cluster.simulation.features import publish_limits
 from tests.cluster.simulation.history import NEVER, require
 
 _EXCHANGE = "flood"
 _BODY_BYTES = 250_000
 _MESSAGE_COUNT = 26
 _UNANSWERED_BYTES_MAX = 5 << 20  # A queue on another node has 4 MiB of credit.
+_READ_AHEAD_BYTES = 4 << 20  # Past the publishes that wait for a limit on their rate.
 
 
 class BackPressure(Feature):
@@ -51,5 +53,9 @@ class BackPressure(Feature):
                 frozen.thaw()
             is_answered = any(message.answered_at < NEVER for message in messages)
             taken = 0 if is_answered or connection.closed.done() else connection.socket.bytes_read
-            require(taken < _UNANSWERED_BYTES_MAX, "a publisher got {} bytes ahead", taken)
+            is_limited = any(
+                isinstance(each, publish_limits.PublishLimits) for each in world.features
+            )
+            allowed = _UNANSWERED_BYTES_MAX + _READ_AHEAD_BYTES * is_limited
+            require(taken < allowed, "a publisher got {} bytes ahead", taken)
             await publisher.answered()

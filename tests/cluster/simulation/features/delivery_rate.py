@@ -43,7 +43,9 @@ class DeliveryRate(Feature):
         history = self.history
         deliveries = [each for consumer in queue.subscriptions for each in consumer.deliveries]
         spans = sorted((each.at, history.left_queue_from(each)) for each in deliveries)
-        for paused, start, end in self._pauses:
+        # Like any definition, a pause may be lost with the store's latest changes.
+        is_store_restored = any("store_rollback" in str(fault.kind) for fault in history.faults)
+        for paused, start, end in () if is_store_restored else self._pauses:
             for at, left_from in spans if paused is queue else ():
                 require(not start < left_from <= at < end, "{} delivered in a pause", queue)
         if history.disruptions_of(queue, 0, spans[-1][0] if spans else 0):
