@@ -266,3 +266,9 @@ def last_queue_of_a_fan_out_lifts_the_back_pressure():
 @_mutation("late_binding", "firewall", "'late' was lost", seed=97)
 def node_behind_a_firewall_routes_by_stale_bindings():
     _never_hold_publishes()
+
+
+@_mutation("queue_history", "deposed_leader", "is not in the history", seed=74)
+def history_stays_on_the_leader():
+    _return("storage.history.writer:HistoryWriter._send", None)
+    _return("cluster.replication.queue_replica:QueueReplica._shared_history", None)
