@@ -237,3 +237,34 @@ def test_a_failure_counts_for_a_message_that_was_republished_with_a_count(raw, f
     raw.receiver(filled(1, QUORUM, **{"x-delivery-count": 1}), credit=2)
     raw.settle(raw.receive().id, p.Modified(delivery_failed=True))
     assert raw.receive().history == (False, 1)
+
+
+@pytest.mark.leveret_only
+@pytest.mark.parametrize("loss", ["link", "connection", "outcome"])
+@pytest.mark.parametrize(
+    ("default", "in_force", "count"),
+    [
+        (p.Modified(True), p.Modified(True), 1),
+        (p.Modified(True, undeliverable_here=True), p.Modified(True), 1),
+        (p.Accepted(), p.Released(), 0),
+        (p.Rejected(), p.Released(), 0),
+    ],
+)
+def test_a_default_outcome_counts_a_failure_and_drops_nothing(
+    raw, dial, filled, loss, default, in_force, count
+):
+    address, lost = filled(1), dial().open().begin()
+    handle = lost.attach(p.RECEIVER, p.Source(address, default_outcome=default))
+    assert lost.attached.source.default_outcome == in_force
+    lost.flow(handle, 0, 1)
+    delivery = lost.receive()
+
+    if loss == "link":
+        lost.detach(handle)
+    elif loss == "connection":
+        lost.close()
+    else:
+        lost.settle(delivery.id, None)
+
+    raw.receiver(address, credit=1)
+    assert raw.receive().history == (False, count)

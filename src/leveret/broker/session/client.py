@@ -24,7 +24,7 @@ from leveret.message.table import split_table, value_in
 from leveret.runtime.future import Future, do_nothing, next_turn, wait_all
 from leveret.runtime.throttle import Throttle
 
-_DELETIONS_PER_TURN: Final = 256
+_CLOSING_STEPS_PER_TURN: Final = 256
 _THROTTLED_SHOWN_MS: Final = 1000
 
 
@@ -83,6 +83,7 @@ class Client(QueueOwner):
         self.awaiting_socket = Waitlist()  # The consumers to resume when it is writable again.
         self.remote_buffered_bytes: i64 = 0  # Of deliveries from other nodes, buffered here.
         self._has_protocol_failed = False
+        self._closing_steps = 0  # In this turn.
         self._closed: Future | None = None
 
     def attach(
@@ -231,6 +232,17 @@ class Client(QueueOwner):
             self._closed = self._context.scheduler.spawn(self._close())
         return self._closed
 
+    async def pace_closing(self) -> None:
+        """Wait until this turn has room to cancel one more consumer, or delete one more queue."""
+        while self._closing_steps >= _CLOSING_STEPS_PER_TURN:
+            await next_turn()
+        if not self._closing_steps:
+            self._context.scheduler.call_soon(self._reset_closing_steps)
+        self._closing_steps += 1
+
+    def _reset_closing_steps(self) -> None:
+        self._closing_steps = 0
+
     async def _close_after_protocol_error(self) -> None:
         await next_turn()  # A queue may be in the middle of a delivery to this client.
         self.shut_down("a fault in its protocol; see the broker's log")
@@ -246,7 +258,7 @@ class Client(QueueOwner):
             if not queue.deleted:
                 actor = self.actor.because("it is exclusive, and its connection has closed")
                 deletions.append(self.vhost.delete_queue(queue, actor))
-            if count % _DELETIONS_PER_TURN == 0:
+            if count % _CLOSING_STEPS_PER_TURN == 0:
                 await next_turn()
         if not self._context.stopping:  # In a cluster, every node must know of them.
             await wait_all(deletions)

@@ -15,6 +15,8 @@ from leveret.broker.session.origin import consumer_of
 from leveret.broker.session.queue_operations import readable_queue
 from leveret.broker.session.subscription import (
     CONSUMER_ARGUMENT_BYTES_MAX,
+    REQUEUE,
+    REQUEUE_AS_FAILURE,
     REQUEUE_ON_CLOSE,
     BaseSession,
     DeliverySink,
@@ -225,6 +227,16 @@ class Session(BaseSession):
         else:
             subscription.settle(entry, outcome)
 
+    def requeue_by_default(self, first: i64, last: i64) -> Future:
+        """Requeue the deliveries from one tag to another, each as its consumer's default says."""
+        visits = self.visit_deliveries(self._requeue_by_default_at, first, last)
+        self._settling = self.context.scheduler.spawn(visits)
+        return self._settling
+
+    def _requeue_by_default_at(self, index: i64) -> None:
+        is_failure = self.unacked.subscriptions[index].fails_by_default
+        self._settle_at(REQUEUE_AS_FAILURE if is_failure else REQUEUE, b"", index)
+
     def settle_through(self, tag: i64, outcome: i64) -> Future:
         """Settle every delivery up to `tag`, bypassing any open transaction."""
         self._settling = self.context.scheduler.spawn(self._settle_in_steps(tag, outcome))
@@ -267,7 +279,7 @@ class Session(BaseSession):
         vhost = self.client.vhost
         if self._timeouts is not None:
             self._timeouts.stop()
-        cancels = [self.cancel(tag) for tag in reversed(list(self.subscriptions))]
+        cancels = await self._cancel_all()
         before_close, self.before_close = self.before_close, None
         if before_close is not None:
             await before_close().wait()
@@ -290,6 +302,17 @@ class Session(BaseSession):
         if self.client.endpoint is not None:
             self.client.user.channel_count -= 1
             self.context.churn.channel_closed += 1
+
+    async def _cancel_all(self) -> list[Future | None]:
+        """Cancel the consumers. Those with link credit lose it at once, so they can take turns."""
+        for subscription in self.subscriptions.values():
+            subscription.link_credit = 0
+        cancels: list[Future | None] = []
+        for tag in reversed(list(self.subscriptions)):
+            if self.uses_link_credit:
+                await self.client.pace_closing()
+            cancels.append(self.cancel(tag))
+        return cancels
 
     async def _settle_in_steps(self, tag: i64, outcome: i64) -> None:
         unacked = self.unacked

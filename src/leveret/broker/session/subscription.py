@@ -38,6 +38,8 @@ REQUEUE_ON_CLOSE: Final = 3  # The session has ended, or the consumer has timed 
 REQUEUE_AS_FAILURE: Final = 4  # By `basic.reject`, which RabbitMQ counts as a failed delivery.
 
 CONSUMER_ARGUMENT_BYTES_MAX: Final = 2048  # Apart from a filter, which has its own limit.
+# An argument, so that it reaches the queue's node: a delivery that gets no outcome has failed.
+FAILS_BY_DEFAULT: Final = "x-default-delivery-failed"
 
 _RESUMES_PER_TURN: Final = 8192
 _VISITS_PER_TURN: Final = 8192
@@ -290,6 +292,7 @@ class Subscription(Consumer):
         self.queue = queue
         self.defers_delivery_count = session.throttle is not None
         self.has_link_credit = session.uses_link_credit
+        self.fails_by_default = parsed.flag(FAILS_BY_DEFAULT, False)
         self.is_single_active: bool | None = None  # None unless its queue has a single active one.
         self.session = session
         self.tag = tag
@@ -461,8 +464,9 @@ class Subscription(Consumer):
             self.queue.backend.note_consumer(entry, self.description())
 
     def _count_if_failed(self, entry: QueueEntry, outcome: i64) -> None:
-        """Count a failed delivery for AMQP 1.0's `delivery-count`, as RabbitMQ would."""
-        is_abandoned = outcome == REQUEUE_ON_CLOSE and self.queue.options.quorum
+        """Count a failed delivery for AMQP 1.0's `delivery-count`."""
+        counts_abandoned = self.fails_by_default or self.queue.options.quorum
+        is_abandoned = outcome == REQUEUE_ON_CLOSE and counts_abandoned
         if (outcome == REQUEUE_AS_FAILURE or is_abandoned) and self.queue.options.stream is None:
             self.queue.backend.count_failure(entry)
 

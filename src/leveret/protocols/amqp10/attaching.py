@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Final
 
 from leveret.broker.errors import RefusalError
+from leveret.broker.session.subscription import FAILS_BY_DEFAULT
 from leveret.message.table import encode_value, join_table, split_table
 from leveret.protocols.amqp10 import errors
 from leveret.protocols.amqp10.consumer_link import ConsumerLink, SessionSink
@@ -17,6 +18,7 @@ from leveret.protocols.amqp10.performatives import (
     SETTLED,
     UNSETTLED,
     Attach,
+    Modified,
     Released,
 )
 from leveret.protocols.amqp10.publish_link import PublishLink
@@ -138,7 +140,8 @@ async def _attach_receiver(
     reply.snd_settle_mode = SETTLED if is_settled else UNSETTLED
     if attach.snd_settle_mode == MIXED and node.replies is None:
         reply.snd_settle_mode = MIXED  # Some clients refuse any other mode than they asked for.
-    reply.source = replace(node.terminus, default_outcome=Released(), outcomes=_OUTCOMES)
+    default = Modified(delivery_failed=True) if _fails_by_default(attach) else Released()
+    reply.source = replace(node.terminus, default_outcome=default, outcomes=_OUTCOMES)
     reply.target = attach.target
     _add(session, link, attach, reply)
 
@@ -163,8 +166,19 @@ async def _consume(
     return ConsumerLink(session, attach, reply.handle, node, sink, subscription)
 
 
+def _fails_by_default(attach: Attach) -> bool:
+    """Return whether the source's default outcome counts a failure.
+
+    No more of it is applied, since a lost connection must not remove a message from its queue.
+    """
+    outcome = None if attach.source is None else attach.source.default_outcome
+    return isinstance(outcome, Modified) and outcome.delivery_failed
+
+
 def _consumer_arguments(attach: Attach, node: SourceNode) -> bytes:
     arguments = split_table(node.arguments)
+    if _fails_by_default(attach) and attach.snd_settle_mode != SETTLED:
+        arguments[FAILS_BY_DEFAULT] = encode_value(True)
     for name, argument in _CONSUMER_ARGUMENTS.items():
         value = (attach.properties or {}).get(name)
         if value is not None:

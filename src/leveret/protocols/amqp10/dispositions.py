@@ -76,7 +76,9 @@ def _apply_other_state(
     if not isinstance(given, Accepted | Rejected | Released | Modified):
         if not disposition.is_settled:
             return None
-        given = Released()  # The default outcome.
+        if txn_id is None:
+            return session.core.requeue_by_default(first, last)
+        given = Released()
     outcome, headers = _outcome_of(given), _headers_of(given)
     echoed = b"" if disposition.is_settled else encode(_without_details(given))
     if txn_id is None:
