@@ -42,6 +42,7 @@ class ManualHost:
         self._turn_requested = False
         self._jobs = deque()
         self.scheduler = Scheduler(self)
+        self.scheduler.is_strict = True
 
     def now_ms(self):
         return self._now_ms

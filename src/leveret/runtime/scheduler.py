@@ -50,6 +50,7 @@ class Scheduler:
         self.jobs_running = 0  # On other threads.
         self.failure: BaseException | None = None  # Once set, no task or timer runs again.
         self.on_failure: Callable[[BaseException], None] | None = None
+        self.is_strict = False  # If so, no connection contains a fault. A simulation sets this.
         self._phases: list[list[PhaseTask]] = [[] for _ in range(SYNC + 1)]
         self._turn_requested = False
         # A heap of (due time, entry number, timer). A cancelled timer leaves a stale entry.

@@ -46,13 +46,15 @@ class MessageMaker:
     def _decode(self, records: Records) -> Message:
         if records.chunk.file is not None:
             return self._decode_around_file(records.chunk, records.chunk.file)
-        if not records.problem:
+        problem = records.problem
+        if not problem:
             try:
                 return self._decoder.decode(self._address, records.data, records.at, records.end)
             except MalformedError:
                 pass
+            except Exception as error:
+                problem = self._recover_from(error)
         plain = Message(self._address, NO_PROPERTIES, records.data[records.at : records.end])
-        problem = records.problem
         return with_header(plain, _PROBLEM_HEADER, encode_value(problem)) if problem else plain
 
     def _decode_around_file(self, chunk: Chunk, file: BodyFile) -> Message:
@@ -60,8 +62,17 @@ class MessageMaker:
             message = self._decoder.decode_stored_head(self._address, chunk.head(), chunk.tail())
         except MalformedError:
             message = Message(self._address, NO_PROPERTIES, b"")
+        except Exception as error:
+            problem = encode_value(self._recover_from(error))
+            message = Message(self._address, NO_PROPERTIES, b"")
+            message = with_header(message, _PROBLEM_HEADER, problem)
         message.file = file
         return message
+
+    def _recover_from(self, error: Exception) -> str:
+        """Describe a fault of the decoder, which would otherwise stop the broker at every read."""
+        self._decoder = MessageDecoder(is_stored=True)
+        return f"an internal error in its conversion: {type(error).__name__}"
 
     def _split_properties(self, message: Message) -> None:
         self._properties = message.properties

@@ -119,7 +119,7 @@ class Connection(LinkConnection):
             pass
         elif isinstance(performative, Close):
             self._is_close_received = True
-            self.broker.scheduler.spawn(self._answer_close())
+            self.spawn(self._answer_close())
         elif not isinstance(performative, Begin):
             name = type(performative).__name__.lower()
             detail = f"{name} is out of place on channel {channel}, which has no session"
@@ -201,11 +201,15 @@ class Connection(LinkConnection):
             session.update_window()
 
     def _on_output_flushed(self) -> None:
+        if self.unfinished_senders:
+            self.call_contained(self._resume_senders)
+        super()._on_output_flushed()
+
+    def _resume_senders(self) -> None:
         for sender in list(self.unfinished_senders):
             sender.resume()
             if sender.unfinished is None:
                 del self.unfinished_senders[sender]
-        super()._on_output_flushed()
 
     # Closing
 

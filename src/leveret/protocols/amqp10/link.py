@@ -82,9 +82,7 @@ class LinkSession:
         self.nodes = nodes
         self.core = core
         self.channel = core.number
-        self.sender = TransferSender(
-            connection.broker, connection.output, core.number, connection.frame_bytes_max
-        )
+        self.sender = TransferSender(connection, core.number, connection.frame_bytes_max)
         core.uses_link_credit, core.window = True, self.sender.throttle
         self.has_ended = False
         self.links: dict[int, Link] = {}  # By the client's handle, until it has detached.
@@ -169,7 +167,7 @@ class Link:
         if self._has_sent_detach:
             self._forget()
         else:
-            self.connection.broker.scheduler.spawn(self._answer_detach(closed))
+            self.connection.spawn(self._answer_detach(closed))
 
     def fail(self, failure: Exception) -> None:
         """End the link with an error."""
@@ -179,19 +177,25 @@ class Link:
             self.end(False)
             self._send_detach(Detach(self.handle, True, self.connection.error_for(error)))
 
+    def fail_from_callback(self, failure: Exception) -> None:
+        self.connection.call_contained(partial(self.fail, failure))
+
     def end(self, closed: bool) -> list[Future | None]:
         """Stop the link's work, without a frame. Return the futures of that taking effect."""
         if not self.is_attached:
             return []
+        return [self.halt(), None if self.node is None else self.node.release(closed)]
+
+    def halt(self) -> Future | None:
+        """Stop the work of an attached link, and leave it to the caller to release its node."""
         self.is_attached = False
         for task in self._tasks[:]:
             task.cancel()
-        stopped = self.stop()
-        return [stopped, None if self.node is None else self.node.release(closed)]
+        return self.stop()
 
     def run(self, work: Coroutine[Any, Any, None]) -> Future:
         """Start a coroutine that ends with the link, and whose refusal ends the link."""
-        task = self.connection.broker.scheduler.spawn(work)
+        task = self.connection.spawn(work)
         if not self.is_attached:
             task.cancel()
         self._tasks.append(task)
@@ -201,7 +205,7 @@ class Link:
     def _on_task_done(self, task: Future) -> None:
         self._tasks.remove(task)
         if task.error is not None:
-            self.fail(task.error)
+            self.fail_from_callback(task.error)
 
     async def _answer_detach(self, closed: bool) -> None:
         await wait_all([self.caught_up()])

@@ -90,9 +90,17 @@ class Outcomes:
         self.waiting -= count
         self._core.unconfirmed -= count
         if commit.error is not None and state is ACCEPTED_STATE:
-            is_full = as_refusal(commit.error).code == ReplyCode.PRECONDITION_FAILED
-            state = encode(Rejected(self._connection.error_for(queue_refusal(queues, is_full))))
-        self._send(first, count, state, settles)
+            reject = partial(self._reject, first, count, settles, commit.error, queues)
+            self._connection.call_contained(reject)
+        else:
+            self._send(first, count, state, settles)
+
+    def _reject(
+        self, first: i64, count: i64, settles: bool, failure: Exception, queues: list[Queue]
+    ) -> None:
+        is_full = as_refusal(failure).code == ReplyCode.PRECONDITION_FAILED
+        error = self._connection.error_for(queue_refusal(queues, is_full))
+        self._send(first, count, encode(Rejected(error)), settles)
 
     def _send(self, first: i64, count: i64, state: bytes, settles: bool) -> None:
         out = self._connection.output.begin()

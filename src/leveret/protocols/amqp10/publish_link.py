@@ -197,4 +197,4 @@ class PublishLink(IncomingLink):
     def _on_queue_deleted(self) -> None:
         assert self._queue is not None
         error = queue_deleted(self._queue.description())
-        self.session.nodes.requests_answered().then(partial(self.fail, error))
+        self.session.nodes.requests_answered().then(partial(self.fail_from_callback, error))

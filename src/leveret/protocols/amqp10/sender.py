@@ -11,14 +11,14 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from leveret.broker.context import BrokerContext
 from leveret.broker.queue.consumers import Throttle
 from leveret.message.amqp10.data_sections import SectionCutter
 from leveret.message.amqp10.reading import ABSENT
 from leveret.message.message import BodyFile
 from leveret.protocols.amqp10.frames import serial_difference
 from leveret.protocols.amqp10.transfers import PARTIAL_TRANSFER_BYTES, write_partial_transfer
-from leveret.protocols.common.output_buffer import COPIED_BODY_BYTES_MAX, OutputBuffer
+from leveret.protocols.common.connection import BaseConnection
+from leveret.protocols.common.output_buffer import COPIED_BODY_BYTES_MAX
 from leveret.runtime.future import Future
 from leveret.storage.bodies import BodyReader
 from leveret.storage.errors import DamageError
@@ -62,11 +62,10 @@ class LargeDelivery:
 class TransferSender:
     """Counts the transfer frames of one session, and cuts its large messages into them."""
 
-    def __init__(
-        self, context: BrokerContext, output: OutputBuffer, channel: i64, frame_bytes_max: i64
-    ) -> None:
-        self._context = context
-        self._output = output
+    def __init__(self, connection: BaseConnection, channel: i64, frame_bytes_max: i64) -> None:
+        self._connection = connection
+        self._context = connection.broker
+        self._output = connection.output
         self._channel = channel
         self._payload_bytes_max = frame_bytes_max - PARTIAL_TRANSFER_BYTES
         self.next_id: i64 = 0
@@ -186,11 +185,14 @@ class TransferSender:
     def _on_read(self, delivery: LargeDelivery, reader: BodyReader, pieces: list[bytes]) -> None:
         if self.unfinished is delivery:
             piece = reader.decode(pieces[0])
-            delivery.add(piece if delivery.cutter is None else delivery.cutter.cut(piece))
-            if not reader.remaining:
-                delivery.add(delivery.tail)
-            delivery.is_reading = False
-            self.resume()
+            self._connection.call_contained(partial(self._send_piece, delivery, reader, piece))
+
+    def _send_piece(self, delivery: LargeDelivery, reader: BodyReader, piece: bytes) -> None:
+        delivery.add(piece if delivery.cutter is None else delivery.cutter.cut(piece))
+        if not reader.remaining:
+            delivery.add(delivery.tail)
+        delivery.is_reading = False
+        self.resume()
 
 
 def _on_damage(delivery: LargeDelivery, damage: DamageError) -> None:

@@ -23,7 +23,7 @@ from leveret.protocols.amqp10.frames import DISPOSITION, FLOW, TRANSFER, UINT_MA
 from leveret.protocols.amqp10.holding import FrameHolder
 from leveret.protocols.amqp10.link import INCOMING_WINDOW, Link, LinkConnection, LinkSession
 from leveret.protocols.amqp10.performatives import Attach, Begin, Detach, End, decode
-from leveret.protocols.amqp10.termini import Nodes
+from leveret.protocols.amqp10.termini import Node, Nodes
 from leveret.protocols.amqp10.transfers import DispositionFields, FlowFields, TransferFields
 from leveret.protocols.common.connection import OPEN, WORK_PER_REQUEST
 from leveret.runtime.future import Future, wait_all
@@ -47,6 +47,7 @@ class Session(LinkSession):
         self._has_received_end = False
         self._is_over = False  # Both ends have sent their `end`.
         self._request: Future | None = None
+        self._released = Future(done=True)  # Of deleting the queues of its links.
         self._transfer = TransferFields()
         self._disposition = DispositionFields()
         self._received_flow = FlowFields()
@@ -146,7 +147,7 @@ class Session(LinkSession):
         if isinstance(performative, End):
             self._has_received_end = True
             self.holder.unblock_commits()  # The end may have to wait for a commit.
-            self.holder.wait_for(connection.broker.scheduler.spawn(self._answer_end()))
+            self.holder.wait_for(connection.spawn(self._answer_end()))
         elif not isinstance(performative, Attach | Detach):
             name = type(performative).__name__.lower()
             detail = f"{name} is out of place on channel {self.channel}, which has a session"
@@ -167,7 +168,7 @@ class Session(LinkSession):
 
     def _run(self, work: Coroutine[Any, Any, None]) -> None:
         """Run a request, and hold the later frames if it waits. It is cancelled at the end."""
-        request = self.connection.broker.scheduler.spawn(work)
+        request = self.connection.spawn(work)
         if self.has_ended:
             request.cancel()
         elif not request.done:
@@ -186,9 +187,20 @@ class Session(LinkSession):
             self.connection.link_count -= len(links)
             self.links, self.own_handles, self._last_link, self._request = {}, {}, None, None
             self._sink.session = self._sink.on_failure = None
+            owners: list[Node] = []
             for link in links:
-                link.end(False)
-        return self.core.close()
+                if link.is_attached and link.node is not None and link.node.owns_queue:
+                    link.halt()
+                    owners.append(link.node)
+                else:
+                    link.end(False)
+            self._released = self.connection.broker.scheduler.spawn(self._release(owners))
+        return self.core.close().join(self._released)
+
+    async def _release(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            await self.core.client.pace_closing()
+            node.release(False)
 
     def _fail(self, failure: Exception) -> None:
         if not self.has_ended:

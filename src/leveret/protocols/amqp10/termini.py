@@ -17,6 +17,7 @@ class Node:
     def __init__(self) -> None:
         self.properties: dict[str, object] | None = None  # These two go into the `attach` reply.
         self.offered_capabilities: tuple[str, ...] = ()
+        self.owns_queue = False  # If so, `release` deletes a queue, which may wait for a turn.
 
     def release(self, closed: bool) -> Future | None:
         """Free what was made for the link, which has ended. The `detach` waits for the future.

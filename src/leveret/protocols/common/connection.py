@@ -4,21 +4,24 @@ A connection stops reading its socket while it has used up its share of a turn, 
 the broker, or while its client reads no replies. That bounds what a client can make it buffer.
 """
 
+import traceback
 from abc import ABC, abstractmethod
-from typing import Final
+from collections.abc import Callable, Coroutine
+from typing import Any, Final
 
 from mypy_extensions import i64
 
 from leveret.broker.access.logins import Login
 from leveret.broker.broker import Broker
 from leveret.broker.errors import RefusalError, ReplyCode
+from leveret.broker.faults import stop_if_fatal
 from leveret.broker.link import Link
 from leveret.broker.session.client import Client
 from leveret.protocols.common.heartbeats import Heartbeats
 from leveret.protocols.common.input_buffer import InputBuffer
 from leveret.protocols.common.output_buffer import OutputBuffer
 from leveret.protocols.common.read_ahead import ReadAhead
-from leveret.runtime.future import Future
+from leveret.runtime.future import Future, OperationError
 from leveret.runtime.scheduler import WORK, PhaseTask, Timer
 
 # The states of a connection, in the only order in which they come.
@@ -40,6 +43,10 @@ class DisconnectError(Exception):
     """Raised to drop the socket without telling the client why. The reason is logged."""
 
 
+def _internal_error() -> RefusalError:
+    return RefusalError(ReplyCode.INTERNAL_ERROR, "see the broker's log")
+
+
 class BaseConnection(ABC):
     """The base class of every protocol's connection. A subclass parses the input and replies."""
 
@@ -56,6 +63,7 @@ class BaseConnection(ABC):
         self.link_lost = False
         self._work_dispatched: i64 = 0
         self._is_blocked = False
+        self._has_fault = False
         self._read_ahead: ReadAhead | None = None
         self.output = OutputBuffer(broker, link, self._on_output_flushed)
         self.heartbeats = Heartbeats(broker.scheduler, self.output, self.on_heartbeat_timeout)
@@ -176,6 +184,51 @@ class BaseConnection(ABC):
         """Go on with the input in the next turn."""
         self._resume.schedule()
 
+    def spawn(self, work: Coroutine[Any, Any, None]) -> Future:
+        """Start a coroutine of the protocol, in which a fault ends only this connection.
+
+        Until its first wait, an unexpected exception is raised to the caller.
+        """
+        has_waited = Future()
+        task = self.broker.scheduler.spawn(self._run_contained(work, has_waited))
+        has_waited.resolve()
+        return task
+
+    def call_contained(self, action: Callable[[], None]) -> None:
+        """Call the protocol from a turn or a callback. A fault ends only this connection."""
+        try:
+            action()
+        except Exception as error:
+            self.on_fault(error)
+
+    def on_fault(self, error: Exception) -> None:
+        """End the connection for an unexpected exception, or raise it if the broker must stop."""
+        scheduler = self.broker.scheduler
+        if scheduler.is_strict or stop_if_fatal(scheduler, error, is_spawned=True):
+            raise error
+        self.broker.connection_log.warning(  # The error's text could hold a password.
+            "An internal error ended the connection of %s. Traceback:\n%s%s",
+            self.link.endpoint.peer(),
+            "".join(traceback.format_tb(error.__traceback__)),
+            type(error).__name__,
+        )
+        # A queue may be in the middle of a change, so the connection ends in a turn of its own.
+        self._has_fault = True
+        if self.client is not None:
+            self.client.writable = False
+        self._resume.schedule()
+
+    async def _run_contained(self, work: Coroutine[Any, Any, None], has_waited: Future) -> None:
+        try:
+            await work
+        except OperationError:
+            raise
+        except Exception as error:
+            if not has_waited.done:
+                raise
+            self.on_fault(error)
+            raise _internal_error() from None
+
     def describe_refusal(self, refusal: RefusalError) -> str:
         """Return a refusal as the log may have it."""
         return str(refusal)
@@ -237,12 +290,20 @@ class BaseConnection(ABC):
 
     def _next_turn(self) -> None:
         self.work = self._work_dispatched = 0
-        self._process_input()
+        if self._has_fault:  # A second fault, while it closes, is not contained.
+            self._process_input()
+            return
+        try:
+            self._process_input()
+        except Exception as error:
+            self.on_fault(error)
 
     def _process_input(self) -> None:
         """Handle the input, and then decide whether the socket should be read."""
         needs_input = False
         try:
+            if self._has_fault:
+                self.fail(_internal_error())
             login = self.login
             if login is not None and login.decided.done and self.state == OPENING:
                 self.login = None

@@ -96,7 +96,7 @@ class SerialConnection(BaseConnection):
 
         The request is cancelled if the connection ends first.
         """
-        request = self.broker.scheduler.spawn(handler)
+        request = self.spawn(handler)
         if self.state > OPEN:
             request.cancel()
         elif request.done:

@@ -191,6 +191,7 @@ class Process:
     async def _start(self):
         node, world = self._node, self._node.world
         self.scheduler = Scheduler(self)
+        self.scheduler.is_strict = True
         self.scheduler.on_failure = self.fail
         self.scheduler.boot_id, self.scheduler.booted_at_ms = f"boot {node.boots}", self._epoch_ms
         limits = StorageLimits(**_STORAGE_LIMITS | world.storage_limits)

@@ -32,7 +32,7 @@ class _OwnQueue(SourceNode):
 
     def __init__(self, client: Client, source: Source, queue: Queue, arguments: bytes) -> None:
         super().__init__(source, queue_name=queue.name, arguments=arguments)
-        self._client, self._queue = client, queue
+        self._client, self._queue, self.owns_queue = client, queue, True
 
     def release(self, closed: bool) -> Future | None:
         return dynamic.discard(self._client, self._queue)

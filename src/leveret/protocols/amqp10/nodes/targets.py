@@ -58,7 +58,7 @@ class _TemporaryQueue(TargetNode):
     def __init__(self, client: Client, asked: Target, queue: Queue) -> None:
         terminus = dynamic.dynamic_terminus(asked, queue_address(queue.name), "temporary-queue")
         super().__init__(terminus, route=Address(Kind.QUEUE, "", queue.name).encode(), queue=queue)
-        self._client = client
+        self._client, self.owns_queue = client, True
 
     def release(self, closed: bool) -> Future | None:
         assert self.queue is not None
