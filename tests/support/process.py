@@ -5,6 +5,7 @@ import re
 import select
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from tests.support.waiting import DEADLINE_S
@@ -81,6 +82,11 @@ class BrokerProcess:
         finally:
             self.kill()
         assert status == 0, f"the broker exited with status {status}:\n{self.log()}"
+
+    def wait_for_exit(self, seconds):
+        """Give a broker that may be failing the time to log why."""
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
 
     def kill(self):
         self._process.kill()
