@@ -69,6 +69,28 @@ _HEADERS = """CC BCC a timestamp_in_ms x-basic-properties x-basic-type x-cc x-co
     x-first-death-queue x-group-id x-message-id x-mqtt-user-property x-opt-deaths
     x-opt-delivery-delay x-opt-delivery-time x-opt-rabbitmq-received-time x-reply-to-topic
     x-routing-key x-stream-filter-value x-stream-offset x-subject"""
+_ODD_NAMES = [
+    "",
+    "%ff",
+    "%ed%a0%80",
+    "%00",
+    "%0d%0a",
+    "%",
+    "%2F",
+    "\0",
+    "é" * 128,
+    "x" * 255,
+    "#.*",
+]
+_ADDRESSES = """{} /queues/{} /queue/{} /amq/queue/{} /topic/{} /exchanges/{} /exchange/{}/k
+    /exchanges/amq.topic/{} /exchange/amq.topic/{} /queues/amq.rabbitmq.reply-to.{}"""
+_PATHS = {
+    "PUT": "/queues/{} /exchanges/{}",
+    "GET": """/queues/{} /bindings?src={}&dstq=http&key= /bindings?src=amq.topic&dste={}&key=
+        /bindings?src=amq.topic&dstq=http&key={}""",
+    "DELETE": """/queues/{} /queues/{}/messages /exchanges/{} /bindings/src={};dstq=q;key=;args=
+        /bindings/src=amq.topic;dstq=http;key={};args=""",
+}
 _DATA = encode(Described(codes.DATA, b"body"))
 
 
@@ -79,6 +101,12 @@ def conversations():
             for path in places or paths(tree):
                 for value in EXTREMES:
                     yield partial(_conversation, script, tree, path, value)
+    for name in _ODD_NAMES:
+        for address in _ADDRESSES.split():
+            yield partial(_addressing, address.format(name))
+        for method, targets in _PATHS.items():
+            for target in targets.split():
+                yield partial(_asking, method, target.format(name))
 
 
 def messages():
@@ -112,6 +140,23 @@ def transfer(payload, handle=0, delivery_id=0):
 
 def _conversation(script, tree, path, value, name):
     return script(encode(replaced(tree, path, value))).replace(_NAME.encode(), name)
+
+
+def _addressing(address, name):
+    """Use an address for a target, for a durable subscription, and in `to` and `reply-to`."""
+    source = p.Source(address, 2, "never", capabilities=("shared",))
+    fields = Described(codes.PROPERTIES, [None, None, address, address, address])
+    return b"".join(
+        [
+            SESSION + sender(address) + sender("", 2, "anonymous"),
+            p.frame(0, p.Attach(address + name.decode(), 1, p.RECEIVER, source=source)),
+            _credit(1) + transfer(encode(fields) + _DATA) + transfer(encode(fields) + _DATA, 2, 1),
+        ]
+    )
+
+
+def _asking(method, target, name):
+    return _with_body(method, target)(encode({}))
 
 
 def _message(section, path, value, after):
