@@ -1,7 +1,10 @@
 """The clients of one node. They go on, with their deliveries, when the node stops leading."""
 
+from contextlib import suppress
+
 from pika import spec
 
+from leveret.broker.errors import RefusalError
 from leveret.broker.inspection.removal import Cancellation
 from tests.storage.simulation.client import Channel, Client
 from tests.storage.simulation.queues import PARKED
@@ -119,7 +122,8 @@ class Clients:
         self._channel("transacting").call(spec.Tx.Commit())
 
     def _cancel_delayed(self):
-        Cancellation(self._node.vhost.queues[self._kind.name], str(self._random.randrange(3)))
+        with suppress(RefusalError):  # This node has stopped leading the queue.
+            Cancellation(self._node.vhost.queues[self._kind.name], str(self._random.randrange(3)))
 
     def _purge(self):
         self._channel("purging").call(spec.Queue.Purge(queue=self._kind.name))
