@@ -4,6 +4,7 @@ import time
 from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from random import Random
 from urllib.request import Request, urlopen
 
 import pytest
@@ -94,6 +95,35 @@ def test_a_throttled_stomp_client_acks(broker, operator, user, amqp):
         client.cast("ACK", id=client.message()["ack"])
         assert client.message().body == b"b"
         lift_and_expect(operator, user, amqp, LATER)
+
+
+@pytest.mark.parametrize("protocol", ["mqtt", "stomp"])
+def test_throttled_publishes_keep_their_order_however_they_are_split(
+    broker, operator, user, amqp, protocol
+):
+    operator.put(f"user-limits/{user}", {BYTE_RATE: -1, "max-publishes-per-second": 200})
+    random = Random(1)
+    sizes = [random.choice([0, 3, 40, 2000] * 8 + [70_000, 300_000]) for _ in range(150)]
+    bodies = [random.choice([b"x", b"\0"]) * size + b"%d" % at for at, size in enumerate(sizes)]
+    if protocol == "mqtt":
+        client = mqtt.Raw(mqtt.dial(broker))
+        client.connect("c", user=f"{operator.vhost}:{user}", password=PASSWORD)
+        send, frames = (
+            client.send,
+            [packets.publish(client.version, "out", b, 0, 0) for b in bodies],
+        )
+    else:
+        client = stomp.Stomp(stomp.port_of(broker))
+        client.log_in(login=user, passcode=PASSWORD, host=operator.vhost)
+        frames = [stomp.frame("SEND", b, destination="/amq/queue/out") + b"\n" for b in bodies]
+        send = client.write
+    with closing(client):
+        for frame in frames:
+            cut = random.randrange(min(len(frame), 60))
+            send(frame[:cut])
+            send(frame[cut:])
+    wait_for_depth(amqp, "out", len(bodies))
+    assert drain(amqp, "out") == bodies
 
 
 def test_a_throttled_amqp10_client_settles(broker, operator, user, amqp):

@@ -74,7 +74,7 @@ def test_the_pieces_of_a_chunk_have_its_messages_from_the_wanted_one(entries, by
     wanted = data.draw(st.sampled_from(list(messages)))
     pieces, found = ChunkPieces(b"x" + header + body + b"y", 1, 49 + len(body), wanted), {}
     while not pieces.is_empty():
-        piece = pieces.take(bytes_max)
+        piece = pieces.take(bytes_max, count_max=1 << 30)
         chunk = read_chunk(Reading(piece))
         assert len(piece) <= bytes_max or piece[2:4] == b"\0\1"
         assert chunk.timestamp == 77
