@@ -13,7 +13,7 @@ from tests.cluster.simulation.clients.mqtt import MqttConnection
 from tests.cluster.simulation.feature import Feature
 from tests.cluster.simulation.history import NEVER, Disruption, require
 from tests.protocols.mqtt import packets
-from tests.protocols.mqtt.packets import PINGREQ, PINGRESP, PUBACK, SUBACK, V5
+from tests.protocols.mqtt.packets import PUBACK, SUBACK, UNSUBACK, V5
 
 _TOPIC = "retained"
 _CLOCK_ERROR_SECONDS = 0.1  # The delay of a link, by which the nodes' logical clocks may differ.
@@ -34,8 +34,8 @@ async def retain(world, node, payload, qos=1):
     with MqttConnection(world, node, "") as client:
         await client.connect()
         client.send(packets.publish(V5, _TOPIC, payload, qos, retain=True))
-        client.send(packets.packet(PINGREQ))
-        await client.expect(PUBACK if qos else PINGRESP)
+        client.send(packets.unsubscribe(V5, _TOPIC))  # A ping may overtake a publish that waits.
+        await client.expect(PUBACK if qos else UNSUBACK)
 
 
 async def retained_at(world, node):
