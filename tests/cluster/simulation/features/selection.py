@@ -21,6 +21,7 @@ class Selection(Feature):
         self._target = world.add_queue("picked", random, None)
         self._target.moved_from = self._source
         self._source.features.append(self)
+        self._target.features.append(self)
         self._messages = []
         self._taken = dict.fromkeys(("remove", "move"), 0)
         self._removed_at = {}  # The messages that were confirmed before a removal that completed.
@@ -40,6 +41,8 @@ class Selection(Feature):
             await self._select(random.choice(["remove", "move"]))
 
     def explains_absence(self, copy):
+        if copy.queue is self._target:
+            return False
         fate = copy.message.headers["fate"]
         moved = fate == "move" and is_accounted_for(
             self.history, self._target.copy_of(copy.message)
@@ -47,10 +50,14 @@ class Selection(Feature):
         return fate == "remove" or moved
 
     def keeps_order(self, first, second):
-        """A move holds its messages back from the source's consumers."""
+        """A move holds its messages back from the source's consumers, and they from the move."""
+        if first.queue is self._target:
+            return not self._source.consumer_count and not self.history.may_be_doubled(first)
         return "move" not in (first.message.headers["fate"], second.message.headers["fate"])
 
     def check(self, queue):
+        if queue is self._target:
+            return
         arrived = 0
         for message in self._messages:
             copy, arrival = queue.copy_of(message), self._target.copy_of(message)
