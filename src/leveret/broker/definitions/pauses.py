@@ -56,19 +56,19 @@ class Pauses:
         vhost = vhost_of(queue)
         value = _Value(queue.name, actor.user, self._context.scheduler.wall_ms())
         record = self._record_of(queue)
-        if record is not None:
+        if record is not None and queue.is_paused():
             return vhost.registry.put(record)  # The earlier request may not be durable yet.
         self._delete_leftovers(vhost)
-        encoded = msgspec.json.encode(value)
-        record = ParameterRecord(0, vhost.name, PAUSE_COMPONENT, str(queue.id), encoded, "")
+        record = _new_record(queue, value)
         return self._emitting("queue.paused", queue, actor, vhost.registry.put(record))
 
     def resume(self, queue: Queue, actor: Actor) -> Future:
-        record = self._record_of(queue)
-        if record is None:
-            return Future(done=True)
-        change = vhost_of(queue).registry.delete(record)
-        return self._emitting("queue.resumed", queue, actor, change)
+        """Let a queue deliver again, even if this node has not heard of its pause yet."""
+        registry, no_pause = vhost_of(queue).registry, _new_record(queue, None)
+        if queue.is_paused():
+            return self._emitting("queue.resumed", queue, actor, registry.delete(no_pause))
+        # Deleting what this node does not know would succeed without asking the cluster.
+        return registry.put(no_pause).join(registry.delete(no_pause))
 
     def check(self, record: ParameterRecord, setter: User, vhosts: Container[str]) -> None:
         raise precondition_failed("a pause cannot be set as a parameter; pause the queue itself")
@@ -107,6 +107,11 @@ class Pauses:
         )
         for record in islice(filter(None, leftovers), _LEFTOVERS_PER_REQUEST):
             vhost.registry.delete(record)
+
+
+def _new_record(queue: Queue, value: _Value | None) -> ParameterRecord:
+    encoded = msgspec.json.encode(value)
+    return ParameterRecord(0, queue.vhost.name, PAUSE_COMPONENT, str(queue.id), encoded, "")
 
 
 def _read(record: ParameterRecord | None) -> Pause | None:

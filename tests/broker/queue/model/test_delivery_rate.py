@@ -134,6 +134,16 @@ def test_messages_expire_in_a_paused_queue_and_the_queue_does_not(node):
     assert queue.deleted
 
 
+def test_repeating_a_pause_or_a_resume_changes_nothing(node):
+    client = fill(node, 2)
+    for is_paused in (False, True, True):
+        set_paused(node, is_paused)
+    assert drain(client) == []
+    for _ in range(2):
+        set_paused(node, False)
+    assert (drain(client), node.broker.parameters.by_key) == (["0", "1"], {})
+
+
 def test_a_namesake_is_not_paused_and_old_pauses_do_not_add_up(node):
     for _ in range(3):
         client = fill(node, 1)

@@ -25,8 +25,11 @@ class DeliveryRate(Feature):
         while world.is_busy and self.queues:
             await world.pause(self.random, 0.7)
             queue = self.random.choice(self.queues)
+            sent_at = world.clock.now
             is_paused = await self._set_paused(queue, True)
             paused_at = world.clock.now
+            # An owner that is cut off from the store hears of a pause only when it is back.
+            is_paused = is_paused and not self.history.has_fault(sent_at, paused_at)
             await world.pause(self.random, 0.3)
             if is_paused:
                 self._pauses.append((queue, paused_at, world.clock.now))
