@@ -141,14 +141,20 @@ def measure(plan, options):
 
 
 def merged(results, record):
-    """Figures of another machine or version are not mixed in."""
+    """Add results to the recorded ones. A table never mixes versions, nor the page machines."""
     earlier = (
         json.loads(record.read_text()) if record.exists() else {"setting": {}, "workloads": {}}
     )
+    whole = [group for group in GROUPS if tables.measured_of(group, results)]
+    has_whole_tables = len(results["workloads"]) == sum(len(group.workloads) for group in whole)
     for what in ("Processor", "Leveret", "RabbitMQ", "A round"):
         then, now = earlier["setting"].get(what), results["setting"].get(what)
-        if then and now and then != now:
+        if not then or not now or then == now:
+            continue
+        if what not in ("Leveret", "RabbitMQ") or not has_whole_tables:
             sys.exit(f"The page has '{then}', and this run '{now}'. Run all workloads instead.")
+        for row in results["workloads"].values():
+            row.setdefault("versions", []).append(f"{what} {now.removeprefix(f'{what} ')}")
     return {
         "setting": results["setting"] | earlier["setting"],
         "workloads": earlier["workloads"] | results["workloads"],

@@ -1,7 +1,8 @@
 """Results as Markdown, and their places in the page.
 
 Results are `{"setting": {what: text}, "workloads": {name: row}}`. A row has its `rounds`, and the
-figures of `leveret` and, if it was measured, of `rabbitmq`.
+figures of `leveret` and, if it was measured, of `rabbitmq`. Its `versions` are those that differ
+from the setting's.
 """
 
 import re
@@ -107,7 +108,9 @@ def measured_of(group, results):
 def _rounds(measured):
     most = max(row["rounds"] for _, row in measured)
     fewer = [f"`{each.name}` {row['rounds']}" for each, row in measured if row["rounds"] < most]
-    return f"Rounds: {'; '.join([str(most), *fewer])}."
+    versions = dict.fromkeys(each for _, row in measured for each in row.get("versions", []))
+    others = f" This table was measured with {' and '.join(versions)}." if versions else ""
+    return f"Rounds: {'; '.join([str(most), *fewer])}.{others}"
 
 
 def _losses(results):

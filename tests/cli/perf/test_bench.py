@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 import pytest
 
 from benchmarks.speed import servers, tables
-from benchmarks.speed.__main__ import DOCS, main
-from benchmarks.speed.workloads import GROUPS, Perf
+from benchmarks.speed.__main__ import DOCS, main, merged
+from benchmarks.speed.workloads import AMQP10, GROUPS, Perf
 from leveret.cli.perf.command import perf
 from leveret.client.perf.workload import Workload
 
@@ -43,6 +43,20 @@ def test_a_loss_is_shown_as_a_loss():
     assert blocks["losses"] == "Of 2 workloads compared, RabbitMQ won `large`."
     assert f"| 900 | 1,000 | **{tables.times(0.9)}, slower** |" in blocks["standard"]
     assert f"| {tables.times(3)} |" in blocks["standard"]
+
+
+def test_only_a_whole_table_may_be_of_another_version_and_it_says_so(tmp_path):
+    record = tmp_path / "performance.json"
+    record.write_text(json.dumps({"setting": {"RabbitMQ": "RabbitMQ 3"}, "workloads": {}}))
+
+    def merge(workloads):
+        figures = {"rate": 1, "broker_cpu_us": 1, "tool_cpu_share": 0.5}
+        rows = {each.name: {"rounds": 1, "leveret": figures} for each in workloads}
+        return merged({"setting": {"RabbitMQ": "RabbitMQ 4"}, "workloads": rows}, record)
+
+    assert tables.blocks(merge(AMQP10.workloads))["amqp10"].endswith("measured with RabbitMQ 4.")
+    with pytest.raises(SystemExit, match="Run all workloads"):
+        merge(AMQP10.workloads[:1])
 
 
 def test_the_page_has_the_recorded_figures():
