@@ -55,7 +55,8 @@ _QUEUE_ARGUMENTS = """admit-jms-selector admit-sql-filter cache-ttl consumer-dis
     delayed-retry-type deliver-after delivery-limit expires fair-by history history-bytes
     max-in-memory-length max-length max-length-bytes max-priority message-deduplication
     message-groups message-ttl overflow park queue-leader-locator queue-mode queue-type
-    queue-version single-active-consumer unknown"""
+    queue-version single-active-consumer unknown delivery-rate deduplication-property ha-policy
+    converted-from max-in-memory-bytes queue-master-locator quorum-initial-group-size"""
 _STREAM_ARGUMENTS = """initial-cluster-size max-age max-length-bytes stream-filter-size-bytes
     stream-max-segment-size-bytes"""
 _EXCHANGE_ARGUMENTS = {
