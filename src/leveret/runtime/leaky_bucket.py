@@ -40,7 +40,7 @@ class SharedBuckets:
 
 @final
 class LeakyBucket:
-    """Allows `rate` units a second. After a rest, it allows a fifth of a second's worth at once."""
+    """Allows `rate` units a second. After an idle time, a fifth of that passes at once."""
 
     def __init__(self, rate: float, now_ms: i64) -> None:
         self.rate = rate

@@ -105,7 +105,10 @@ def _measure_if_cheap(vhost: VirtualHost) -> None:
 
 
 async def _measure(vhost: VirtualHost) -> None:
-    """Measure in slices. What arrives meanwhile may count twice, until the next measurement."""
+    """Add up the bytes in a virtual host's queues, over several turns.
+
+    What arrives meanwhile may count twice, until the next measurement.
+    """
     stored, queues = vhost.stored_bytes, vhost.queues_and_delay_queues()
     size = added = 0
     for start in range(0, len(queues), _QUEUES_PER_TURN):

@@ -22,7 +22,7 @@ class HistoryOptions:
 
 
 def read_history(arguments: Arguments) -> HistoryOptions | None:
-    """Return None if the queue keeps no history. Refuse an invalid argument."""
+    """Parse the arguments of a history. Return None if there is none, and refuse a bad one."""
     bytes_max = arguments.non_negative_integer("x-history-bytes", False) or _BYTES_DEFAULT
     duration = value_in(arguments.fields, "x-history")
     if isinstance(duration, str):

@@ -29,7 +29,7 @@ class Tenants(Struct):
 
 
 def tenants_view(queue: Queue, shown: int = TENANTS_SHOWN) -> Tenants | None:
-    """Return None unless this node serves the queue, and counts its messages by tenant."""
+    """Return a queue's top tenants, or None unless this node serves it and counts them."""
     fair = feature_of(queue, FairDelivery)
     if fair is None:
         return None

@@ -20,7 +20,7 @@ from leveret.broker.session.client import Client
 from leveret.protocols.common.heartbeats import Heartbeats
 from leveret.protocols.common.input_buffer import InputBuffer
 from leveret.protocols.common.output_buffer import OutputBuffer
-from leveret.protocols.common.read_ahead import ReadAhead
+from leveret.protocols.common.read_ahead import ReadAheadShare
 from leveret.runtime.future import Future, OperationError
 from leveret.runtime.scheduler import WORK, PhaseTask, Timer
 
@@ -64,7 +64,7 @@ class BaseConnection(ABC):
         self._work_dispatched: i64 = 0
         self._is_blocked = False
         self._has_fault = False
-        self._read_ahead: ReadAhead | None = None
+        self._read_ahead: ReadAheadShare | None = None
         self.output = OutputBuffer(broker, link, self._on_output_flushed)
         self.heartbeats = Heartbeats(broker.scheduler, self.output, self.on_heartbeat_timeout)
         self._resume = PhaseTask(broker.scheduler, WORK, self._next_turn)
@@ -166,7 +166,7 @@ class BaseConnection(ABC):
         if self.client is None or self.client.throttles is None:
             return False
         if self._read_ahead is None:
-            self._read_ahead = ReadAhead(self.broker.read_ahead_budget)
+            self._read_ahead = ReadAheadShare(self.broker.read_ahead_budget)
         return self._read_ahead.allows(held_bytes)
 
     def dispatch(self) -> None:

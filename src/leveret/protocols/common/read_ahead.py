@@ -12,7 +12,7 @@ _HELD_BYTES_MAX: Final = 4 << 20
 
 
 @final
-class ReadAhead:
+class ReadAheadShare:
     """One connection's part of the node's budget for holding more than `HELD_BYTES_SHARE`."""
 
     def __init__(self, budget: Budget) -> None:

@@ -1,4 +1,4 @@
-"""All the histories of a node, and how they give way to keep the disk alarm off."""
+"""All the histories of a node, and how they shrink to keep the disk alarm off."""
 
 import heapq
 import logging
@@ -35,7 +35,7 @@ class Histories:
         self._room_bytes: i64 = 1 << 60  # How much they may still grow.
         self.is_paused = False  # There is no room, and nothing left to remove.
         self._short_until_ms: i64 = 0
-        self._giving_way = PhaseTask(scheduler, STORE, self._give_way)
+        self._shrinking = PhaseTask(scheduler, STORE, self._shrink)
 
     def finish_recovery(self) -> None:
         """List the recovered histories, and remove those of queues that were not durable."""
@@ -78,17 +78,20 @@ class Histories:
         return self._scheduler.now_ms < self._short_until_ms
 
     def make_room(self, headroom_bytes: int) -> int:
-        """Take the disk's free space above the alarm's threshold. Return the bytes freed."""
+        """Shrink the histories if the disk is short, and return the bytes freed.
+
+        `headroom_bytes` is the disk's free space above the alarm's threshold.
+        """
         room_bytes = self._room_bytes = min(headroom_bytes, 1 << 60) - self._margin_bytes
-        self._give_way()
+        self._shrink()
         return self._room_bytes - room_bytes
 
     def _count_stored(self, size: int) -> None:
         self._room_bytes -= size
         if self._room_bytes < 0:
-            self._giving_way.schedule()
+            self._shrinking.schedule()
 
-    def _give_way(self) -> None:
+    def _shrink(self) -> None:
         """Remove the oldest segment of the largest history, until there is room."""
         if self._room_bytes < 0 and self._logs:
             largest = [(-log.size_bytes, key) for key, log in self._logs.items() if log.segments]

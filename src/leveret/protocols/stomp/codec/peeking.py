@@ -24,7 +24,7 @@ _NEEDS_ORDER: Final = re.compile(rb"\n(?:receipt|transaction):")
 
 
 def peek_frame(source: InputBuffer) -> tuple[i64, i64]:
-    """Do what `SerialConnection.peek_frame` says."""
+    """Return the kind and size of the next STOMP frame, for `SerialConnection.peek_frame`."""
     while source.ensure(1):
         start = _FRAME_START.search(source.data, source.offset)
         source.offset = len(source.data) if start is None else start.start()
