@@ -9,15 +9,8 @@ import { Notice } from "../parts/basics.js";
 import { Dialog } from "../parts/dialog.js";
 import { NameField, SelectField, TextField, useSettled } from "../parts/fields.js";
 import { Notes } from "../parts/impact.js";
+import { OUTCOMES } from "../parts/message.js";
 
-export const OUTCOMES = [
-  ["acked", t("Acknowledged")],
-  ["rejected", t("Rejected")],
-  ["expired", t("Expired")],
-  ["dropped", t("Dropped")],
-  ["purged", t("Purged")],
-  ["moved", t("Moved")],
-];
 const TIME_HELP = t("An age such as 2h, or a time such as 2026-05-01T12:00Z.");
 
 function outcomeOf({ replayed, remaining, problem }) {

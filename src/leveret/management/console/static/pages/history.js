@@ -1,5 +1,5 @@
 // A queue's history: how far back it reaches, and the ways to search and replay it.
-import { OUTCOMES, ReplayMessages } from "../forms/replay.js";
+import { ReplayMessages } from "../forms/replay.js";
 import { queuePath } from "../lib/api.js";
 import { bytes, count, duration, moment } from "../lib/format.js";
 import { t } from "../lib/i18n.js";
@@ -8,6 +8,7 @@ import { href } from "../lib/router.js";
 import { html } from "../lib/ui.js";
 import { Button, Card, Facts, Loaded, Notice, Tiles } from "../parts/basics.js";
 import { openDialog } from "../parts/dialog.js";
+import { OUTCOMES } from "../parts/message.js";
 
 const ALL_OUTCOMES = OUTCOMES.map(([name]) => name).join();
 

@@ -28,6 +28,16 @@ const PARKINGS = new Map([
   ["delivery_limit", t("Its queue has no dead-letter exchange.")],
 ]);
 
+/** How a message has left a queue that keeps a history. */
+export const OUTCOMES = [
+  ["acked", t("Acknowledged")],
+  ["rejected", t("Rejected")],
+  ["expired", t("Expired")],
+  ["dropped", t("Dropped")],
+  ["purged", t("Purged")],
+  ["moved", t("Moved")],
+];
+
 /** What a search says of a message: where it is, or how it has left its queue. */
 export const STATES = new Map([
   ["ready", t("Ready")],
@@ -35,12 +45,7 @@ export const STATES = new Map([
   ["delayed", t("Delayed")],
   ["parked", t("Parked")],
   ["unroutable", t("Matched no binding")],
-  ["acked", t("Acknowledged")],
-  ["rejected", t("Rejected")],
-  ["expired", t("Expired")],
-  ["dropped", t("Dropped")],
-  ["purged", t("Purged")],
-  ["moved", t("Moved")],
+  ...OUTCOMES,
 ]);
 const STATE_TONES = { ready: "good", unacked: "info", parked: "warning", unroutable: "warning" };
 
