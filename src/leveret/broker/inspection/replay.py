@@ -11,6 +11,8 @@ from leveret.broker.inspection.search.scans import Match
 from leveret.broker.inspection.search.where import OUTCOMES, Where
 from leveret.broker.inspection.transfer import Transfer, resolve_move
 from leveret.broker.queue.due_times import DueTime
+from leveret.broker.queue.features.history import History
+from leveret.broker.queue.local.local_queue import feature_of
 from leveret.broker.session.client import Client
 from leveret.message.lookup import with_header
 from leveret.message.table import encode_value, short_string
@@ -52,11 +54,17 @@ class Replay(Transfer):
         self.done = self._context.scheduler.spawn(self._run(count))
 
     async def _run(self, wanted: int) -> None:
+        history = feature_of(self._source, History)
+        if history is not None:
+            history.count_replays(1)
         try:
             with closing(self.matches):
                 await self._send_all(wanted)
         except RefusalError as refusal:
             self.problem = refusal
+        finally:
+            if history is not None:
+                history.count_replays(-1)
         await self._await_confirms()
         if self.problem is None and self.moved < wanted:
             self.problem = not_found("the rest have left the history, or a queue has gone")

@@ -56,8 +56,8 @@ class QueueBackend(Dispatchable):
         Another node answers later, so its refusal is a failure of `outcome.commit`.
         """
 
-    def would_refuse(self, size: i64) -> bool:
-        """Return whether a length limit on this node would refuse a message of that size."""
+    def would_refuse(self, size: i64, *, is_move: bool = False) -> bool:
+        """Return whether a limit on this node would refuse a message of that size."""
         return False
 
     def is_full_for(self, size: i64) -> bool:
@@ -169,6 +169,9 @@ class QueueBackend(Dispatchable):
 
     def outgoing_count(self) -> i64:
         """Return how many dead letters or due messages wait for a route or for their target."""
+        return 0
+
+    def outgoing_bytes(self) -> i64:
         return 0
 
     def has_stuck_outgoing(self) -> bool:

@@ -56,8 +56,8 @@ class LocalStream(QueueBackend):
             outcome.add_pause(self._log.committed())
         return None
 
-    def would_refuse(self, size: i64) -> bool:
-        return not self._stored_bytes.has_room_for(size)
+    def would_refuse(self, size: i64, *, is_move: bool = False) -> bool:
+        return not is_move and not self._stored_bytes.has_room_for(size)
 
     def may_refuse(self) -> bool:
         return self._stored_bytes.is_limited

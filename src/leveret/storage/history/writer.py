@@ -45,10 +45,11 @@ class HistoryWriter(StreamReplicator):
         log.replicator = self
         self.commit_soon()
 
-    def set_limits(self, age_ms_max: int, bytes_max: int) -> None:
+    def set_limits(self, age_ms_max: int, bytes_max: int, extra_bytes: int = 0) -> None:
+        """Set the retention. `extra_bytes` raises the limit of size, but not its steps."""
         step_bytes = min(max(bytes_max // _STEPS_PER_LIMIT, _STEP_BYTES_MIN), _STEP_BYTES_MAX)
         self._chunk_bytes = min(step_bytes, self.log.resources.limits.stream_chunk_bytes)
-        options = LogOptions(bytes_max, age_ms_max, step_bytes)
+        options = LogOptions(bytes_max + extra_bytes, age_ms_max, step_bytes)
         if options != self.log.options:
             self.log.configure(options)
 

@@ -1,9 +1,14 @@
 """A queue's history keeps the messages that leave it, and a replay brings them back."""
 
+from contextlib import closing
+
 import pytest
 
 from tests.broker.queue.features.helpers import UNIQUE, after, bodies_of, keyed
+from tests.cli.commands import LEVERET, output, run
 from tests.management.client import Api
+from tests.protocols.mqtt import clients as mqtt
+from tests.protocols.stomp import client as stomp
 from tests.support.messaging import (
     HOUR_MS,
     QUORUM,
@@ -20,6 +25,7 @@ from tests.support.messaging import (
     take,
     the_queue,
 )
+from tests.support.operator import PASSWORD, Operator
 from tests.support.process import BrokerProcess
 from tests.support.waiting import wait_until
 
@@ -231,3 +237,53 @@ def test_it_outlives_a_kill_and_gives_way_to_the_disk_alarm(tmp_path):
         assert outcomes(api, "kept") == []
         wait_until(lambda: "history_shortened" in api.names("health/conditions"))
         wait_until(lambda: not list((tmp_path / "data" / "streams").iterdir()))
+
+
+def test_what_mqtt_and_stomp_clients_took_is_replayed_from_a_backup(tmp_path):
+    ports, copy = {"mqtt_port": 0, "stomp_port": 0}, tmp_path / "copy"
+    session, large = "mqtt-subscription-cqos1", bytes(range(256)) * 5000
+    with BrokerProcess(tmp_path / "data", **ports) as broker:
+        api = Api.of(broker)
+        api.put("policies/%2F/keep", pattern="", definition={"history": "1h"})
+        with closing(mqtt.Raw(mqtt.dial(broker))) as client:
+            client.connect("c", persistent=True, user="guest", password="guest")
+            client.subscribe("t")
+            client.publish("t", b"by mqtt")
+            assert client.payloads(1) == [b"by mqtt"]
+            client.ping()
+        with closing(stomp.Stomp(stomp.port_of(broker))) as client:
+            client.log_in()
+            client.subscribe("/queue/q", ack="client", id="s")
+            client.send("/queue/q", b"small", large, persistent="true")
+            client.cast("ACK", id=client.messages(2)[1]["ack"])
+            wait_until(lambda: len(history(api, "q")) == 2)
+        assert [each["consumer"]["consumer_tag"] for each in history(api, "q")] == ["T_s"] * 2
+        assert outcomes(api, session) == [("by mqtt", "acked")]
+        output(run(*LEVERET, "backup", copy, "--data-dir", tmp_path / "data"))
+
+    with BrokerProcess(copy, **ports) as restored:
+        api = Api.of(restored)
+        assert [replay(api, name)["replayed"] for name in (session, "q")] == [1, 2]
+        with closing(mqtt.Raw(mqtt.dial(restored))) as client:
+            client.connect("c", persistent=True, user="guest", password="guest")
+            assert client.payloads(1) == [b"by mqtt"]
+        with closing(stomp.Stomp(stomp.port_of(restored))) as client:
+            client.log_in()
+            client.subscribe("/queue/q")
+            found = [(each.body, each["x-replayed-from"]) for each in client.messages(2)]
+            assert found == [(b"small", "q"), (large, "q")]
+
+
+@pytest.mark.parametrize(("lacks", "visible"), [("read", 0), ("write", 1)])
+def test_a_replay_needs_to_read_and_to_write(broker, operator, lacks, visible):
+    channel, path = operator.channel(), f"queues/{operator.vhost}/q/replay"
+    channel.queue_declare("q", durable=True, arguments=HISTORY)
+    publish(channel, "q", b"secret")
+    channel.queue_purge("q")
+    user = Operator(broker, (operator.add_user(tags="management", **{lacks: ""}), PASSWORD))
+
+    for route in (path, f"dry-run/{path}"):
+        status, answer = user.request("POST", route, {"where": {}})
+        assert (status in (401, 403), lacks in answer["reason"]) == (True, True)
+    assert len(user.request("GET", f"find/{operator.vhost}")[1]["matches"]) == visible
+    assert depth(channel, "q") == 0

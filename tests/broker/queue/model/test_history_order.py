@@ -5,9 +5,13 @@ from random import Random
 import pytest
 from pika import spec
 
+from leveret.broker.inspection.replay import Replay
 from leveret.broker.inspection.search.first_order import FirstOrder
 from leveret.broker.inspection.search.where import parse_where
+from leveret.broker.records import PolicyRecord
+from leveret.broker.session.client import Client as BrokerClient
 from tests.broker.queue.model.client import Client, message_frames
+from tests.broker.queue.model.test_features import declare, drain, set_policy
 from tests.support.histories import read_history
 from tests.support.messaging import numbered
 from tests.support.wire import method_frame
@@ -80,3 +84,45 @@ def test_a_stop_during_a_purge_leaves_each_message_in_one_place(node, client, tu
     left = [content.body for content in iter(lambda: client.get(1, "q"), None)]
     assert left
     assert purged + left == BODIES
+
+
+@pytest.mark.parametrize("event", ["nothing", "history turned off", "disk short"])
+def test_a_message_that_is_published_during_a_purge_survives_it(node, event):
+    publisher, purger = declare(node), Client(node)
+    set_policy(node, {"history": "1h"})
+    for body in BODIES:
+        publisher.send(message_frames(1, "q", body, delivery_mode=2))
+    queue = node.broker.vhosts["/"].queues["q"]
+    purger.feed(method_frame(1, spec.Queue.Purge(0, "q")))
+    while queue.ready() == len(BODIES):
+        node.host.step()
+    publisher.feed(message_frames(1, "q", b"later"))
+    if event == "history turned off":
+        node.broker.put_definition(PolicyRecord(0, "/", "p", False, "", "all", 0, {"park": True}))
+    elif event == "disk short":
+        node.broker.store.histories.make_room(0)
+    assert queue.ready() > 1
+    node.host.settle()
+
+    assert [answer.message_count for answer in purger.answers()] == [len(BODIES)]
+    assert drain(purger) == ["later"]
+
+
+def test_a_replay_that_is_consumed_does_not_push_its_rest_out_of_a_full_history(node):
+    client, bodies = Client(node), [b"%050d" % number for number in range(200)]
+    arguments = {"x-history": "1h", "x-history-bytes": 40_000}
+    client.call(1, spec.Queue.Declare(0, "q", durable=True, arguments=arguments))
+    for tag in reversed(take_all(client, bodies)):
+        client.cast(1, spec.Basic.Ack(tag))
+    client.call(1, spec.Basic.Consume(0, "q", "c", no_ack=True))
+    vhost, where = node.broker.vhosts["/"], parse_where({"state": "acked"}, 0)
+    replay = Replay(BrokerClient(vhost, node.broker.users.local_operator), "q", None, where)
+    replay.matches = FirstOrder(vhost.queues["q"], where, window_bytes=10_000)
+    survey = node.broker.scheduler.spawn(replay.survey())
+    node.host.settle()
+    replay.start(survey.result())
+    node.host.advance(2000)
+
+    assert 100 < survey.result() < len(bodies)  # The history was full.
+    assert [each.body for each in client.take_deliveries()] == bodies[: survey.result()]
+    assert node.broker.store.histories.find(vhost.queues["q"].backlog).size_bytes <= 40_000

@@ -44,7 +44,9 @@ class History(Feature):
         self._backlog = backlog = queue.backlog
         self._histories = queue.broker.store.histories
         self.writer = self._histories.open_writer(backlog)
+        self._age_ms_max = 0
         self._bytes_max: i64 = 0
+        self._replay_count = 0
         self._place = Place(0, 0, NEVER)  # Reused for every record.
         # Of the messages whose removal waits for a read or a move.
         self._consumers: dict[QueueEntry, bytes] = {}
@@ -64,8 +66,17 @@ class History(Feature):
 
     def configure(self, options: QueueOptions) -> None:
         assert options.history is not None
-        self._bytes_max = options.history.bytes_max
-        self.writer.set_limits(options.history.age_ms_max, options.history.bytes_max)
+        self._age_ms_max, self._bytes_max = options.history.age_ms_max, options.history.bytes_max
+        self._set_limits()
+
+    def count_replays(self, change: int) -> None:
+        """Note that a replay has begun or ended. While one runs, the limit of size is doubled.
+
+        Otherwise the records of what it has replayed would push out those that it has yet to read.
+        """
+        self._replay_count += change
+        if self.writer.log.replicator is self.writer and not self.writer.log.is_dropped:
+            self._set_limits()
 
     def stop(self) -> None:
         self._backlog.keeps_delivered = False
@@ -141,6 +152,10 @@ class History(Feature):
 
     def on_purged(self) -> None:
         self._first_places = {}
+
+    def _set_limits(self) -> None:
+        extra_bytes = self._bytes_max if self._replay_count else i64(0)
+        self.writer.set_limits(self._age_ms_max, self._bytes_max, extra_bytes)
 
     def _first_place(self, entry: QueueEntry) -> Place:
         subqueue = entry.subqueue

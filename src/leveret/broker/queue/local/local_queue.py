@@ -203,8 +203,8 @@ class LocalQueue(FeatureHost):
             return True
         return self.delays is not None and self.delays.is_behind()  # It must not overtake those.
 
-    def would_refuse(self, size: i64) -> bool:
-        if not self.stored_bytes.has_room_for(size):
+    def would_refuse(self, size: i64, *, is_move: bool = False) -> bool:
+        if not is_move and not self.stored_bytes.has_room_for(size):
             return True
         return self.limit is not None and self.limit.refuses(1, size, None)
 
@@ -436,12 +436,11 @@ class LocalQueue(FeatureHost):
             "messages_ready": self.backlog.ready,
             "messages_delayed": self.delayed(),
         }
-        count, is_complete = 0, False
-        if self.history is not None:
+        count, is_complete, is_cut_short = 0, False, False
+        if self.history is not None and self.history.is_recording():
             recorded = RecordedPurge(self)
             is_complete = await recorded.run()
-            count = recorded.count
-        is_cut_short = self.history is not None and self.broker.stopping and not is_complete
+            count, is_cut_short = recorded.count, self.broker.stopping and not is_complete
         is_served_here = self.queue.backend is self and not is_cut_short
         if is_served_here and not (is_complete and (self.backlog.ready or self.delayed())):
             count += self.purge_now()

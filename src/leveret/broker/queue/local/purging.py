@@ -18,7 +18,10 @@ _WORK_PER_TURN: Final = 4096
 
 @final
 class RecordedPurge:
-    """Removes the ready and the delayed messages that a queue has now. Later ones stay."""
+    """Removes the ready and the delayed messages that a queue has now. Later ones stay.
+
+    It goes on if the history stops recording, as a purge of the whole queue would take those too.
+    """
 
     def __init__(self, local: FeatureHost) -> None:
         self._local = local
@@ -27,7 +30,7 @@ class RecordedPurge:
         self.count: i64 = 0
 
     async def run(self) -> bool:
-        """Return False if the recording or the broker has stopped, or the queue has left."""
+        """Return False if the broker has stopped, or the queue is damaged or has left."""
         local, delays = self._local, self._local.delays
         subqueues = [each for each in local.backlog.subqueues.values() if each.is_deliverable]
         if delays is not None:
@@ -46,8 +49,8 @@ class RecordedPurge:
 
     def _can_go_on(self) -> bool:
         local = self._local
-        history = local.history
-        return history is not None and history.is_recording() and not local.broker.stopping
+        is_served_here = local.queue.backend is local and not local.queue.deleted
+        return is_served_here and local.backlog.damage is None and not local.broker.stopping
 
     def _remove_some(self, subqueue: Subqueue, end: i64) -> Future | None:
         """Remove a turn's share. Return what to wait for, or None to wait for the next turn."""
