@@ -346,6 +346,21 @@ def test_the_limits_of_a_virtual_host_hold_over_all_nodes(cluster):
         for node, channel in zip(nodes, channels, strict=True):
             channel.queue_purge(node.name)
         wait_until(lambda: is_accepted(channels[1]))
+
+        # Publishes that another node forwards together are refused one by one.
+        operator.put(f"vhost-limits/{operator.vhost}", {"max-publishes-per-second": -1})
+        pipelined, is_acked = channels[2]._impl, {}
+
+        def note_confirm(frame):
+            last = frame.method.delivery_tag
+            for tag in range(1 if frame.method.multiple else last, last + 1):
+                is_acked.setdefault(tag, frame.method.NAME == "Basic.Ack")
+
+        pipelined.confirm_delivery(note_confirm)
+        for _ in range(30):
+            pipelined.basic_publish("", nodes[0].name, bytes(100))
+        wait_until(lambda: len(is_acked) == 30, channels[2].connection.process_data_events)
+        assert depth(channels[0], nodes[0].name) == 1 + sum(is_acked.values()) < 31
     operator.delete(f"vhosts/{operator.vhost}")
 
 

@@ -30,6 +30,7 @@ class PublishOptions:
         sender_keeps_copy: bool = False,
         refuse_if_full: bool = False,
         ignore_limits: bool = False,
+        was_stored: bool = False,
     ) -> None:
         # Whether the sender will wait for `PublishOutcome.commit`. If not, the sync is put off.
         self.wants_commit = wants_commit
@@ -41,6 +42,8 @@ class PublishOptions:
         self.refuse_if_full = refuse_if_full
         # The sender has checked for room already, and can no longer take a refusal.
         self.ignore_limits = ignore_limits
+        # The virtual host has accepted the message before, so `max-stored-bytes` lets it pass.
+        self.was_stored = was_stored
         # To keep the order, the queue must refuse this if it has refused the move before it.
         self.refuse_if_last_refused = False
         self.due: DueTime | None = None

@@ -258,7 +258,8 @@ class Queue(Destination):
         """Return what the queue counts toward `max-stored-bytes`, if this node serves it."""
         if self.stream is not None or not self.is_local():
             return self.ready_bytes() if self.is_local() else i64(0)
-        return self.backlog.ready_bytes + self.unacked_bytes + self.delayed_bytes()
+        waiting_bytes = self.delayed_bytes() + self.backend.outgoing_bytes()
+        return self.backlog.ready_bytes + self.unacked_bytes + waiting_bytes
 
     def delayed(self) -> i64:
         return self.backend.delayed()

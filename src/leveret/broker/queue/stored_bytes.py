@@ -45,7 +45,9 @@ class StoredBytes:
 
     def admit(self, size: i64, options: PublishOptions) -> bool:
         """Count a new message, or else its refusal. One that the broker moves always fits."""
-        if options.is_move or options.ignore_limits or self.has_room_for(size):
+        # Between nodes, only `sender_keeps_copy` tells that a due message was stored.
+        was_stored = options.is_move or options.was_stored or options.sender_keeps_copy
+        if was_stored or options.ignore_limits or self.has_room_for(size):
             self.local += size
             return True
         return self._refuse(size)

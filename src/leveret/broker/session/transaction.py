@@ -312,6 +312,11 @@ class Transaction:
         for queue, messages in incoming.items():
             if queue.is_sealed() or not queue.backend.has_room_for(messages):
                 raise precondition_failed(NO_ROOM)
+        stored_bytes = self.session.client.vhost.stored_bytes
+        if stored_bytes.is_limited and len(incoming) > 1:
+            copies = [message for messages in incoming.values() for message in messages]
+            if not stored_bytes.admit_all(copies):
+                raise precondition_failed(NO_ROOM)
 
 
 # Returns the commit of a transaction that involves other nodes, or None for any other.

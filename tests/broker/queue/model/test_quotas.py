@@ -113,3 +113,39 @@ def test_a_full_virtual_host_refuses_a_commit_and_keeps_its_dead_letters(node):
     (answer,) = other.send(frames(1, None), method_frame(1, spec.Tx.Commit()))
     assert isinstance(answer, spec.Channel.Close)
     assert (drain(client), drain(client, "dead")) == ([], ["12345"])
+
+
+def test_a_full_virtual_host_routes_what_a_delayed_exchange_has_accepted(node):
+    client, kind = declare(node), {"x-delayed-type": "fanout"}
+    client.call(1, spec.Exchange.Declare(0, "later", "x-delayed-message", arguments=kind))
+    client.call(1, spec.Queue.Bind(0, "q", "later"))
+    limit(node, "vhost", stored_bytes_max=5)
+    client.send(message_frames(1, "", b"x", "later", headers={"x-delay": 500}) * 5)
+    node.host.advance(1000)
+    assert drain(client) == ["x"] * 5
+
+
+def test_dead_letters_that_wait_are_stored_bytes_and_leave_a_full_virtual_host(node):
+    waits = {"x-dead-letter-exchange": "late", "x-dead-letter-strategy": "at-least-once"}
+    client = declare(node, waits | {"x-message-ttl": 0})
+    declare(node, queue="dead")
+    limit(node, "vhost", stored_bytes_max=5)
+    assert is_accepted(client, "12345", None)
+    node.host.advance(1000)
+    assert not is_accepted(client, "x", None)
+    client.call(1, spec.Exchange.Declare(0, "late", "fanout"))
+    client.call(1, spec.Queue.Bind(0, "dead", "late"))
+    node.host.advance(2000)
+    assert drain(client, "dead") == ["12345"]
+
+
+def test_a_commit_needs_room_for_all_of_its_queues_together(node):
+    declare(node)
+    declare(node, queue="other")
+    limit(node, "vhost", stored_bytes_max=5)
+    client = Client(node)
+    client.call(1, spec.Tx.Select())
+    publishes = frames(1234, None) + frames(1234, None, "other")
+    (answer,) = client.send(publishes, method_frame(1, spec.Tx.Commit()))
+    assert isinstance(answer, spec.Channel.Close)
+    assert queue_of(node).ready() == 0

@@ -365,6 +365,10 @@ class FeatureHost(
         mover = self.mover
         return i64(0) if mover is None else mover.count()
 
+    def outgoing_bytes(self) -> i64:
+        mover = self.mover
+        return i64(0) if mover is None else mover.size()
+
     def has_stuck_outgoing(self) -> bool:
         return self.mover is not None and self.mover.is_stuck()
 

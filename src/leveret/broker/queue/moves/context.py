@@ -33,4 +33,4 @@ def must_wait_for_room(source: MoveContext, target: Queue, message: Message) -> 
 
     A target with `reject-publish-dlx` would not refuse the message, but dead-letter it.
     """
-    return is_at_least_once(source) and target.backend.would_refuse(message.size())
+    return is_at_least_once(source) and target.backend.would_refuse(message.size(), is_move=True)

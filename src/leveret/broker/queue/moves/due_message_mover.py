@@ -21,7 +21,7 @@ class DueMessageMover(Mover):
     def __init__(self, source: MoveContext, exchange: BindingSource) -> None:
         super().__init__(source)
         self._exchange = exchange
-        self._publish_options = PublishOptions()
+        self._publish_options = PublishOptions(was_stored=True)
 
     def send_due(self, message: Message, *, is_move: bool) -> None:
         try:

@@ -77,7 +77,7 @@ class RetryingSender:
         self._tallied_copies: i64 = 0
         self._paused_until_ms: i64 = 0  # For a hand-over, which may not come.
         self._is_stopped = False
-        self._options = PublishOptions()
+        self._options = PublishOptions(was_stored=True)
         self._outcome = PublishOutcome()
         self._backpressure = Backpressure(source)
         self._timer = Timer(source.scheduler, self.retry_now)

@@ -78,6 +78,8 @@ class PublishSender:
         frames.write_publish(peer.writer.begin(), queue_key, batch.id, fields, payload)
 
     def may_be_refused(self, options: PublishOptions) -> bool:
-        """Return whether the queue's length limit could refuse a publish."""
+        """Return whether the queue's length limit or `max-stored-bytes` could refuse a publish."""
+        if self._queue.vhost.stored_bytes.is_limited and not options.sender_keeps_copy:
+            return True
         limits = self._queue.options
         return limits.refuses_when_full() or (options.refuse_if_full and limits.is_limited())
