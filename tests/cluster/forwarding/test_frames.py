@@ -117,6 +117,7 @@ PINNED = [
             ({"sender_keeps_copy": True}, 4),
             ({"sender_keeps_copy": True, "refuse_if_last_refused": True}, 0x104),
             ({"delay_ms": 9}, 0x908),
+            ({"sender_keeps_copy": True, "delay_ms": 9}, 0xA0C),
             ({"refuse_if_full": True}, 16),
             ({"is_replicated": True}, 32),
             ({"is_new_queue": True}, 64),
@@ -160,10 +161,10 @@ def test_a_frame_keeps_its_bytes(actual, expected):
 def random_fields(random):
     values = {name: random.random() < 0.5 for name in FLAGS}
     values["refuse_if_last_refused"] &= values["sender_keeps_copy"]
-    if not values["sender_keeps_copy"]:  # What the broker moves has no due time.
-        values[random.choice(["delay_ms", "due_wall_ms"])] = random.choice(
-            [NOT_SET, 0, random.getrandbits(48)]
-        )
+    step = 2 if values["sender_keeps_copy"] else 1  # A moved message's time is rounded up to this.
+    values[random.choice(["delay_ms", "due_wall_ms"])] = random.choice(
+        [NOT_SET, 0, step * random.getrandbits(47)]
+    )
     return fields(**values)
 
 

@@ -1,6 +1,7 @@
 """A search covers every node, and says what it could not reach."""
 
 import json
+import time
 from contextlib import closing
 
 import pytest
@@ -13,6 +14,21 @@ pytestmark = pytest.mark.leveret_only
 
 V = "%2F"
 FIND = f"find/{V}?message_id=4711"
+
+
+def move_delayed_messages_one_by_one(near, far):
+    """No due time, be it odd or even, makes a queue of another node repeat its last refusal."""
+    near.put(f"queues/{V}/later", durable=True)
+    far.put(f"queues/{V}/small", durable=True, arguments={"x-max-length": 1})
+    due_ms = 1000 * (int(time.time()) + 3600)
+    for number in range(4):
+        near.publish(V, "later", str(number), headers={"x-deliver-at": due_ms + number})
+    request = {"destination": "small", "where": {"state": "delayed"}}
+    for number in range(4):
+        assert near.post(f"queues/{V}/later/move", **request)["moved"] == 1
+        [match] = far.get(f"find/{V}?queue=small")["matches"]
+        assert (match["payload"], match["state"]) == (str(number), "delayed")
+        far.delete(f"queues/{V}/small/contents")
 
 
 def test_a_search_spans_the_nodes_is_cancelled_and_reports_a_lost_one(tmp_path):
@@ -43,6 +59,8 @@ def test_a_search_spans_the_nodes_is_cancelled_and_reports_a_lost_one(tmp_path):
             handles = [match["handle"] for match in matches[:2]]
             assert first.post(f"queues/{V}/a/move", destination="b", handles=handles)["moved"] == 1
         assert first.post(f"queues/{V}/b/remove", where={"body": "a"}) == {"removed": 1}
+
+        move_delayed_messages_one_by_one(second, third)
 
         cluster.nodes[2].freeze()
         with closing(first.connect()) as waiting:

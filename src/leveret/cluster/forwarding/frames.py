@@ -81,7 +81,7 @@ _REFUSE_IF_FULL: Final = 16
 _IS_REPLICATED: Final = 32  # Of DELETE too.
 _IS_NEW_QUEUE: Final = 64
 _HAS_WALL_TIME: Final = 128  # Unknown to release 0.1.
-# This borrows a bit of the delay, which such a publish never has. Release 0.1 ignores that bit.
+# This borrows the lowest bit of the delay, which such a publish rounds up. Release 0.1 ignores it.
 _REFUSE_AFTER_REFUSAL: Final = _SENDER_KEEPS_COPY | 1 << _LOW_BITS
 # The flags of CONSUME.
 _EXCLUSIVE: Final = 1
@@ -195,10 +195,15 @@ def write_publish(
         | _flag(fields.is_new_queue, _IS_NEW_QUEUE)
     )
     if fields.delay_ms != NOT_SET:
-        flags |= _HAS_DELAY | fields.delay_ms << _LOW_BITS
+        flags |= _HAS_DELAY | _sent_ms(fields.delay_ms, fields) << _LOW_BITS
     elif fields.due_wall_ms != NOT_SET:
-        flags |= _HAS_WALL_TIME | fields.due_wall_ms << _LOW_BITS
+        flags |= _HAS_WALL_TIME | _sent_ms(fields.due_wall_ms, fields) << _LOW_BITS
     _write_with_message(out, _PUBLISH, queue_key, batch_id, flags, message)
+
+
+def _sent_ms(time_ms: i64, fields: PublishFields) -> i64:
+    """Round a time up so that its lowest bit is free, if `_REFUSE_AFTER_REFUSAL` may need it."""
+    return time_ms + (time_ms & 1) if fields.sender_keeps_copy else time_ms
 
 
 def write_credit(out: BytesWriter, consumer_id: i64, credit_bytes: i64, prefetch: i64) -> None:
@@ -393,6 +398,8 @@ class FrameDecoder:
         fields.is_replicated = flags & _IS_REPLICATED != 0
         fields.is_new_queue = flags & _IS_NEW_QUEUE != 0
         fields.delay_ms = fields.due_wall_ms = NOT_SET
+        if fields.sender_keeps_copy:
+            flags &= ~_REFUSE_AFTER_REFUSAL
         if flags & _HAS_DELAY:
             fields.delay_ms = flags >> _LOW_BITS
         elif flags & _HAS_WALL_TIME:

@@ -26,7 +26,7 @@ class PublishFields(PublishOptions):
     """The options in a PUBLISH frame. Senders and decoders reuse one, to allocate nothing."""
 
     def __init__(self) -> None:
-        super().__init__()  # A frame can carry `refuse_if_last_refused` or a due time, not both.
+        super().__init__()
         self.is_replicated = False  # If the owner lacks the queue, its leader has changed.
         self.is_new_queue = False  # If the owner lacks the queue, it has not heard of it yet.
         # `due` as it is sent. At most one is set. A delay is a duration, since clocks differ.
