@@ -5,6 +5,7 @@ from contextlib import closing
 import pytest
 
 from tests.cluster.harness import Cluster
+from tests.cluster.restore.commands import leveret
 from tests.management.client import Api
 from tests.plugins.shovel.sides import Side
 from tests.support.messaging import numbered, publish
@@ -89,4 +90,36 @@ def test_buffered_messages_are_moved_first_when_the_broker_founds_a_cluster(tmp_
         with closing(Side(node.start(), "v")) as near:
             publish(far.channel, "", b"newer", exchange="amq.fanout")
             assert near.take_bodies(51)[:51] == [*numbered(50), b"newer"]
+            wait_until(lambda: former not in far.api.names(f"queues/{far.vhost}"))
+
+
+def test_a_node_that_leaves_takes_over_the_buffer_queue_only_if_the_cluster_has_stopped(
+    tmp_path, far
+):
+    def leave(node):
+        leveret(node, "leave-cluster", "--yes")
+        del node.settings["etcd"], node.settings["cluster_secret"]
+        return closing(Side(node.start(), "v"))
+
+    with Cluster(tmp_path) as cluster:
+        with closing(Side(cluster.nodes[0], "v")) as near:
+            near.define(far.uri, far.uri, src_exchange="amq.fanout")
+            near.wait_until_running()
+            runner = near.status()["node"]
+        [former] = set(far.api.names(f"queues/{far.vhost}")) - {"q"}
+        path = f"queues/{far.vhost}/{former}"
+        [runner] = [node for node in cluster.nodes if node.name == runner]
+        early, late = (node for node in cluster.nodes if node is not runner)
+        for node in (early, late):
+            wait_until(lambda node=node: Api.of(node).get("parameters/shovel"))
+        early.stop()
+        with leave(early) as near:
+            wait_until(lambda: "is left to the cluster" in early.log())
+            assert "amq.fanout" in [each["source"] for each in far.api.get(f"{path}/bindings")]
+        for node in (early, late, runner):
+            node.stop()
+        wait_until(lambda: not far.api.get(path)["consumers"])
+        publish(far.channel, "", *numbered(5), exchange="amq.fanout")
+        with leave(late):
+            assert far.take_bodies(5) == numbered(5)
             wait_until(lambda: former not in far.api.names(f"queues/{far.vhost}"))

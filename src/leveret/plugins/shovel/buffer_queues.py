@@ -14,7 +14,7 @@ from leveret.broker.errors import RefusalError
 from leveret.broker.records import ParameterRecord
 from leveret.plugins.shovel.cleanup import QueueCleanup, ShovelVersion
 from leveret.plugins.shovel.connecting import ShovelContext
-from leveret.plugins.shovel.declaring import buffer_queue_of
+from leveret.plugins.shovel.declaring import buffer_queue_for, buffer_queue_of
 from leveret.plugins.shovel.validation import runnable_definition
 
 _STATE_NAMESPACE = "shovel.queue"
@@ -30,13 +30,27 @@ class BufferQueues:
         # Keyed by the shovel's vhost and name, and then by the key of the row.
         self.by_shovel: dict[tuple[str, str], dict[bytes, ShovelVersion]] = {}
 
-    def restore(self) -> None:
-        """Load the stored list when the broker starts."""
+    def restore(self, records: list[ParameterRecord]) -> None:
+        """Load the stored list when the broker starts. `records` are its shovels."""
         for vhost in self._broker.vhosts:
             for row in list(self._broker.plugin_state.records_of(vhost, _STATE_NAMESPACE).values()):
                 record, queue = msgpack.decode(row.value, type=_Row)
                 if version := self.version_of(record):
                     self.remember(ShovelVersion(record, version.definition, queue))
+        for record in records:
+            self._inherit(record)
+
+    def _inherit(self, record: ParameterRecord) -> None:
+        """Remember a shovel's queue from the cluster that this broker has left, until it connects.
+
+        Another node may have run the shovel, and then only that node has stored the queue's name.
+        """
+        owner, known = record.former_owner, self.by_shovel.get((record.vhost, record.name), {})
+        if not isinstance(owner, str) or (current := self.version_of(record)) is None:
+            return
+        if not any(current.has_queue_of(version) for version in known.values()):
+            queue = buffer_queue_for(owner, current.definition, record)
+            self.remember(ShovelVersion(record, current.definition, queue))
 
     def version_of(self, record: ParameterRecord) -> ShovelVersion | None:
         """Parse a shovel's parameter. Return None if the shovel may not run."""

@@ -75,6 +75,11 @@ class QueueCleanup:
             self._source = replace(
                 source, uris=self._successor.definition.source.uris + source.uris
             )
+        # It may be the queue of a cluster that this broker has left, and that still runs.
+        self._may_be_in_use = all(
+            former.queue != declaring.buffer_queue_for(owner, former.definition, former.record)
+            for owner in (self._broker.id, self._broker.node_record.cluster)
+        )
         self._lock = asyncio.Lock()
         self._is_done = False
         self._last_problem = ""
@@ -122,8 +127,13 @@ class QueueCleanup:
     async def _clean_up(self) -> bool:
         """Unbind the queue, then delete, drain or keep it. Return whether that is the end."""
         async with self._connected() as source:
-            if await declaring.queue_counts(source, self._queue) is None:
+            counts = await declaring.queue_counts(source, self._queue)
+            if counts is None:
                 return True
+            if self._may_be_in_use and counts[1]:
+                self._log_kept("is left to the cluster that this broker has left, which reads it")
+                return True
+            self._may_be_in_use = False
             if await self._bind_current_queue(source):
                 return True
             await source.call(methods.QUEUE_UNBIND, self._queue, *self._former.binding(), b"")

@@ -26,10 +26,17 @@ def buffer_queue_of(definition: Definition, record: ParameterRecord, broker: Bro
 
     Separate brokers with equal shovels get different names, and the nodes of a cluster the same.
     """
-    source, broker_id = definition.source, broker.node_record.cluster or broker.id
+    return buffer_queue_for(broker.node_record.cluster or broker.id, definition, record)
+
+
+def buffer_queue_for(
+    owner: str | int, definition: Definition, record: ParameterRecord
+) -> str | None:
+    """Name a shovel's buffer queue as the cluster or the single broker with that id does."""
+    source = definition.source
     if source.exchange is None or source.address is not None or not definition.awaits_confirms:
         return None
-    identity = ascii((broker_id, record.vhost, record.name, source.exchange, source.key or ""))
+    identity = ascii((owner, record.vhost, record.name, source.exchange, source.key or ""))
     return f"shovel-{record.name[:40]}-{sha256(identity.encode()).hexdigest()[:24]}"
 
 

@@ -57,7 +57,7 @@ class ShovelService:
         log = RateLimitedLog(self._broker.scheduler, _log.name)
         self._context = ShovelContext(runtime, log, self._held_bytes_max, itertools.count(1))
         self._buffer_queues = BufferQueues(self._context)
-        self._buffer_queues.restore()
+        self._buffer_queues.restore(self.records())
         self._broker.parameters.components[COMPONENT] = self
         runtime.on_nodes_changed(self._reassign)
 
