@@ -20,6 +20,7 @@ SHOVEL = {"src-queue": "absent", "src-predeclared": True, "reconnect-delay": 0}
 SHOVEL |= dict.fromkeys(("src-uri", "dest-uri"), "amqp:///it")
 DELAYED = {"type": "x-delayed-message", "arguments": {"x-delayed-type": "direct"}}
 HISTORY = {"x-history": "1h"}
+STREAM = {"durable": True, "arguments": {"x-queue-type": "stream"}}
 DELAYED_ONES = {"where": {"state": "delayed"}}
 
 # In the order in which they are sent: the route, its body, and the action that it must record.
@@ -112,7 +113,14 @@ STEPS = [
     ("PUT /api/queues/{vhost}/{name}/resume", None, "queue.resumed"),
     ("DELETE /api/queues/{vhost}/{name}/contents", None, "queue.purged"),
     ("DELETE /api/queues/{vhost}/{name}", None, "queue.deleted"),
+    ("PUT /api/queues/{vhost}/{name}", STREAM, "queue.created"),
+    ("publish", None, None),
+    ("PUT /api/queues/{vhost}/{name}/offsets/{reference}", {"offset": 0}, "stream.offset_set"),
+    ("DELETE /api/queues/{vhost}/{name}/offsets/{reference}", None, "stream.offset_deleted"),
+    ("POST /api/queues/{vhost}/{name}/truncate", {"before": 1}, "stream.truncated"),
     ("DELETE /api/exchanges/{vhost}/{name}", None, "exchange.deleted"),
+    ("PUT /api/stream/super-streams/{vhost}/{name}", {"partitions": 1}, "queue.created"),
+    ("DELETE /api/stream/super-streams/{vhost}/{name}", None, "queue.deleted"),
     ("connect", None, None),
     ("DELETE /api/connections/{name}", None, "connection.terminated"),
     ("connect", None, None),
@@ -149,6 +157,8 @@ IN_A_CLUSTER = {
 }
 # `tests/cluster/replication/test_relocation.py` looks for the action of these.
 MOVING_QUEUES = {"POST /api/queues/{vhost}/{name}/relocate", "POST /api/relocate/queues/{vhost}"}
+# This takes a stream client. `tests/protocols/stream/test_operating.py` looks for its action.
+FORGETTING_PUBLISHERS = {"DELETE /api/queues/{vhost}/{name}/publishers/{reference}"}
 # These change no definition or setting, and remove no message.
 NOT_RECORDED = {
     "PUT /api/feature-flags/{name}/enable",
@@ -165,7 +175,8 @@ NOT_RECORDED = {
 def test_no_route_that_changes_something_is_left_out():
     changing = {f"{r.method} {r.path}" for r in ROUTES if r.method != "GET" and not r.is_dry_run()}
     sent = {route for route, _, action in STEPS if action and not route.startswith("GET")}
-    assert changing == sent | IN_A_CLUSTER.keys() | MOVING_QUEUES | NOT_RECORDED
+    elsewhere = IN_A_CLUSTER.keys() | MOVING_QUEUES | FORGETTING_PUBLISHERS
+    assert changing == sent | elsewhere | NOT_RECORDED
 
 
 def publish(api):
