@@ -43,6 +43,25 @@ def test_an_age_is_never_too_low_and_at_most_20_ms_or_a_fiftieth_too_high(seed):
         assert len(subqueue.packed_runs()) < 6144
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_an_arrival_lies_between_its_earliest_and_its_latest_time(seed):
+    random, now_ms, arrivals = Random(seed), 0, []
+    with closing(ManualNode(StorageLimits(reserve_bytes=16))) as node:
+        subqueue = node.broker.store.backlog(1, durable=False).subqueue(0)
+        for step in range(3000):
+            now_ms += random.choice([0, 1, 7, 19, 20, 300, 2500])
+            subqueue.push_at(now_ms, MESSAGE, NEVER, durable=False, deliveries=0)
+            arrivals.append(now_ms)
+            if step == 2000:
+                subqueue.restore_runs(subqueue.packed_runs())
+        for position, arrived_ms in enumerate(arrivals):
+            first_ms = subqueue.arrival_ms(position)
+            last_ms = subqueue.latest_arrival_ms(position, now_ms)
+            assert first_ms <= arrived_ms <= last_ms
+            assert last_ms - first_ms <= max(20, (now_ms - last_ms) // 50)
+        assert len(subqueue.packed_runs()) < 8192
+
+
 @pytest.mark.parametrize("is_catch_up", [False, True])
 def test_a_follower_knows_the_arrival_only_of_what_it_is_sent_at_once(is_catch_up):
     with closing(ManualNode(StorageLimits(reserve_bytes=16))) as node:

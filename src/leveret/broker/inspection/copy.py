@@ -80,7 +80,8 @@ class Copy(Transfer):
         message = match.message
         if self._source.stream is not None:
             message = with_header(message, OFFSET_HEADER, b"")
-        if (plan := self._plan(message)) is not None:
-            self._send(plan, None, due_time_of(match))
+        due = due_time_of(match)
+        if (plan := self._plan(message, is_delayed=due is not None)) is not None:
+            self._send(plan, None, due)
         await self._pace()
         return self._wants_more(wanted)

@@ -111,10 +111,11 @@ class Move(Transfer):
             await room.wait()
         if not self._wants_more(wanted) or self._has_lost_leadership():
             return False
-        plan = self._plan(match.message) if can_take(match) else None
+        due = due_time_of(match)
+        plan = self._plan(match.message, is_delayed=due is not None) if can_take(match) else None
         if plan is not None and (entry := take_match(self._local, match)) is not None:
             self._note_flag(entry)
-            self._send(plan, entry, due_time_of(match))
+            self._send(plan, entry, due)
         await self._pace()
         await self._put_back_skipped()
         return self._wants_more(wanted)

@@ -105,7 +105,7 @@ class Release(Selection):
     _blocked_since_ms: int | None = None
 
     def _narrowed(self) -> Where:
-        return replace(self._where, states=self._where.states & {DELAYED})
+        return replace(takable(self._where), states=self._where.states & {DELAYED})
 
     def _wait_for_room(self) -> Future | None:
         local, scheduler = self._local, self._queue.scheduler

@@ -5,6 +5,7 @@ from dataclasses import replace
 from leveret.broker.inspection.search.scans import Match
 from leveret.broker.inspection.search.where import DELAYED, PARKED, READY, Where
 from leveret.broker.queue.due_times import DueTime
+from leveret.broker.queue.features.tenants.fair_delivery import FairDelivery
 from leveret.broker.queue.local.local_queue import LocalQueue
 from leveret.storage.entry import READY as READY_ENTRY
 from leveret.storage.entry import QueueEntry
@@ -14,8 +15,11 @@ from leveret.storage.subqueue_keys import DELAYED_SUBQUEUES, WALL_CLOCK_SUBQUEUE
 
 
 def takable(where: Where) -> Where:
-    """Narrow a `Where` to the messages that no consumer holds, and that have not left."""
-    return replace(where, states=where.states & {READY, DELAYED, PARKED})
+    """Narrow a `Where` to the messages that no consumer holds, and that have not left.
+
+    They must also be certain to have arrived within its times.
+    """
+    return replace(where, states=where.states & {READY, DELAYED, PARKED}, is_strict=True)
 
 
 def can_take(match: Match) -> bool:
@@ -34,6 +38,8 @@ def take_match(local: LocalQueue, match: Match) -> QueueEntry | None:
         if match.state == DELAYED:
             local.open_delays().request_check()
             local.restart_idle_timer()
+        elif (fair := local.features.find(FairDelivery)) is not None:
+            fair.on_taken_out(entry, match.message)
     return entry
 
 

@@ -139,7 +139,7 @@ class Transfer:
                 self._block(targets, refusal)
                 self._on_refused(entry)
 
-    def _plan(self, original: Message) -> Plan | None:
+    def _plan(self, original: Message, *, is_delayed: bool = False) -> Plan | None:
         """Return where a message goes, or None if it must be skipped."""
         self._outcome.reset(1)
         targets, message = self._targets_of(original)
@@ -147,6 +147,13 @@ class Transfer:
             self.skipped += 1
             return None
         for target in targets:
+            if is_delayed and target.stream is not None:
+                self.problem = self.problem or precondition_failed(
+                    f"{target.description()} is a stream, which cannot hold a delayed message back;"
+                    " release it first"
+                )
+                self.skipped += 1
+                return None
             if obstacle := self._refusal_by(target, message):
                 self._block([target], obstacle)
                 return None

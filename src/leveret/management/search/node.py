@@ -7,6 +7,8 @@ from functools import partial
 from operator import itemgetter
 
 from leveret.broker.access.permissions import READ
+from leveret.broker.access.users import ADMINISTRATOR, User
+from leveret.broker.definitions.declarations import locked_queue_error
 from leveret.broker.errors import RefusalError
 from leveret.broker.inspection.bodies import read_start
 from leveret.broker.inspection.browse import BYTES_MAX
@@ -54,6 +56,13 @@ def may_read(client: Client, queue: Queue) -> bool:
     if queue.delayed_exchange is not None:
         return is_allowed(partial(readable_delay_queue, client, queue.delayed_exchange.name))
     return is_allowed(partial(client.require_permission, READ, "queue", queue.name))
+
+
+def _is_private(queue: Queue, user: User) -> bool:
+    """Return whether a queue is exclusive to another user, and this one is no administrator."""
+    owner = queue.exclusive_owner
+    is_own = owner is None or (isinstance(owner, Client) and owner.user.name == user.name)
+    return not (is_own or user.is_local_operator or user.has_tag(ADMINISTRATOR))
 
 
 def _start_of(queue: Queue) -> Cursor:
@@ -104,12 +113,14 @@ class NodeSearch:
         try:
             if queue.deleted:
                 return
-            if queue.delayed_exchange is None:
-                self._client.queue(queue.name)  # It may be exclusive to a connection.
+            if _is_private(queue, self._client.user):
+                if "queue" in call.query:
+                    raise locked_queue_error(queue)
+                return
             search = QueueSearch(queue, self._where, (start.rank, start.position))
             while (matches := await call.run(search.step())) is not None:
                 async for match in call.slicer.iterate(matches):
-                    place = start._replace(rank=rank_of(match.part), position=match.position)
+                    place = start._replace(rank=rank_of(queue, match.part), position=match.position)
                     if not self._has_room_at(place):
                         return
                     await self._add_match(queue, match, place)

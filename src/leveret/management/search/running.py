@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import AsyncGenerator
 from operator import itemgetter
 
+from leveret.broker.access.permissions import READ
 from leveret.broker.inspection.search.queue_search import leader_changed
 from leveret.broker.inspection.search.where import UNROUTABLE, Where
 from leveret.broker.queue.queue import Queue
-from leveret.broker.session.queue_operations import readable_queue
 from leveret.management.errors import unavailable
 from leveret.management.handling.call import Call
 from leveret.management.handling.searches import RunningSearch
@@ -46,7 +46,8 @@ class Search:
         call = self._call
         nodes = [call.node, *call.other_nodes]
         if "queue" in call.query:
-            nodes = [node_of(call, readable_queue(call.client(), call.query["queue"]))]
+            call.client().require_permission(READ, "queue", call.query["queue"])
+            nodes = [node_of(call, call.vhost().queue(call.query["queue"]))]
         work = asyncio.create_task(self._search_nodes(nodes))
         cancellation = asyncio.create_task(self.status.cancelled.wait())
         try:

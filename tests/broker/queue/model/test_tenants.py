@@ -5,6 +5,8 @@ from contextlib import closing
 import pytest
 from pika import spec
 
+from leveret.broker.inspection.removal import Removal
+from leveret.broker.inspection.search.where import parse_where
 from leveret.broker.limits import BrokerLimits
 from leveret.broker.queue.features.tenants.fair_delivery import FairDelivery
 from leveret.broker.queue.local.local_queue import feature_of
@@ -43,6 +45,33 @@ def counts(node):
 
 def records(node):
     return queue_of(node).backlog.subqueue(TENANTS_SUBQUEUE).ready
+
+
+def remove(node, where):
+    removal = Removal(queue_of(node), parse_where(where, 0))
+    node.host.settle()
+    return removal.taken
+
+
+def test_a_tenant_whose_flood_was_removed_is_no_longer_the_one_that_loses_messages():
+    with closing(ManualNode(StorageLimits(reserve_bytes=16))) as node:
+        client = declare(node, FAIR | {"x-max-length": 10})
+        publish(client, "a0", *["a-flood"] * 8, "b0")
+        assert remove(node, {"body": "flood"}) == 8
+        assert counts(node) == {b"a": 1, b"b": 1}
+        publish(client, *numbered("c", 9))
+        assert counts(node) == {b"a": 1, b"b": 1, b"c": 8}
+
+
+def test_a_removal_takes_no_message_that_may_have_arrived_after_until():
+    with closing(ManualNode(StorageLimits(reserve_bytes=16))) as node:
+        client, scheduler = declare(node, FAIR), node.broker.scheduler
+        publish(client, "a0")
+        first_ms = scheduler.wall_ms()
+        node.host.advance(10)
+        publish(client, "a1")
+        assert remove(node, {"until": first_ms + 5}) == 0
+        assert remove(node, {"until": first_ms + 10}) == 2
 
 
 @pytest.mark.parametrize("by_policy", [False, True])

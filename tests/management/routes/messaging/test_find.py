@@ -189,6 +189,49 @@ def test_matches_are_moved_and_copied_and_a_delay_is_kept(api, vhost, queue, fin
     assert payloads(api.take(vhost, "other")) == ["a3"]
 
 
+@pytest.mark.parametrize("arguments", [{"x-max-priority": 9}, KINDS["quorum"]])
+def test_matches_are_listed_and_moved_in_the_order_of_delivery(api, vhost, queue, find, arguments):
+    api.put(f"queues/{vhost}/ranked", durable=True, arguments=arguments)
+    for priority in (0, 9, 4, 2):
+        api.publish(vhost, "ranked", str(priority), priority=priority)
+    first = find(limit=1)
+    assert payloads(first) + payloads(find(after=first["next"])) == ["9", "4", "2", "0"]
+    api.post(f"queues/{vhost}/ranked/move", destination="q", where={"state": "ready"}, count=3)
+    assert payloads(api.take(vhost, "q")) == ["9", "4", "2"]
+
+
+def test_an_exclusive_queue_is_searched_only_for_its_user_and_administrators(
+    api, vhost, find, new_user, open_channel
+):
+    channel = open_channel()
+    channel.queue_declare("private", exclusive=True)
+    channel.basic_publish("", "private", b"secret")
+    assert payloads(find()) == payloads(find(queue="private")) == ["secret"]
+    assert payloads(find(user=new_user("administrator", vhost))) == ["secret"]
+    other = new_user("management", vhost)
+    assert (find(user=other)["matches"], find(user=other)["gaps"]) == ([], [])
+    assert other.status("GET", f"find/{vhost}/export") == 200
+    named = find(user=other, queue="private")
+    assert named["matches"] == []
+    assert "locked queue 'private'" in named["gaps"][0]
+
+
+def test_no_odd_value_makes_a_removal_take_everything(api, vhost, queue):
+    api.publish(vhost, "q")
+    assert api.status("POST", f"{queue}/remove", {"where": {"filter": True}}) == 400
+    assert api.post(f"{queue}/remove", where={"since": 20990101}) == {"removed": 0}
+
+
+def test_a_delayed_message_does_not_fall_due_by_entering_a_stream(api, vhost, queue, find):
+    api.put(f"queues/{vhost}/log", durable=True, arguments=KINDS["stream"])
+    api.publish(vhost, "q", headers=LATER)
+    api.publish(vhost, "q")
+    answer = api.post(f"{queue}/move", destination="log", where={"since": 0})
+    assert (answer["moved"], answer["skipped"]) == (1, 1)
+    assert "release it first" in answer["problem"]
+    assert places(find()) == [("log", "ready"), ("q", "delayed")]
+
+
 def test_a_stream_gives_copies_and_loses_nothing(api, vhost, queue, open_channel, find):
     api.put(f"queues/{vhost}/log", durable=True, arguments=KINDS["stream"])
     large = b"x" * (3 << 19) + b"needle"

@@ -86,7 +86,7 @@ class FirstOrder:
         self._keep(0)
 
     async def _matches_from(self, offset: int) -> AsyncGenerator[list[Match]]:
-        start = rank_of(HISTORY_PART), offset
+        start = rank_of(self._queue, HISTORY_PART), offset
         with closing(QueueSearch(self._queue, self._where, start, only_present=True)) as search:
             while (matches := await search.step()) is not None:
                 yield matches

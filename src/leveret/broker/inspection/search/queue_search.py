@@ -24,7 +24,14 @@ from leveret.broker.inspection.search.where import OUTCOMES, READY, UNACKED, Whe
 from leveret.broker.queue.queue import Queue
 from leveret.runtime.future import next_turn
 from leveret.runtime.scheduler import NEVER
-from leveret.storage.subqueue_keys import DELAYED_SUBQUEUES, METADATA_SUBQUEUES, is_deliverable
+from leveret.storage.subqueue_keys import (
+    DELAYED_SUBQUEUES,
+    FIRST_DUE_RETRY_SUBQUEUE,
+    METADATA_SUBQUEUES,
+    OUTBOX_SUBQUEUE,
+    is_deliverable,
+    is_due_retry,
+)
 
 _WORK_PER_TURN = 256  # In messages.
 _WORK_PER_STEP = 64
@@ -60,8 +67,15 @@ def parts_of(queue: Queue, where: Where) -> list[Part]:
     return parts
 
 
-def rank_of(part: int) -> int:
-    """Order the parts: delayed messages, those for consumers, outgoing ones, and the history."""
+def rank_of(queue: Queue, part: int) -> int:
+    """Order the parts: delayed messages, those for consumers, outgoing ones, and the history.
+
+    Those for consumers are in the order of delivery: by priority, with due retries first.
+    """
+    if part < OUTBOX_SUBQUEUE or is_due_retry(part):
+        key = part - FIRST_DUE_RETRY_SUBQUEUE if is_due_retry(part) else part
+        priority = queue.options.priorities().priority_of(key)
+        return 1 << 61 | (OUTBOX_SUBQUEUE - priority) << 1 | (key == part)
     stage = 0 if part in DELAYED_SUBQUEUES else 1 if is_deliverable(part) else 2
     return (3 if part >= STREAM_PART else stage) << 61 | part
 
@@ -97,7 +111,7 @@ class QueueSearch:
         self._queue, self._where, self._backend = queue, where, queue.backend
         self._ranges = deque(
             (part, first, min(end, part.end) if only_present else end)
-            for part in sorted(parts_of(queue, where), key=lambda part: rank_of(part.number))
+            for part in sorted(parts_of(queue, where), key=lambda part: rank_of(queue, part.number))
             for first, end in self._ranges_in(part.number, start)
         )
         self._scan: Scan | None = None
@@ -122,7 +136,7 @@ class QueueSearch:
             scanned_before = scan.scanned
             found = await scan.step()
             if found is not None:
-                self.place = rank_of(part.number), scan.position
+                self.place = rank_of(self._queue, part.number), scan.position
                 self.scanned += scan.scanned - scanned_before
                 self._work += _WORK_PER_STEP + scan.scanned - scanned_before
                 return await self._confirmed(found)
@@ -137,13 +151,16 @@ class QueueSearch:
             self._scan = None
 
     def _ranges_in(self, part: int, start: Place) -> list[tuple[int, int]]:
-        if rank_of(part) < start[0]:
+        rank = rank_of(self._queue, part)
+        if rank < start[0]:
             return []
-        first, handles = start[1] if rank_of(part) == start[0] else 0, self._where.handles
+        first, handles = start[1] if rank == start[0] else 0, self._where.handles
         if handles is None:
             return [(first, NEVER)]
         positions = {each.position for each in handles if each[:2] == (self._queue.id, part)}
-        return [(position, position + 1) for position in sorted(positions) if position >= first]
+        return [
+            (position, position + 1) for position in sorted(positions) if first <= position < NEVER
+        ]
 
     def _require_searchable(self) -> None:
         queue = self._queue
@@ -159,7 +176,7 @@ class QueueSearch:
             file = match.message.file
             if (
                 match.state in where.states
-                and where.covers(match.left_ms or match.arrived_ms)
+                and where.covers(match.left_ms or match.arrived_ms, match.arrival_slack_ms)
                 and (where.handles is None or match.handle(queue) in where.handles)
                 and (file is None or file.references)
             ):

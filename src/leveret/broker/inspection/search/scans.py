@@ -37,6 +37,7 @@ class Match:
     part: int
     position: int
     arrived_ms: int | None
+    arrival_slack_ms: int = 0  # It may have arrived so much later.
     deliveries: int = 0
     redelivered: bool = False
     deadline_ms: int | None = None  # When it expires or, if it is delayed, is due.
@@ -103,6 +104,7 @@ class SubqueueScan(Scan):
         subqueue, position = self._subqueue, preview.position
         ahead_ms = self.queue.scheduler.wall_clock.ahead_ms
         arrived_ms = subqueue.arrival_ms(position)
+        latest_ms = subqueue.latest_arrival_ms(position, self.queue.scheduler.now_ms)
         is_taken = subqueue.is_deliverable and not is_ready(subqueue, position)
         was_delivered = position < subqueue.delivered_until or preview.deliveries > 0
         return Match(
@@ -111,6 +113,7 @@ class SubqueueScan(Scan):
             subqueue.key,
             position,
             arrived_ms=None if arrived_ms == UNKNOWN else arrived_ms + ahead_ms,
+            arrival_slack_ms=latest_ms - arrived_ms,
             deliveries=preview.delivery_count(),
             redelivered=was_delivered and subqueue.is_deliverable and not is_taken,
             deadline_ms=None if preview.deadline_ms == NEVER else due_time_ms(preview) + ahead_ms,

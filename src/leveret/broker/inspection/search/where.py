@@ -33,6 +33,7 @@ _HEADERS_MAX = 16
 _TEXT_BYTES_MAX = 4096
 _SECONDS_MAX = 10**11  # As milliseconds, a smaller number would be before 1974.
 _NUMBER = re.compile(r"true|false|-?(0|[1-9]\d{0,19})(\.\d{1,20})?([eE][+-]?\d{1,2})?", re.ASCII)
+_DATE = re.compile(r"(20\d\d)([01]\d)([0-3]\d)", re.ASCII)
 _UUID = re.compile(r"(?:urn:uuid:)?([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})", re.IGNORECASE)
 
 _T = TypeVar("_T")
@@ -48,14 +49,19 @@ class Where:
     since_ms: int | None  # These two are times of day, and both are inclusive.
     until_ms: int | None
     handles: frozenset[Handle] | None
+    is_strict: bool = False  # A time that may be outside `since` and `until` does not match.
 
-    def covers(self, time_ms: int | None) -> bool:
-        """Return whether a time is within `since` and `until`. An unknown one is within neither."""
+    def covers(self, time_ms: int | None, slack_ms: int = 0) -> bool:
+        """Return whether a time is within `since` and `until`. An unknown one is within neither.
+
+        The true time may be up to `slack_ms` later.
+        """
         if time_ms is None:
             return self.since_ms is None and self.until_ms is None
-        return (self.since_ms or 0) <= time_ms and (
-            self.until_ms is None or time_ms <= self.until_ms
-        )
+        since_ms, until_ms = self.since_ms or 0, self.until_ms
+        if self.is_strict:
+            return since_ms <= time_ms and (until_ms is None or time_ms + slack_ms <= until_ms)
+        return since_ms <= time_ms + slack_ms and (until_ms is None or time_ms <= until_ms)
 
     def summary(self) -> dict[str, object]:
         """Return the keys for the audit log. What may quote a message's content is left out."""
@@ -152,7 +158,9 @@ def _id(value: object) -> "Wanted":
 def _sql(value: object) -> Filter:
     from leveret.broker.filters.parser import parse_filter
 
-    return parse_filter(_text(value))
+    if not isinstance(value, str):  # `true` would be a condition that every message meets.
+        raise precondition_failed("it must be a text")
+    return parse_filter(value)
 
 
 def _items(value: object) -> list[object]:
@@ -177,6 +185,8 @@ def _handles(value: object) -> frozenset[Handle]:
 def _time_ms(name: str, value: object, wall_ms: int) -> int:
     """Parse a time. A number counts seconds since 1970, or milliseconds if it is too large."""
     text = _text(value)
+    if date := _DATE.fullmatch(text):  # As seconds, it would be in 1970 and before every message.
+        text = "-".join(date.groups())
     if not re.fullmatch(r"\d{1,15}(\.\d+)?", text, re.ASCII):
         return parse_time_ms(name, text, wall_ms)
     return int(float(text) * 1000 if float(text) < _SECONDS_MAX else float(text))

@@ -91,6 +91,10 @@ class FairDelivery(Selector):
     def on_returned(self, entry: QueueEntry) -> None:
         self._indexer.on_returned(entry)
 
+    def on_taken_out(self, entry: QueueEntry, message: Message) -> None:
+        """Note that an operator has taken a ready message, so that its tenant weighs less."""
+        self._indexer.on_taken_out(entry, message)
+
     def on_purged(self) -> None:
         self._indexer.stored.purge()
         self._start_again()

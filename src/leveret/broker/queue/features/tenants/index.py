@@ -60,12 +60,29 @@ class TenantIndex:
             before = tenant.memory_bytes()
             tenant.add_returned(sort_key)
             self._count_added(tenant, 1, size, before)
+        elif tenant.taken_out:
+            tenant.taken_out -= 1
+            tenant.size += size
+            self._ranks = None
+
+    def discount(self, subqueue_key: i64, name: bytes, size: i64) -> None:
+        """Stop counting an indexed message that was taken out. Its sort key is skipped later."""
+        rotation = self._by_key.get(subqueue_key)
+        tenant = None if rotation is None else rotation.find(name)
+        if tenant is not None and tenant.taken_out < tenant.count:
+            tenant.taken_out += 1
+            tenant.size -= size
 
     def remove_first(self, tenant: Tenant, size: i64) -> None:
         """Remove a tenant's first sort key, and the tenant if that was its last."""
         before = tenant.memory_bytes()
         tenant.remove_first()
-        tenant.size -= tenant.size // tenant.count if size == UNKNOWN_SIZE else size
+        if size != UNKNOWN_SIZE:
+            tenant.size -= size
+        elif tenant.taken_out:
+            tenant.taken_out -= 1
+        else:
+            tenant.size -= tenant.size // tenant.count
         tenant.count -= 1
         self.count -= 1
         if tenant.count:
@@ -86,7 +103,9 @@ class TenantIndex:
         """Return how many tenants there are, and the names and counts of those with the most."""
         counts: dict[bytes, int] = {}
         for tenant in self.tenants():
-            counts[tenant.name] = counts.get(tenant.name, 0) + int(tenant.count)
+            if tenant.count > tenant.taken_out:
+                ready = int(tenant.count - tenant.taken_out)
+                counts[tenant.name] = counts.get(tenant.name, 0) + ready
         return len(counts), heapq.nlargest(count, counts.items(), key=itemgetter(1))
 
     def weigh_by(self, bytes_per_message: i64) -> None:
@@ -137,9 +156,10 @@ class TenantIndex:
             self._drop_ranks_if_outdated()
 
     def _weight(self, tenant: Tenant) -> i64:
+        ready = tenant.count - tenant.taken_out
         if not self._bytes_per_message:
-            return tenant.count
-        return max(tenant.size, tenant.count * self._bytes_per_message)
+            return ready
+        return max(tenant.size, ready * self._bytes_per_message)
 
     def _rank(self, tenant: Tenant) -> tuple[int, int, Tenant]:
         tenant.ranked_weight = self._weight(tenant)

@@ -8,6 +8,7 @@ from leveret.broker.queue.features.tenants.index import TenantIndex
 from leveret.broker.queue.features.tenants.records import RecordReader
 from leveret.broker.queue.features.tenants.scan import TenantScan
 from leveret.broker.queue.features.tenants.stored_records import StoredRecords
+from leveret.message.message import Message
 from leveret.storage.entry import QueueEntry
 from leveret.storage.queue.backlog import Backlog
 from leveret.storage.queue.seek import find_ready, is_paged_out
@@ -58,6 +59,11 @@ class Indexer:
             self.is_behind = True
         else:
             scan.add_returned(entry.position, entry.message)
+
+    def on_taken_out(self, entry: QueueEntry, message: Message) -> None:
+        scan = self._scans.get(entry.subqueue.key)
+        if scan is not None and entry.position < scan.cursor:
+            scan.discount(message)
 
     def catch_up(self, work_max: i64) -> i64:
         """Go on until all is indexed, the index is full or a read is needed. Return the work."""

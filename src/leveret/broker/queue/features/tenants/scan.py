@@ -61,6 +61,11 @@ class TenantScan:
         name = tenant_name(message, self._header)
         self._index.add_returned(self._priority_key, name, sort_key, message.size())
 
+    def discount(self, message: Message) -> None:
+        """Stop counting a message before the cursor that is no longer ready."""
+        name = tenant_name(message, self._header)
+        self._index.discount(self._priority_key, name, message.size())
+
     def step(self, end: i64) -> None:
         """Index the next ready message before a position, or start to read it."""
         subqueue = self.subqueue

@@ -47,6 +47,7 @@ class Tenant:
         self.subqueue_key = subqueue_key  # Of its untried messages.
         self.serial = serial  # Lower for a tenant that has had messages for longer.
         self.count: i64 = 0
+        self.taken_out: i64 = 0  # How many of `count` an operator has removed or moved.
         self.size: i64 = 0  # Of the bodies. A message that left unseen counts as of mean size.
         self.ranked_weight: i64 = -1
         self._runs = vec[i64]()
