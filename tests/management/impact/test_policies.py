@@ -103,3 +103,19 @@ def test_held_dead_letters_count_if_they_would_be_neither_retried_nor_parked(api
     assert totals(dry_run(api, "PUT", path, body)) == {"messages": 4}
     api.put(path, **body)
     wait_until(lambda: api.get(f"queues/{vhost}/q")["discards"]["not_parked"] == 4)
+
+
+@pytest.mark.parametrize(
+    ("definition", "codes"),
+    [
+        ({"delivery-rate": 5}, ["history_discarded"]),
+        ({"history": "1m"}, ["history_reduced"]),
+        ({"history": "2h", "history-bytes": 1000}, ["history_reduced"]),
+        ({"history": "2h"}, []),
+    ],
+)
+def test_a_policy_that_would_take_from_a_history_says_so(api, vhost, definition, codes):
+    api.put(f"policies/{vhost}/keep", **policy({"history": "1h"}))
+    fill(api, vhost, "q", 0)
+    shown = dry_run(api, "PUT", f"policies/{vhost}/p", policy(definition, priority=1))
+    assert notes(shown["notes"]) == [(code, "q") for code in codes]

@@ -99,6 +99,7 @@ class _Change:
         targets = self._dead_letter_targets(queue, new)
         if not any(targets) and any(self._dead_letter_targets(queue, old)):
             note_broken_route(self._analysis, queue)
+        self._note_history(queue, new)
         if new.expires_ms is not None and new.expires_ms < (old.expires_ms or _NO_LIMIT):
             self._expiring[queue] = new.expires_ms
         if any(now < before for now, before in zip(_limits(new), _limits(old), strict=True)):
@@ -118,6 +119,15 @@ class _Change:
         if old.dead_letters_at_least_once and not (new.dead_letters_at_least_once or new.parks):
             overflow = self._analysis.measures.get(queue, lambda _: QueueLoss(0))
             self._analysis.measures[queue] = partial(_with_held_dead_letters, overflow)
+
+    def _note_history(self, queue: Queue, options: QueueOptions) -> None:
+        old, new = queue.options.history, options.history
+        if old is None:
+            return
+        if new is None:
+            self._analysis.note("history_discarded", queue=queue.name)
+        elif new.age_ms_max < old.age_ms_max or new.bytes_max < old.bytes_max:
+            self._analysis.note("history_reduced", queue=queue.name)
 
     def _dead_letter_targets(self, queue: Queue, options: QueueOptions) -> list[frozenset[Queue]]:
         """Return the queues at the end of each route that this queue's dead letters may take."""

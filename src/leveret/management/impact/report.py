@@ -26,6 +26,8 @@ SENTENCES: dict[str, tuple[Severity, str]] = {
         "warning",
         "The queue '{queue}' has no consumer, and will be deleted if unused for {milliseconds} ms.",
     ),
+    "history_discarded": ("warning", "The history of '{queue}' will be discarded."),
+    "history_reduced": ("warning", "The history of '{queue}' may lose its oldest messages."),
     "own_user": ("warning", "It takes away your own administrator's rights."),
     "own_password": ("warning", "It replaces your own password."),
     "shovel_queue_kept": (

@@ -37,6 +37,8 @@ const BY_CODE = {
       queue,
       time: duration(milliseconds),
     }),
+  history_discarded: (values) => t("The history of “{queue}” will be discarded.", values),
+  history_reduced: (values) => t("The history of “{queue}” may lose its oldest messages.", values),
   own_user: () => t("This is your own user: the change applies to you at once."),
   own_password: () => t("Your own password is replaced."),
 
