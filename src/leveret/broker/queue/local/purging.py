@@ -30,7 +30,10 @@ class RecordedPurge:
         self.count: i64 = 0
 
     async def run(self) -> bool:
-        """Return False if the broker has stopped, or the queue is damaged or has left."""
+        """Purge the queue, and return whether the purge is complete.
+
+        It ends early if the broker stops, or the queue is damaged or leaves this node.
+        """
         local, delays = self._local, self._local.delays
         subqueues = [each for each in local.backlog.subqueues.values() if each.is_deliverable]
         if delays is not None:
