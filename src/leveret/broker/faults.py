@@ -72,7 +72,7 @@ _CHECKING_BY_MODULE: Final = {
     "broker.inspection.oldest": "*",
     "broker.inspection.reachability": "*",
     "broker.inspection.search.*": "*",
-    "broker.inspection.replay": "__init__ survey",
+    "broker.inspection.replay": "__init__ count_matches",
     "broker.inspection.stream_browse": "*",
     "broker.inspection.times": "*",
     "broker.named_properties": "*",

@@ -18,7 +18,7 @@ _NOTHING: Final = b""
 
 
 @final
-class Wanted:
+class SearchValue:
     """A value that a user has typed, with each type that it may have in a message."""
 
     def __init__(self, text: bytes, number: object, uuid: bytes, uuid_text: bytes) -> None:
@@ -55,10 +55,10 @@ class MessageMatcher(Filter):
     def __init__(
         self,
         *,
-        message_id: Wanted | None,
-        correlation_id: Wanted | None,
+        message_id: SearchValue | None,
+        correlation_id: SearchValue | None,
         routing_key: bytes | None,
-        headers: list[tuple[PropertyName, Wanted]],
+        headers: list[tuple[PropertyName, SearchValue]],
         body: bytes,
         sql: Filter | None,
     ) -> None:
@@ -144,7 +144,7 @@ class MessageMatcher(Filter):
                 return False
         return True
 
-    def _has_id(self, message: Message, wanted: Wanted, number: i64, field: i64) -> bool:
+    def _has_id(self, message: Message, wanted: SearchValue, number: i64, field: i64) -> bool:
         text = text_property(message.properties, number)
         if len(text):
             return wanted.equals(text)

@@ -8,7 +8,7 @@ from leveret.broker.events.event import CHANGE, Event
 from leveret.broker.inspection.search.queue_search import visit_matches
 from leveret.broker.inspection.search.scans import Match
 from leveret.broker.inspection.search.where import OUTCOMES, Where
-from leveret.broker.inspection.taking import can_take, due_time_of, takable
+from leveret.broker.inspection.taking import can_take, due_time_of, narrow_to_waiting
 from leveret.broker.inspection.transfer import Transfer, origin_of, resolve_move
 from leveret.broker.queue.queue import Queue
 from leveret.broker.session.client import Client
@@ -17,7 +17,7 @@ from leveret.message.lookup import with_header
 from leveret.runtime.scheduler import NEVER
 
 
-def copyable(where: Where) -> Where:
+def narrow_to_present(where: Where) -> Where:
     """Narrow a `Where` to the messages that have not left."""
     return replace(where, states=where.states.difference(OUTCOMES))
 
@@ -34,14 +34,16 @@ async def count_transferable(
         count += is_from_origin and (is_copy or can_take(match))
         return True
 
-    await visit_matches(source, copyable(where) if is_copy else takable(where), add)
+    await visit_matches(
+        source, narrow_to_present(where) if is_copy else narrow_to_waiting(where), add
+    )
     return count
 
 
 class Copy(Transfer):
     """Copies up to `count` of the matching messages that are in the source now.
 
-    `moved` counts the copies. That of a delayed message has the same due time.
+    `moved` counts the copies. The copy of a delayed message has the same due time.
     """
 
     def __init__(
@@ -60,7 +62,7 @@ class Copy(Transfer):
 
     async def _run(self, wanted: int, where: Where) -> None:
         try:
-            await visit_matches(self._source, copyable(where), partial(self._copy, wanted))
+            await visit_matches(self._source, narrow_to_present(where), partial(self._copy, wanted))
         except RefusalError as refusal:
             self.problem = refusal
         await self._await_confirms()

@@ -12,7 +12,13 @@ from leveret.broker.errors import RefusalError, precondition_failed
 from leveret.broker.inspection.search.queue_search import leader_changed, visit_matches
 from leveret.broker.inspection.search.scans import Match
 from leveret.broker.inspection.search.where import Where
-from leveret.broker.inspection.taking import can_take, due_time_of, put_back, takable, take_match
+from leveret.broker.inspection.taking import (
+    can_take,
+    due_time_of,
+    narrow_to_waiting,
+    put_back,
+    take_match,
+)
 from leveret.broker.inspection.transfer import PER_TURN, SKIPPED_MAX, Transfer, resolve_move
 from leveret.broker.queue.local.local_queue import local_queue
 from leveret.broker.queue.queue_events import emit_for_queue
@@ -61,7 +67,9 @@ class Move(Transfer):
             if where is None:
                 await self._move_from_head(wanted)
             else:
-                await visit_matches(source, takable(where), partial(self._move_match, wanted))
+                await visit_matches(
+                    source, narrow_to_waiting(where), partial(self._move_match, wanted)
+                )
         except RefusalError as refusal:
             self.problem = refusal
         await self._await_confirms()

@@ -10,7 +10,7 @@ from leveret.broker.events.event import CHANGE, Event
 from leveret.broker.inspection.search.queue_search import leader_changed, visit_matches
 from leveret.broker.inspection.search.scans import Match
 from leveret.broker.inspection.search.where import DELAYED, Where, parse_where
-from leveret.broker.inspection.taking import can_take, takable, take_match
+from leveret.broker.inspection.taking import can_take, narrow_to_waiting, take_match
 from leveret.broker.queue.leadership import barrier, lagging_commit
 from leveret.broker.queue.local.local_queue import local_queue
 from leveret.broker.queue.queue import Queue
@@ -23,11 +23,11 @@ _RELEASE_WAIT_MS = 10_000
 _RELEASE_RETRY_MS = 10
 
 
-class Selection(ABC):
+class MatchAction(ABC):
     """Takes up to `count_max` matching messages out of their place, and acts on each.
 
     `matched` counts all that it could take, so a `count_max` of 0 makes a dry run. When `done`
-    resolves, the `taken` ones are durably so, unless `problem` is a change of leader.
+    resolves, the change is durable, unless `problem` is a change of leader.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class Selection(ABC):
     def _emit(self) -> None: ...
 
     def _narrowed(self) -> Where:
-        return takable(self._where)
+        return narrow_to_waiting(self._where)
 
     def _wait_for_room(self) -> Future | None:
         return lagging_commit(self._local.backlog)
@@ -87,7 +87,7 @@ class Selection(ABC):
         return True
 
 
-class Removal(Selection):
+class Removal(MatchAction):
     """Discards ready, delayed and parked messages, without dead-lettering them."""
 
     def _act(self, entry: QueueEntry, match: Match) -> None:
@@ -99,13 +99,13 @@ class Removal(Selection):
         emit_for_queue("messages.removed", self._actor, self._queue, self.taken, details)
 
 
-class Release(Selection):
+class Release(MatchAction):
     """Makes delayed messages due at once. Those of a delayed exchange are routed."""
 
     _blocked_since_ms: int | None = None
 
     def _narrowed(self) -> Where:
-        return replace(takable(self._where), states=self._where.states & {DELAYED})
+        return replace(narrow_to_waiting(self._where), states=self._where.states & {DELAYED})
 
     def _wait_for_room(self) -> Future | None:
         local, scheduler = self._local, self._queue.scheduler

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from leveret.broker.errors import RefusalError, not_found, precondition_failed
 from leveret.broker.events.event import CHANGE, Event
-from leveret.broker.inspection.search.first_order import FirstOrder
 from leveret.broker.inspection.search.history_scan import history_damage
+from leveret.broker.inspection.search.original_order import OriginalOrder
 from leveret.broker.inspection.search.scans import Match
 from leveret.broker.inspection.search.where import OUTCOMES, Where
 from leveret.broker.inspection.transfer import Transfer, resolve_move
@@ -21,10 +21,10 @@ _REPLAYED_FROM = short_string("x-replayed-from")
 
 
 class Replay(Transfer):
-    """Enqueues the matches in their first order, in `destination` or else in their own queue.
+    """Enqueues the matches in their original order, in `destination` or else in their own queue.
 
     It leaves out the first `skip`, so that it can go on where an earlier replay has stopped.
-    `moved` counts the messages. Call `survey`, and then `start`.
+    `moved` counts the messages. Call `count_matches`, and then `start`.
     """
 
     def __init__(
@@ -43,11 +43,11 @@ class Replay(Transfer):
                 f"only a message that has left can be replayed: one that is {', '.join(OUTCOMES)}"
             ).at("where.state")
         self._where, self._skip = where, skip
-        self.matches = FirstOrder(queue, replace(where, states=where.states & {*OUTCOMES}))
+        self.matches = OriginalOrder(queue, replace(where, states=where.states & {*OUTCOMES}))
 
-    async def survey(self) -> int:
+    async def count_matches(self) -> int:
         """Return how many messages there are to replay."""
-        await self.matches.survey()
+        await self.matches.count_matches()
         return max(self.matches.count - self._skip, 0)
 
     def start(self, count: int) -> None:

@@ -14,7 +14,7 @@ from leveret.storage.queue.subqueue import Subqueue
 from leveret.storage.subqueue_keys import DELAYED_SUBQUEUES, WALL_CLOCK_SUBQUEUE, is_deliverable
 
 
-def takable(where: Where) -> Where:
+def narrow_to_waiting(where: Where) -> Where:
     """Narrow a `Where` to the messages that no consumer holds, and that have not left.
 
     They must also be certain to have arrived within its times.
@@ -23,7 +23,7 @@ def takable(where: Where) -> Where:
 
 
 def can_take(match: Match) -> bool:
-    """Return False for a dead letter that its queue is still sending to a target."""
+    """Return whether a match may be taken out. A dead letter on its way to a target may not."""
     return match.state == DELAYED or (match.preview is not None and is_deliverable(match.part))
 
 

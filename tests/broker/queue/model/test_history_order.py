@@ -6,7 +6,7 @@ import pytest
 from pika import spec
 
 from leveret.broker.inspection.replay import Replay
-from leveret.broker.inspection.search.first_order import FirstOrder
+from leveret.broker.inspection.search.original_order import OriginalOrder
 from leveret.broker.inspection.search.where import parse_where
 from leveret.broker.records import PolicyRecord
 from leveret.broker.session.client import Client as BrokerClient
@@ -34,8 +34,8 @@ def take_all(client, bodies):
 
 def windows(node):
     async def read():
-        order = FirstOrder(node.broker.vhosts["/"].queues["q"], where, window_bytes=10_000)
-        await order.survey()
+        order = OriginalOrder(node.broker.vhosts["/"].queues["q"], where, window_bytes=10_000)
+        await order.count_matches()
         found = []
         while window := await order.next_window():
             found.append([match.message.body for match in window])
@@ -117,12 +117,12 @@ def test_a_replay_that_is_consumed_does_not_push_its_rest_out_of_a_full_history(
     client.call(1, spec.Basic.Consume(0, "q", "c", no_ack=True))
     vhost, where = node.broker.vhosts["/"], parse_where({"state": "acked"}, 0)
     replay = Replay(BrokerClient(vhost, node.broker.users.local_operator), "q", None, where)
-    replay.matches = FirstOrder(vhost.queues["q"], where, window_bytes=10_000)
-    survey = node.broker.scheduler.spawn(replay.survey())
+    replay.matches = OriginalOrder(vhost.queues["q"], where, window_bytes=10_000)
+    matched = node.broker.scheduler.spawn(replay.count_matches())
     node.host.settle()
-    replay.start(survey.result())
+    replay.start(matched.result())
     node.host.advance(2000)
 
-    assert 100 < survey.result() < len(bodies)  # The history was full.
-    assert [each.body for each in client.take_deliveries()] == bodies[: survey.result()]
+    assert 100 < matched.result() < len(bodies)  # The history was full.
+    assert [each.body for each in client.take_deliveries()] == bodies[: matched.result()]
     assert node.broker.store.histories.find(vhost.queues["q"].backlog).size_bytes <= 40_000

@@ -40,7 +40,7 @@ Place = tuple[int, int]  # A part's rank, and a position in it. A search goes th
 
 
 class Part(NamedTuple):
-    """A part of a queue that may have matches."""
+    """A subqueue, a stream's log or a history that may have matches."""
 
     number: int  # As in a handle.
     end: int  # The position of its next message, or NEVER if only a scan can tell.

@@ -15,7 +15,7 @@ from leveret.broker.inspection.times import parse_time_ms
 from leveret.message.table import to_bytes
 
 if TYPE_CHECKING:  # These load the codec of AMQP 1.0, which must not slow the broker's start.
-    from leveret.broker.filters.matcher import MessageMatcher, Wanted
+    from leveret.broker.filters.matcher import MessageMatcher, SearchValue
 
 READY, UNACKED, DELAYED, PARKED = "ready", "unacked", "delayed", "parked"
 UNROUTABLE = "unroutable"
@@ -98,9 +98,9 @@ def parse_where(keys: Mapping[str, object], wall_ms: int) -> Where:
         headers=[
             (PropertyName(to_bytes(key.removeprefix(HEADER_PREFIX))), wanted)
             for key in header_keys
-            if (wanted := read(key, _wanted))
+            if (wanted := read(key, _search_value))
         ],
-        body=read("body", _filled) or b"",
+        body=read("body", _non_empty) or b"",
         sql=read("filter", _sql),
     )
     handles = [found for key in ("handle", "handles") if (found := read(key, _handles)) is not None]
@@ -133,26 +133,26 @@ def _bytes(value: object) -> bytes:
     return data
 
 
-def _filled(value: object) -> bytes:
+def _non_empty(value: object) -> bytes:
     """Refuse an empty value, such as that of an unset variable in a script."""
     if value == "":
         raise precondition_failed("it must not be empty")
     return _bytes(value)
 
 
-def _wanted(value: object) -> "Wanted":
-    from leveret.broker.filters.matcher import Wanted
+def _search_value(value: object) -> "SearchValue":
+    from leveret.broker.filters.matcher import SearchValue
 
     data, text = _bytes(value), _text(value)
     number = json.loads(text) if _NUMBER.fullmatch(text) else None
     match = _UUID.fullmatch(text)
     uuid = UUID(match[1]) if match else None
-    return Wanted(data, number, uuid.bytes if uuid else b"", str(uuid or "").encode())
+    return SearchValue(data, number, uuid.bytes if uuid else b"", str(uuid or "").encode())
 
 
-def _id(value: object) -> "Wanted":
-    _filled(value)
-    return _wanted(value)
+def _id(value: object) -> "SearchValue":
+    _non_empty(value)
+    return _search_value(value)
 
 
 def _sql(value: object) -> Filter:

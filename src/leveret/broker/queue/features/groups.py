@@ -16,7 +16,7 @@ from mypy_extensions import i64, trait
 
 from leveret.broker.queue.feature import FeatureContext, Selector
 from leveret.broker.queue.features.group_index import NO_MESSAGE, Group, GroupIndex
-from leveret.broker.queue.features.read_ahead import ReadAhead
+from leveret.broker.queue.features.read_ahead import SelectorReadAhead
 from leveret.broker.queue.options import QueueOptions
 from leveret.message.message import Message
 from leveret.runtime.scheduler import NEVER, Timer
@@ -68,7 +68,7 @@ class Groups(Selector):
         self._budget = queue.broker.group_index_budget
         self._share: i64 = queue.broker.limits.group_index_bytes_share
         store_limits = queue.broker.store.limits
-        self._reads = ReadAhead(store_limits)
+        self._reads = SelectorReadAhead(store_limits)
         self._stale_allowed: i64 = store_limits.stale_sort_keys_allowed
         self._priority_max: i64 = queue.options.priority_max
         self._priorities = queue.options.priorities()

@@ -14,7 +14,7 @@ _OBJECT_BYTES: Final = 320  # About what a message's objects add to its stored s
 
 
 @final
-class ReadAhead:
+class SelectorReadAhead:
     """Reads in batches the paged-out messages that a selector is likely to take next.
 
     A batch grows with how many were taken since the last, so a wrong forecast costs no more than a

@@ -75,7 +75,7 @@ async def get_history(call: Call) -> HistorySummary:
 
 @routes.add(f"POST {_QUEUE}/replay", Right.MANAGEMENT, has_dry_run=True)
 async def replay_messages(call: Call, body: ReplayRequest) -> ReplayResult | Impact:
-    """Enqueue the matching messages of a queue's history again, in their first order."""
+    """Enqueue the matching messages of a queue's history again, in their original order."""
     from leveret.broker.inspection.replay import Replay  # It loads all that a search needs.
 
     queue, where = readable_queue_in_path(call), where_in_body(call, body.where, body.handles)
@@ -86,7 +86,7 @@ async def replay_messages(call: Call, body: ReplayRequest) -> ReplayResult | Imp
     replay = Replay(
         call.client(), queue.name, body.destination, where or parse_where({}, 0), body.skip
     )
-    matched = await call.run(replay.survey())
+    matched = await call.run(replay.count_matches())
     wanted = matched if body.count is None else min(matched, body.count)
     if call.route.is_dry_run():
         analysis, target = ImpactAnalysis(call), replay.target

@@ -18,7 +18,7 @@ from leveret.management.routes.messaging.where import where_in_body
 from leveret.runtime.future import Future
 
 if TYPE_CHECKING:
-    from leveret.broker.inspection.removal import Selection
+    from leveret.broker.inspection.removal import MatchAction
 
 _QUEUE = "/api/queues/{vhost}/{name}"
 _EXCHANGE = "/api/exchanges/{vhost}/{name}"
@@ -112,14 +112,14 @@ async def _release(call: Call, queue: Queue, body: MessageSelection) -> Released
     return analysis.impact()
 
 
-def _would_take(counting: "Selection", body: MessageSelection) -> int:
+def _would_take(counting: "MatchAction", body: MessageSelection) -> int:
     matched = _finished(counting, "changed").matched
     return matched if body.count is None else min(matched, body.count)
 
 
-def _finished(selection: "Selection", outcome: str) -> "Selection":
-    problem = selection.problem
+def _finished(action: "MatchAction", outcome: str) -> "MatchAction":
+    problem = action.problem
     if problem is not None:
-        reason = f"{problem.detail}; up to {selection.taken} messages were {outcome}, so ask again"
+        reason = f"{problem.detail}; up to {action.taken} messages were {outcome}, so ask again"
         raise unavailable(reason).because(problem.cause or "refused")
-    return selection
+    return action

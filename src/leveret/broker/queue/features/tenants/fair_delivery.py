@@ -10,7 +10,7 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from leveret.broker.queue.feature import FeatureContext, Selector
-from leveret.broker.queue.features.read_ahead import ReadAhead
+from leveret.broker.queue.features.read_ahead import SelectorReadAhead
 from leveret.broker.queue.features.tenants.index import UNKNOWN_SIZE, TenantIndex
 from leveret.broker.queue.features.tenants.indexer import Indexer
 from leveret.broker.queue.features.tenants.rotation import Rotation
@@ -48,8 +48,8 @@ class FairDelivery(Selector):
         self._header = queue.options.fair_header
         self.index = TenantIndex(queue.broker, queue.options.priorities())
         self._indexer = Indexer(self._backlog, self._header, self.index)
-        self._delivery_reads = ReadAhead(queue.broker.store.limits)
-        self._drop_reads = ReadAhead(queue.broker.store.limits)
+        self._delivery_reads = SelectorReadAhead(queue.broker.store.limits)
+        self._drop_reads = SelectorReadAhead(queue.broker.store.limits)
         self._waits_until_ms: i64 = NEVER  # For the index. It is set by the first who waits.
         self._sweep_timer = Timer(queue.scheduler, self._begin_sweep, steady=True)
         self._unswept: list[Tenant] = []
@@ -263,7 +263,7 @@ class FairDelivery(Selector):
         self._queue.mark_changed()
 
 
-def _read(reads: ReadAhead, subqueue: Subqueue, sort_key: i64, forecast: list[int]) -> None:
+def _read(reads: SelectorReadAhead, subqueue: Subqueue, sort_key: i64, forecast: list[int]) -> None:
     """Start to read a message, with those of a forecast that are in the same subqueue."""
     flag = sort_key & UNTRIED
     others = [int(i64(other) & POSITION_MASK) for other in forecast if i64(other) & UNTRIED == flag]

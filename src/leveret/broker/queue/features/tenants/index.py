@@ -109,7 +109,7 @@ class TenantIndex:
         return len(counts), heapq.nlargest(count, counts.items(), key=itemgetter(1))
 
     def weigh_by(self, bytes_per_message: i64) -> None:
-        """Let a tenant weigh its bytes, or so much for each message if that is more.
+        """Rank tenants by their bytes, or by this many for each message if that is more.
 
         With 0, only its messages count.
         """

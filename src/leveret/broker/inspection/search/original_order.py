@@ -32,10 +32,10 @@ class _Run:
     size: int = 0
 
 
-class FirstOrder:
+class OriginalOrder:
     """The matches of a `Where` that has only outcomes as its states. It must be closed.
 
-    Call `survey`, and then `next_window` until it returns nothing.
+    Call `count_matches`, and then `next_window` until it returns nothing.
     """
 
     def __init__(self, queue: Queue, where: Where, window_bytes: int = _WINDOW_BYTES) -> None:
@@ -48,7 +48,7 @@ class FirstOrder:
         self._returned: _Key | None = None  # All matches up to this key have been returned.
         self.count = 0
 
-    async def survey(self) -> None:
+    async def count_matches(self) -> None:
         """Count the matches that the history has now. Later ones are left out."""
         runs, run_bytes = self._runs, min(_RUN_BYTES, self._window_bytes // 2)
         async with aclosing(self._matches_from(0)) as steps:
