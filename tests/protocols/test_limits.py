@@ -236,3 +236,20 @@ def test_a_rate_out_of_range_is_refused(operator, value):
     path = f"vhost-limits/{operator.vhost}/max-publishes-per-second"
     status, answer = operator.request("PUT", path, {"value": value})
     assert (status, "must be from 1" in answer["reason"]) == (400, True)
+
+
+def test_a_history_is_not_stored_bytes_but_a_replay_and_a_copy_are(operator, amqp):
+    path = f"queues/{operator.vhost}/in"
+    operator.set_policy({"history": "1h"})
+    operator.put(f"vhost-limits/{operator.vhost}", {"max-stored-bytes": 250})
+    for _ in range(3):
+        publish(amqp, "in", bytes(100))
+        amqp.queue_purge("in")
+
+    answer = operator.request("POST", f"{path}/replay", {"where": {}})[1]
+    assert (answer["replayed"], answer["remaining"]) == (2, 1)
+    assert "max-stored-bytes" in answer["problem"]
+    operator.request("POST", f"{path}/copy", {"destination": "out", "where": {"state": "ready"}})
+    assert (depth(amqp, "in"), depth(amqp, "out")) == (2, 0)
+    operator.request("POST", f"{path}/move", {"destination": "out"})
+    assert (depth(amqp, "in"), depth(amqp, "out")) == (0, 2)

@@ -189,6 +189,9 @@ class Transfer:
             self._is_halted = True
 
     def _refusal_by(self, target: Queue, message: Message) -> RefusalError | None:
+        if self.keeps_originals() and not self._vhost.stored_bytes.has_room_for(message.size()):
+            detail = f"vhost '{self._vhost.name}' has reached its max-stored-bytes"
+            return precondition_failed(detail).because("queue_full")
         obstacle = target.obstacle_for(message, self._check_options(target))
         if obstacle is None:
             return None
