@@ -49,7 +49,8 @@ class ConsumerTimeout(Feature):
 
     def check(self, queue):
         if not self.history.faults and self._due_by < NEVER:
-            first, second = queue.subscriptions[0].deliveries[0].copy.deliveries
+            # There is a third if the healthy consumer reconnects before its ack.
+            first, second, *_ = queue.subscriptions[0].deliveries[0].copy.deliveries
             require(second.at < self._due_by, "{} stayed with a hung consumer", first.copy)
             is_due = second.at > first.at + _TIMEOUT_SECONDS - SLACK
             require(is_due, "{} timed out early", first)
