@@ -54,6 +54,7 @@ class BrokerContext:
         self._random = random
         self.stopping = False
         self.pause_reason: str | None = None  # Why a cluster node refuses clients for now.
+        self.started_ms = self.scheduler.wall_ms()
         self.exchange_types: ExchangeTypes = {}  # Plugins add theirs before the broker starts.
         self.stamper: Stamper | None = None
         self.record_store = RecordStore(store)

@@ -86,7 +86,7 @@ class Browse:
     async def _add_from_stream(self, count: int, message: Message, offset: int, ms: int) -> bool:
         shown = await self._copy(message)
         if shown is not None:
-            handle = handle_of(self._queue.id, STREAM_PART, offset, message)
+            handle = handle_of(self._queue, STREAM_PART, offset, message)
             self.found.append(
                 BrowsedMessage(shown, message.size(), False, 0, None, handle, offset, ms)
             )
@@ -173,7 +173,7 @@ class Browse:
                 redelivered=entry.position < entry.subqueue.delivered_until or entry.deliveries > 0,
                 deliveries=entry.delivery_count(),
                 deadline_ms=None if entry.deadline_ms == NEVER else due_time_ms(entry) + ahead_ms,
-                handle=handle_of(self._queue.id, entry.subqueue.key, entry.position, message),
+                handle=handle_of(self._queue, entry.subqueue.key, entry.position, message),
             )
         )
 

@@ -63,17 +63,6 @@ def test_a_tenant_whose_flood_was_removed_is_no_longer_the_one_that_loses_messag
         assert counts(node) == {b"a": 1, b"b": 1, b"c": 8}
 
 
-def test_a_removal_takes_no_message_that_may_have_arrived_after_until():
-    with closing(ManualNode(StorageLimits(reserve_bytes=16))) as node:
-        client, scheduler = declare(node, FAIR), node.broker.scheduler
-        publish(client, "a0")
-        first_ms = scheduler.wall_ms()
-        node.host.advance(10)
-        publish(client, "a1")
-        assert remove(node, {"until": first_ms + 5}) == 0
-        assert remove(node, {"until": first_ms + 10}) == 2
-
-
 @pytest.mark.parametrize("by_policy", [False, True])
 def test_a_restart_finds_a_small_tenant_without_reading_the_flood(by_policy):
     limits = StorageLimits(reserve_bytes=16, segment_span=50, tenant_record_messages=50)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from zlib import crc32
 
 from leveret.broker.errors import precondition_failed
+from leveret.broker.queue.queue import Queue
 from leveret.message.message import Message
 
 # The parts of a queue that are no subqueues. No subqueue has these keys.
@@ -30,9 +31,12 @@ class Handle(NamedTuple):
         return "-".join(f"{number:x}" for number in self)
 
 
-def handle_of(queue_id: int, part: int, position: int, message: Message) -> Handle:
-    fields = crc32(message.properties, crc32(message.address, message.size()))
-    return Handle(queue_id, part, position, crc32(message.body[:_CHECKED_BODY_BYTES], fields))
+def handle_of(queue: Queue, part: int, position: int, message: Message) -> Handle:
+    seed = message.size()
+    if part < STREAM_PART and not queue.persists(message):
+        seed += queue.vhost.context.started_ms  # After a restart, an equal one may have its place.
+    fields = crc32(message.properties, crc32(message.address, seed & 0xFFFF_FFFF))
+    return Handle(queue.id, part, position, crc32(message.body[:_CHECKED_BODY_BYTES], fields))
 
 
 def parse_handle(text: object) -> Handle:

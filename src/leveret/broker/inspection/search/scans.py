@@ -48,7 +48,7 @@ class Match:
     was_due_ms: int | None = None  # Set if it left while it was delayed.
 
     def handle(self, queue: Queue) -> Handle:
-        return handle_of(queue.id, self.part, self.position, self.message)
+        return handle_of(queue, self.part, self.position, self.message)
 
 
 class Scan(ABC):
