@@ -84,8 +84,7 @@ class HistoryWriter(StreamReplicator):
         if count:
             self._records, self._count, self._consumer = BytesWriter(), 0, None
             if not self.log.is_dropped:
-                self.log.append_entries(records.getvalue(), count, count)
-                self.log.seal_chunk()
+                self.log.append_as_chunk(records.getvalue(), count)
 
     def clear(self) -> None:
         """Remove all records, from every copy. Their offsets are not used again."""

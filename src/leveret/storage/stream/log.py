@@ -27,6 +27,7 @@ from leveret.storage.stream import changes
 from leveret.storage.stream.chunk import (
     ENTRIES_MAX,
     HAS_FILE,
+    HAS_UNFILTERED,
     Chunk,
     ChunkHeader,
     encode_name,
@@ -149,14 +150,24 @@ class StreamLog(LogState):
         chunk.set_filter_values([filter_value])
         self.seal_chunk()
 
+    def append_as_chunk(self, entries: bytes, count: i64) -> None:
+        """Append plain entries as a chunk of their own, with fewer copies than `append_entries`."""
+        self.seal_chunk()
+        header = self._chunk_for(count, count, 0).header
+        header.flags |= HAS_UNFILTERED
+        self._open = None
+        self._store_and_replicate(header.build(entries))
+
     def seal_chunk(self) -> None:
         """Complete the open chunk now, and not at the end of the turn."""
         open_chunk, self._open = self._open, None
         if open_chunk is not None:
-            chunk = open_chunk.seal(self.options.filter_bytes)
-            self._store_chunk(chunk)
-            if self.replicator is not None:
-                self.replicator.on_chunk(chunk)
+            self._store_and_replicate(open_chunk.seal(self.options.filter_bytes))
+
+    def _store_and_replicate(self, chunk: Chunk) -> None:
+        self._store_chunk(chunk)
+        if self.replicator is not None:
+            self.replicator.on_chunk(chunk)
 
     def _chunk_for(self, entry_count: i64, record_count: i64, size: i64) -> OpenChunk:
         """Return the open chunk, with room for entries that it has already counted."""
