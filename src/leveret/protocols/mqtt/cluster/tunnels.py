@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from msgspec import Struct, to_builtins
+from msgspec import Struct
 
 from leveret.broker.endpoint import Endpoint, TlsInfo
 from leveret.broker.errors import RefusalError
@@ -18,13 +18,23 @@ from leveret.plugin import Connection, Link, Peers
 
 _CHUNK_BYTES_MAX = 256 << 10
 _CLOSE_SECONDS = 3
+# Release 0.1 refuses a tunnel that names any other field.
+_SOCKET_FIELDS = ("peer_host", "peer_port", "host", "port", "is_loopback", "certificate_name")
+_TLS_FIELDS = ("version", "cipher", "subject", "issuer", "validity")
+
+
+def endpoint_fields(endpoint: Endpoint) -> dict[str, Any]:
+    """Return what the session's node needs of a socket. Its handshake fills in the rest."""
+    tls = endpoint.tls and {name: getattr(endpoint.tls, name) for name in _TLS_FIELDS}
+    fields = {name: getattr(endpoint, name) for name in _SOCKET_FIELDS}
+    return fields | {"protocol": endpoint.protocol, "tls": tls}
 
 
 class OpenTunnel(Struct):
     """The request that opens a tunnel."""
 
     tunnel: bytes
-    endpoint: dict[str, Any]  # The fields of the client's `Endpoint`, without `abort`.
+    endpoint: dict[str, Any]  # From `endpoint_fields`.
 
 
 class TunnelChunk(Struct):
@@ -165,12 +175,7 @@ class Tunnels:
         """Open a tunnel to a node, and return the connection that the socket must feed."""
         end = self._add(node, secrets.token_bytes(12), replace(socket.endpoint, abort=None))
         end.connection = LinkPipe(end, socket)
-        fields = to_builtins(end.endpoint, builtin_types=[bytes])
-        # Release 0.1 refuses unknown fields. This node has already checked the names.
-        del fields["certificate_names"]
-        if fields["tls"]:
-            del fields["tls"]["serial_number"]
-        self.peers.spawn(end.pump(OpenTunnel(end.tunnel, fields)))
+        self.peers.spawn(end.pump(OpenTunnel(end.tunnel, endpoint_fields(end.endpoint))))
         return LinkPipe(socket, end)
 
     def close_all_to(self, node: str) -> None:
