@@ -86,7 +86,7 @@ class Queue(stats.Lengths, kw_only=True):
     synchronised_mirror_nodes: list[str]
     type: str
     state: str
-    paused: bool
+    paused: bool = False
     delivery_rate: float | UnsetType = UNSET
     durable: bool
     auto_delete: bool
