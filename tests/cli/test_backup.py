@@ -31,7 +31,7 @@ def test_a_copy_made_under_load_holds_all_that_was_confirmed(tmp_path):
                 sent += 50
             assert (backup.stderr.read(), backup.wait()) == (b"", 0)
     assert {path.name for path in copy.iterdir()} == {
-        "catalog.sqlite", "journal", "segments", "bodies", "audit",
+        "catalog.sqlite", "journal", "segments", "bodies", "audit", "streams", "indexes",
     }  # fmt: skip
     assert not any(stat.S_IMODE(path.stat().st_mode) & 0o77 for path in [copy, *copy.rglob("*")])
     assert "is sound" in output(run(*LEVERET, "check", "--data-dir", copy))

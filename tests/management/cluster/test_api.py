@@ -235,7 +235,7 @@ def test_messages_on_another_node_are_reached_with_the_users_rights(apis, vhost)
     api.publish(vhost, "jobs", large)
     path = f"queues/{vhost}/jobs"
     assert payloads(api.get(f"{path}/messages?truncate=5000000")) == ["0", "1", large]
-    assert api.status("GET", f"{path}/messages?offset=20000") == 400
+    assert api.status("GET", f"{path}/messages?count=20000") == 400
     api.put(f"users/{vhost}", password="secret", tags="management")
     api.put(f"permissions/{vhost}/{vhost}", configure="", write="", read="^jobs$")
     assert api.as_user(vhost).status("GET", f"{path}/messages") == 200

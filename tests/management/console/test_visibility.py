@@ -20,9 +20,9 @@ def test_controls_follow_the_permission(new_console, new_user, api, vhost, open_
     user = new_user("management", vhost, "^mine", "^mine", "^mine")
     console = new_console(user)
     for kind, name, titles in (
-        ("queues", "mine", ["Map", "Purge…", "Delete…"]),
+        ("queues", "mine", ["Pause…", "Map", "Purge…", "Delete…"]),
         ("queues", "theirs", ["Map"]),
-        ("queues", "mine.exclusive", ["Map"]),
+        ("queues", "mine.exclusive", ["Pause…", "Map"]),
         ("exchanges", "mine", ["Publish…", "Map", "Delete…"]),
         ("exchanges", "theirs", ["Map"]),
     ):
