@@ -8,12 +8,13 @@ import asyncio
 import pytest
 from pika import spec
 
+from leveret.cluster.reconciler import Reconciler
 from tests.cluster.simulation.clients.connection import ClosedError, Connection
 from tests.cluster.simulation.clients.consumer import Consumer
 from tests.cluster.simulation.clients.publisher import Publisher
 from tests.cluster.simulation.faults import Fault, stall_watch
 from tests.cluster.simulation.feature import Feature
-from tests.cluster.simulation.history import NEVER
+from tests.cluster.simulation.history import NEVER, Queue
 from tests.cluster.simulation.machines.metadata import STORE
 from tests.cluster.simulation.run import Focus, simulate
 
@@ -453,3 +454,30 @@ def test_a_starting_node_takes_no_compaction_for_a_restore_while_its_peers_hold_
             assert "gap" not in server.entries
 
     play(Compacted)
+
+
+def test_a_starting_node_gets_a_replica_of_a_queue_that_is_declared_meanwhile(monkeypatch):
+    """It missed the group of a queue whose revision came while it applied the earlier ones."""
+    apply = Reconciler._apply_keeping_messages
+
+    async def apply_slowly(reconciler, *arguments, **options):
+        await apply(reconciler, *arguments, **options)
+        if not reconciler._caught_up.is_set():
+            await asyncio.sleep(0.3)  # As with many definitions.
+
+    class DeclaredDuringStart(Script):
+        async def run(self):
+            world, node = self.world, self.world.nodes["c"]
+            declare = spec.Queue.Declare(0, "new", durable=True, arguments={"x-ha-policy": "all"})
+            async with Fault(world, "crash", self.random).of(node):
+                node.kill()
+                await asyncio.sleep(2 * world.lease)
+                monkeypatch.setattr(Reconciler, "_apply_keeping_messages", apply_slowly)
+                node.start()
+                await asyncio.sleep(0.15)
+                await world.declare(declare, queue=Queue("new", "mirrored", "a"))
+                await asyncio.sleep(2 * world.lease)
+            assert sorted(world.metadata.groups()["new"]["in_sync"].values()) == ["a", "b", "c"]
+            await world.declare(spec.Queue.Delete(0, "new"))
+
+    play(DeclaredDuringStart)

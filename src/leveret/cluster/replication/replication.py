@@ -108,11 +108,23 @@ class Replication:
 
     def start(self) -> None:
         """Begin to lead, follow and elect. Call it once the reachable nodes are linked."""
+        self._open_missed_groups()
         self._is_running = True
         self.forwarding.on_options = self._on_options_changed
         for queue in list(self.forwarding.all_queues.values()):
             self._on_options_changed(queue)  # This also repeats the requests for ticks so far.
         self._reconcile_all()
+
+    def _open_missed_groups(self) -> None:
+        """Read the groups of a revision that was half applied when `open_replicas` ran.
+
+        Their queues did not exist yet, and the subscription began only after that revision.
+        """
+        mirror = self.members.mirror
+        for entry in mirror.with_prefix(keys.REPLICA_GROUPS):
+            is_applied = entry.mod_revision <= mirror.revision
+            if is_applied and keys.record_id_in(entry.key) not in self.groups:
+                self._on_group_written(entry)
 
     def stop(self) -> None:
         self._is_running = False
