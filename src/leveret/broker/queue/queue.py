@@ -256,8 +256,10 @@ class Queue(Destination):
 
     def stored_size(self) -> i64:
         """Return what the queue counts toward `max-stored-bytes`, if this node serves it."""
-        if self.stream is not None or not self.is_local():
-            return self.ready_bytes() if self.is_local() else i64(0)
+        if not self.is_local():
+            return 0
+        if self.stream is not None:
+            return self.ready_bytes()
         waiting_bytes = self.delayed_bytes() + self.backend.outgoing_bytes()
         return self.backlog.ready_bytes + self.unacked_bytes + waiting_bytes
 

@@ -43,7 +43,7 @@ class GroupMember(ABC):
 
 @final
 class Presence(GroupMember):
-    """Only makes a reader count as a consumer on the leader, from whichever node it reads."""
+    """Counts a reader of any node as a consumer on the leader. It takes part in no hand-over."""
 
     def __init__(self) -> None:
         super().__init__("")
